@@ -1,0 +1,1 @@
+"""The SQL ledger: the only truth about every run."""

@@ -1,0 +1,1 @@
+"""Studies, options, the protocol and receipts. Nothing here knows a queue or a database."""

@@ -1,0 +1,51 @@
+"""Every error that trialfleet raises on purpose."""
+
+from collections.abc import Iterable
+from difflib import get_close_matches
+from enum import StrEnum
+
+
+class TrialfleetError(Exception):
+    """A failure whose message is meant for the user, and is shown without a traceback."""
+
+
+class BadInput(TrialfleetError):
+    """A study, file, flag or setting is wrong. Nothing has been recorded."""
+
+
+class Unreachable(TrialfleetError):
+    """The ledger or the broker does not answer."""
+
+
+class Corrupt(TrialfleetError):
+    """What is recorded is not what was written. The message names the place."""
+
+
+class FaultKind(StrEnum):
+    """Why an attempt gave no result, which decides how often it is tried again."""
+
+    PASSING = "passing"
+    INVALID = "invalid"  # a reply that cannot be used; counted for each arm
+    THROTTLED = "throttled"
+    FATAL = "fatal"  # trying again cannot help, so the run pauses at once
+    STOPPED = "stopped"  # by a cancel or a worker that is leaving; not the task's doing
+    MISSING_BLOB = "missing-blob"
+
+
+class Fault(TrialfleetError):
+    """A task could not be done. It is never an outcome: the coordinator retries, then pauses the run."""
+
+    def __init__(self, message: str, kind: FaultKind = FaultKind.PASSING, retry_seconds: float = 0) -> None:
+        super().__init__(message)
+        self.kind = kind
+        self.retry_seconds = retry_seconds
+
+
+def suggestion(word: str, known: Iterable[str]) -> str:
+    """The tail of a message about an unknown word: the near match, or else what is known."""
+    names = list(known)
+    if near := get_close_matches(word.casefold(), [name.casefold() for name in names], n=1):
+        return f'; did you mean "{next(name for name in names if name.casefold() == near[0])}"?'
+    if not names:
+        return ""
+    return f"; there is {', '.join(names[:20])}{', ...' if len(names) > 20 else ''}"

@@ -1,0 +1,79 @@
+"""Pinned files: named by pattern, fixed by digest."""
+
+import os
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path, PurePath
+from typing import TypedDict
+
+from trialfleet_core.errors import BadInput
+
+MAX_FILES = 50_000
+MAX_FILE_BYTES = 256 * 2**20
+MAX_TOTAL_BYTES = 2**30
+
+# These change as a side effect of running a study, and would give each run a new id.
+_NEVER_MATCHED = frozenset({".trialfleet", ".git", "__pycache__", ".DS_Store"})
+
+
+class Pinned(TypedDict):
+    digest: str
+    executable: bool
+
+
+Manifest = dict[str, Pinned]
+"""Pinned files by their relative path, written with forward slashes."""
+
+
+def match_files(folder: Path, patterns: Sequence[str], key: str) -> dict[str, Path]:
+    """The files that the patterns of the study key `key` name. A folder stands for its files."""
+    found: dict[str, Path] = {}
+    for pattern in patterns:
+        if not pattern or PurePath(pattern).is_absolute() or ".." in PurePath(pattern).parts:
+            raise BadInput(f'{key}: "{pattern}" must be a path inside the folder of the study file')
+        matched = False
+        for path in _expand(folder, pattern):
+            matched = True
+            found[path.relative_to(folder).as_posix()] = path
+            if len(found) > MAX_FILES:
+                raise BadInput(f"{key} names more than {MAX_FILES:,} files; put large data under mounts")
+        if not matched:
+            raise BadInput(f'{key}: no file matches "{pattern}" in {folder}')
+    return dict(sorted(found.items()))
+
+
+def pin_files(paths: dict[str, Path], keep: Callable[[bytes], str], key: str) -> Manifest:
+    """Read each file into `keep`, which returns its digest."""
+    try:
+        sizes = {name: path.stat().st_size for name, path in paths.items()}
+        largest = max(sizes, key=sizes.__getitem__, default="")
+        if sizes.get(largest, 0) > MAX_FILE_BYTES or sum(sizes.values()) > MAX_TOTAL_BYTES:
+            raise BadInput(
+                f"{key}: pinned files are limited to {MAX_FILE_BYTES >> 20} MB each and "
+                f"{MAX_TOTAL_BYTES >> 20} MB together, and {largest} alone has {sizes[largest] >> 20} MB; "
+                "put large data under mounts"
+            )
+        return {
+            name: Pinned(digest=keep(path.read_bytes()), executable=bool(path.stat().st_mode & 0o100))
+            for name, path in paths.items()
+        }
+    except OSError as error:
+        raise BadInput(f"{key}: cannot read {error.filename}: {error.strerror}") from None
+
+
+def _expand(folder: Path, pattern: str) -> Iterator[Path]:
+    literal = folder / pattern
+    try:
+        matches = [literal] if literal.exists() else list(folder.glob(pattern))
+    except ValueError as error:
+        raise BadInput(f'"{pattern}" is not a file pattern: {error}') from None
+    walked: set[Path] = set()
+    for match in sorted(matches):
+        if _NEVER_MATCHED.intersection(match.relative_to(folder).parts) or walked.intersection(match.parents):
+            continue
+        if match.is_file():
+            yield match
+        walked.add(match)
+        for parent, folders, names in os.walk(match):
+            folders[:] = [name for name in folders if name not in _NEVER_MATCHED]
+            inside = (Path(parent, name) for name in names if name not in _NEVER_MATCHED)
+            yield from filter(Path.is_file, inside)

@@ -1,0 +1,61 @@
+"""Forecasts, and the compact arrays in which they are stored."""
+
+import struct
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+from trialfleet_core.errors import Fault, FaultKind
+
+_SHAPE = struct.Struct("<II")
+
+
+@dataclass(frozen=True, eq=False)
+class Forecast:
+    """For each eligible option, in order: its chance of success, and p10, p50 and p90 of each metric.
+
+    `success` has the shape (options,), and `quantiles` (options, metrics, 3), in the metrics' own units.
+    """
+
+    success: NDArray[np.float64]
+    quantiles: NDArray[np.float64]
+
+    def check(self, options: int, metrics: int) -> None:
+        """Raise a `Fault` unless the forecast is whole, finite and in order."""
+        if self.success.shape != (options,) or self.quantiles.shape != (options, metrics, 3):
+            problem = f"does not cover each of {options} options and {metrics} metrics exactly once"
+        elif not (np.isfinite(self.success).all() and np.isfinite(self.quantiles).all()):
+            problem = "has a number that is not finite"
+        elif ((self.success < 0) | (self.success > 1)).any():
+            problem = "has a chance of success outside 0 to 1"
+        elif (self.quantiles[..., :-1] > self.quantiles[..., 1:]).any():
+            problem = "has quantiles that are not in the order p10, p50, p90"
+        else:
+            return
+        raise Fault(f"the forecast {problem}", FaultKind.INVALID)
+
+    def encode(self) -> bytes:
+        """Single precision about each metric's own centre and scale, so that no unit loses digits."""
+        medians = np.sort(self.quantiles[:, :, 1], axis=0)
+        centre = medians[len(medians) // 2]
+        offsets = self.quantiles / 2 - centre[:, None] / 2  # halved, so that no difference overflows
+        scale = np.maximum(np.abs(offsets).max(axis=(0, 2)), np.finfo(float).tiny)
+        arrays = (centre.astype("<f8"), scale.astype("<f8"), self.success.astype("<f4"))
+        scaled = (offsets / scale[:, None]).astype("<f4")
+        return _SHAPE.pack(*self.quantiles.shape[:2]) + b"".join(a.tobytes() for a in (*arrays, scaled))
+
+    @classmethod
+    def decode(cls, payload: bytes) -> Self:
+        options, metrics = _SHAPE.unpack_from(payload)
+        centre, scale = np.frombuffer(payload, "<f8", 2 * metrics, _SHAPE.size).reshape(2, metrics, 1)
+        numbers = np.frombuffer(payload, "<f4", offset=_SHAPE.size + 16 * metrics).astype(np.float64)
+        return cls(
+            numbers[:options], (numbers[options:].reshape(options, metrics, 3) * scale + centre / 2) * 2
+        )
+
+    @classmethod
+    def join(cls, parts: Sequence["Forecast"]) -> Self:
+        return cls(np.concatenate([p.success for p in parts]), np.concatenate([p.quantiles for p in parts]))

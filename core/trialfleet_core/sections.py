@@ -1,0 +1,53 @@
+"""Tables of a study file as frozen models, and their errors in the file's own terms."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, Self, get_args
+
+from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
+from pydantic_core import ErrorDetails
+
+from trialfleet_core.errors import BadInput, suggestion
+
+
+class Section(BaseModel):
+    """One table of a study file. An unknown key is an error that suggests the near match."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False, defer_build=True)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _known_keys(cls, data: Any) -> Any:
+        if isinstance(data, Mapping):
+            for key, value in data.items():
+                if key not in cls.model_fields:
+                    raise ValueError(f'has no key "{key}"{suggestion(str(key), cls.model_fields)}')
+                annotation = cls.model_fields[key].annotation
+                kinds = get_args(annotation) or (annotation,)
+                if isinstance(value, bool) and bool not in kinds and {int, float} & set(kinds):
+                    raise ValueError(f"{key} must be a number, not {str(value).lower()}")
+        return data
+
+    @classmethod
+    def parse(cls, data: Mapping[str, Any], *place: str) -> Self:
+        """Validate the table found at `place`, such as "evaluator", or raise `BadInput`."""
+        try:
+            return cls.model_validate(data)
+        except ValidationError as error:
+            raise BadInput(_explain(error.errors()[0], place)) from None
+
+
+def _explain(error: ErrorDetails, place: Sequence[str]) -> str:
+    path = [*place, *(str(part) for part in error["loc"])]
+    if error["type"] == "missing":
+        return f'{_name(path[:-1])} needs the key "{path[-1]}"'
+    if error["type"] == "value_error":
+        return f"{_name(path)} {error['ctx']['error']}"
+    wanted = error["msg"].replace("Input should", "should").replace("a valid tuple", "a list")
+    wanted = wanted.replace("Tuple should", "should").replace(" after validation", "")
+    if error["type"] in ("model_type", "dict_type"):
+        wanted = "should be a table"
+    return f"{_name(path)} is {error['input']!r:.80}, but {wanted[0].lower()}{wanted[1:]}"
+
+
+def _name(path: Sequence[str]) -> str:
+    return f"[{path[0]}] {'.'.join(path[1:])}".rstrip() if path else "the study"

@@ -1,0 +1,1 @@
+"""What several test files share: servers, studies and stand-ins for a worker."""

@@ -1,0 +1,36 @@
+"""Binding and calling one plug-in with no run around it."""
+
+import os
+from pathlib import Path
+
+from trialfleet_core.study import Study
+from trialfleet_workers.context import Context, Slot
+from trialfleet_workers.pinning import Pinning
+
+SHARED = Path(os.environ.get("SHARED_DATA", Path(__file__).parents[3] / "shared"))
+
+
+class DictBlobs(dict):
+    def read(self, digest):
+        return self[digest]
+
+    def parsed(self, digest, parse):
+        return parse(self[digest])
+
+
+def pinning_for(folder, listed=None, place="evaluator", **tables):
+    defaults = {
+        "name": "test",
+        "options": {"grid": {"x": [1, 2]}},
+        "metrics": {"score": "max"},
+        "evaluator": {},
+    }
+    return Pinning(Study.parse(defaults | tables), folder, place, listed.columns if listed else (), listed)
+
+
+def context_for(scratch, pinning=None, traits=None, **fields):
+    blobs = DictBlobs(pinning.blobs if pinning else {})
+    if fields.get("sealed"):
+        blobs |= pinning.sealed_blobs
+    fields.setdefault("slot", Slot(scratch))
+    return Context(blobs, set(blobs), data=traits.data if traits else {}, **fields)

@@ -1,0 +1,1 @@
+"""The tasks that workers run, and the plug-ins behind them."""

@@ -1,0 +1,1 @@
+"""Allocators: from a forecast to an arm's picks."""

@@ -1,0 +1,1 @@
+"""Evaluators: from an option to its outcome."""

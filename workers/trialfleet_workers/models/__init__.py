@@ -1,0 +1,1 @@
+"""Language models: calling them and accounting for each call."""
