@@ -1,0 +1,41 @@
+"""A blind sample of listed options that uses each parameter's levels evenly."""
+
+import numpy as np
+from numpy.typing import NDArray
+
+from trialfleet_core.options import Catalogue
+
+# A large sample is chosen in blocks, so that its cost is a bounded number of array operations.
+_STEPS = 128
+_WINDOW = 256
+_POOL = 4096
+
+
+def spread_rows(options: Catalogue, count: int, seed: int) -> NDArray[np.intp]:
+    """Again and again, from a window of options in seeded order, those whose levels are least used."""
+    pool = np.argsort(options.lots(seed))[: max(_POOL, 2 * count)]
+    if count >= len(pool):
+        return pool
+    strata = _strata(options.take(pool), count)
+    used = np.zeros(int(strata.max()) + 1, np.intp)
+    block = -(-count // _STEPS)
+    waiting, chosen = np.arange(len(pool)), [np.empty(0, np.intp)]
+    for done in range(0, count, block):
+        window = waiting[: max(_WINDOW, 2 * block)]
+        order = np.argsort(used[strata[window]].sum(axis=1), kind="stable")
+        size = min(block, count - done)
+        chosen.append(window[order[:size]])
+        np.add.at(used, strata[chosen[-1]], 1)
+        waiting = np.concatenate([waiting[len(window) :], window[np.sort(order[size:])]])
+    return pool[np.concatenate(chosen)]
+
+
+def _strata(options: Catalogue, count: int) -> NDArray[np.intp]:
+    """Codes that are distinct across columns. Numbers with more levels than picks fall into bands."""
+    strata, start = options.codes.astype(np.intp), 0
+    for index, column in enumerate(options.columns):
+        levels = len(column.levels)
+        bands = min(levels, count) if column.kind == "number" else levels
+        strata[:, index] = start + strata[:, index] * bands // levels
+        start += bands
+    return strata

@@ -1,0 +1,152 @@
+"""A search space, listed or not."""
+
+import json
+import math
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Self
+
+import numpy as np
+
+from trialfleet_core.digests import Json, encode
+from trialfleet_core.errors import BadInput
+from trialfleet_core.options import Catalogue, Column, Option
+from trialfleet_core.space.axes import Numbers, catalogue_of, every_point, extent
+from trialfleet_core.space.drawing import Dice, nearby, scattered
+from trialfleet_core.space.exclusions import Condition, Rule, allowed, read_rules
+from trialfleet_core.space.grid import grid_columns, with_text
+from trialfleet_core.space.sampling import spread_rows
+from trialfleet_core.space.values import matched, positions
+from trialfleet_core.study import Options
+
+MAX_LISTED = 250_000
+MAX_CELLS = 25_000_000
+"""The most values, options times parameters, that are ever listed or drawn at once."""
+
+_NEAR_SHARE = 0.6
+_ATTEMPTS = 8
+_NONE_LEFT = "[options] exclude rules out every option; loosen a rule"
+
+
+@dataclass(frozen=True, eq=False)
+class Space:
+    """Every option of a study. `rules` are kept only while there is no list to apply them to."""
+
+    columns: tuple[Column, ...]
+    listed: Catalogue | None
+    rules: tuple[Rule, ...] = ()
+
+    @classmethod
+    def from_catalogue(cls, catalogue: Catalogue, options: Options) -> Self:
+        columns = with_text(catalogue.columns, options.text)
+        rules = read_rules(options.exclude, columns)
+        listed = replace(catalogue, columns=columns).take(np.flatnonzero(allowed(rules, catalogue.codes)))
+        if rules and not len(listed):
+            raise BadInput(_NONE_LEFT)
+        return cls(columns, listed)
+
+    @classmethod
+    def from_grid(cls, options: Options) -> Self:
+        columns = with_text(grid_columns(options.grid or {}), options.text)
+        space = cls(columns, None, read_rules(options.exclude, columns))
+        if space._countable and not any(column.range for column in columns):
+            space = cls(columns, catalogue_of(columns, space._every_allowed()))
+        if space.rules and not space.sample(1, 0):
+            raise BadInput(_NONE_LEFT.replace("every option", "every option, or too nearly so to find one"))
+        if space.size == 0:
+            raise BadInput(_NONE_LEFT)
+        return space
+
+    @property
+    def size(self) -> int | None:
+        """How many options there are: at most this many unless they are listed, and `None` if endless."""
+        if self.listed is not None:
+            return len(self.listed)
+        extents = [extent(column) for column in self.columns]
+        return None if None in extents else math.prod(filter(None, extents))
+
+    def with_columns(self, columns: Sequence[Column]) -> Self:
+        """The same options, given the same columns in the same order with descriptors added."""
+        listed = None if self.listed is None else replace(self.listed, columns=tuple(columns))
+        return replace(self, columns=tuple(columns), listed=listed)
+
+    def sample(self, count: int, seed: int) -> list[Option]:
+        """Distinct options, spread over each parameter's levels. Fewer only if the space runs out."""
+        if count < 1:
+            return []
+        if self.listed is not None:
+            return list(self.listed.take(spread_rows(self.listed, count, seed)))
+        return list(self._gather(count, seed, (), ()))
+
+    def draw(self, count: int, seed: int, near: Sequence[Option], taken: Collection[str]) -> Catalogue:
+        """Up to `count` options that are not `taken`: some anywhere, some close to the first of `near`."""
+        return self._gather(max(1, min(count, MAX_CELLS // len(self.columns))), seed, near, taken)
+
+    def option(self, params: Json, place: str) -> Option:
+        """The option that a user wrote at `place`, such as "[options] baseline". It may lie outside."""
+        given = dict(zip(positions(params, self.columns, place), params.values(), strict=True))
+        values = {}
+        for index, column in enumerate(self.columns):
+            if index not in given and len(column.levels) != 1:
+                raise BadInput(f'{place} needs a value for "{column.name}"')
+            value = given[index] if index in given else column.levels[0]
+            values[column.name] = matched(column, value, f"{place}.{column.name}")
+        return Option.of(values)
+
+    def encode(self) -> bytes:
+        """A listed space is spelled exactly as its catalogue is."""
+        if self.listed is not None:
+            return self.listed.encode()
+        rules = [[vars(condition) for condition in rule] for rule in self.rules]
+        return encode({"axes": [column.to_json() for column in self.columns], "exclude": rules})
+
+    @classmethod
+    def decode(cls, payload: bytes) -> Self:
+        if not payload.startswith(b'{"axes":'):
+            listed = Catalogue.decode(payload)
+            return cls(listed.columns, listed)
+        data = json.loads(payload)
+        rules = tuple(tuple(Condition(**condition) for condition in rule) for rule in data["exclude"])
+        return cls(tuple(map(Column.from_json, data["axes"])), None, rules)
+
+    @property
+    def _countable(self) -> bool:
+        size = self.size
+        return size is not None and size <= min(MAX_LISTED, MAX_CELLS // len(self.columns))
+
+    def _every_allowed(self) -> Numbers:
+        points = every_point(self.columns)
+        return points[allowed(self.rules, points)]
+
+    def _gather(self, count: int, seed: int, near: Sequence[Option], taken: Collection[str]) -> Catalogue:
+        """The first `count` distinct, allowed, untaken points that are proposed."""
+        points, unwanted = np.empty((0, len(self.columns))), list(taken)
+        for proposed in self._proposals(count, Dice(seed), near):
+            points = _distinct(np.concatenate([points, proposed[allowed(self.rules, proposed)]]))
+            # Only an id shows that a point is taken, and ids are costly, so they wait for enough points.
+            if len(points) >= count and len(found := self._untaken(points, count, unwanted)) == count:
+                return found
+        return self._untaken(points, count, unwanted)
+
+    def _untaken(self, points: Numbers, count: int, taken: Sequence[str]) -> Catalogue:
+        options = catalogue_of(self.columns, points[: count + len(taken)])
+        options = options.take(options.rows_without(taken))
+        return options.take(np.sort(np.argsort(options.lots(0))[:count]))
+
+    def _proposals(self, count: int, dice: Dice, near: Sequence[Option]) -> Iterator[Numbers]:
+        """Ever larger and finer attempts, and at last the whole space if it can be counted through."""
+        if near:
+            yield nearby(self.columns, near, int(count * _NEAR_SHARE), dice)
+        size = self.size
+        for attempt in range(_ATTEMPTS if size is None or size > count else 0):
+            wanted = min(count << attempt, max(count, MAX_CELLS // 16 // len(self.columns)))
+            yield scattered(self.columns, max(wanted, min(4**attempt, 2**14)), 0.01 / 10**attempt, dice)
+        if self._countable or (size is not None and size <= count):
+            points = self._every_allowed()
+            yield points[np.argsort(dice.roll(len(points)), kind="stable")]
+
+
+def _distinct(points: Numbers) -> Numbers:
+    """Without repeats, in the order of first appearance."""
+    rows = np.ascontiguousarray(points).view(f"V{points.itemsize * points.shape[1]}").ravel()
+    return points[np.sort(np.unique(rows, return_index=True)[1])]
