@@ -81,6 +81,8 @@ class Plan(Record):
     evaluator: Binding
     space: str
     """The digest of the search space."""
+    catalogue: str | None = None
+    """The digest of its options, if they are listed. They hold no metric column."""
     baseline: Json | None = None
     memory: str | None = None
     """The digest of a list of earlier observations."""
@@ -88,6 +90,12 @@ class Plan(Record):
     @property
     def run_id(self) -> str:
         return f"{self.name}-{digest(self.encode())[:8]}"
+
+    @property
+    def plugins(self) -> list[tuple[str, Binding]]:
+        """Each plug-in with its role."""
+        forecasters = [("forecaster", arm.forecaster) for arm in self.arms]
+        return [*forecasters, ("allocator", self.allocator), ("evaluator", self.evaluator)]
 
     @property
     def evaluations(self) -> int:

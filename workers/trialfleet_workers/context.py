@@ -45,6 +45,8 @@ class Context:
     """What `prepare` returned at the start of the run."""
     sealed: Manifest = field(default_factory=dict)
     """The sealed files, in the final measurements alone."""
+    attempt: int = 0
+    """How many earlier attempts at this task gave an invalid reply."""
     stop: threading.Event = field(default_factory=threading.Event)
     """Set when the task is no longer wanted: end any program, and raise a `Fault` of kind `STOPPED`."""
 

@@ -1,0 +1,47 @@
+"""Confirmation: measure the finalists again, choose one, and measure it afresh beside the baseline."""
+
+from collections.abc import Sequence
+
+from trialfleet_core.digests import derive_seed, shuffled
+from trialfleet_core.evaluations import Evaluation
+from trialfleet_core.findings import ranked
+from trialfleet_core.options import Option
+from trialfleet_core.plan import Plan
+from trialfleet_core.protocol.jobs import Jobs
+from trialfleet_core.protocol.lane import Lane, Picks, Steps, picks_output
+from trialfleet_core.study import Confirm
+
+
+def confirm(
+    plan: Plan, design: Confirm, jobs: Jobs, lane: Lane, search: Sequence[Evaluation]
+) -> Steps[list[Evaluation]]:
+    """The measurements that choose the winner flatter it, so its reported value comes from later ones."""
+    feasible = {one.option.id for one in search if one.outcome and one.outcome.feasible(plan.metrics)}
+    finalists = [option for option in ranked(search, plan.metrics) if option.id in feasible][: design.top]
+    if not finalists:
+        return []
+    picks = _interleaved(plan, design, jobs, [("finalist", option) for option in finalists])
+    yield from lane.commit("finalists", None, picks_output(picks, "confirm"))
+    again = yield from lane.measure("confirm", None, picks)
+
+    contenders = [("winner", (ranked(again, plan.metrics) or finalists)[0])]
+    if plan.baseline is not None:
+        contenders.append(("baseline", Option.of(plan.baseline)))
+    picks = _interleaved(plan, design, jobs, contenders)
+    yield from lane.commit("choose", None, picks_output(picks, "confirm"))
+    return again + (yield from lane.measure("confirm", None, picks))
+
+
+def _interleaved(plan: Plan, design: Confirm, jobs: Jobs, contenders: Sequence[tuple[str, Option]]) -> Picks:
+    """Every contender once, in a seeded order, `repeats` times over: drift then touches all alike.
+
+    A winner that is the baseline shares its measurements with it.
+    """
+    picks: Picks = []
+    for repeat in range(design.repeats):
+        for role, option in shuffled(contenders, derive_seed(plan.seed, "interleave", contenders[0][0], repeat)):
+            final = role != "finalist"
+            task = jobs.evaluation(option, ["confirm", "final" if final else role, repeat], final=final)
+            extra = {"role": role, "cases": "sealed" if task.job.plugin.sealed else "search"}
+            picks.append((Evaluation("confirm", None, None, None, option, task.key, extra=extra), task))
+    return picks
