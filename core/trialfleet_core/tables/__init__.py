@@ -1,0 +1,1 @@
+"""Tables on disk: one reader for options, results and descriptors, and one writer."""

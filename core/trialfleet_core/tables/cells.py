@@ -1,0 +1,37 @@
+"""One column's cells. Each distinct text is kept, and later parsed, only once."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+Codes = NDArray[np.uint32]
+
+
+@dataclass(frozen=True, eq=False)
+class Cells:
+    """`texts[codes[row]]` is a cell, without padding. Texts are distinct, and each is in some row."""
+
+    texts: Sequence[str]
+    codes: Codes
+
+    @classmethod
+    def trimmed(cls, texts: Sequence[str], codes: Codes) -> Self:
+        """From distinct texts that may have padding, or other line ends than a line feed."""
+        plain = [text.strip().replace("\r\n", "\n").replace("\r", "\n") for text in texts]
+        if plain == texts:
+            return cls(plain, codes)
+        index: dict[str, int] = {}
+        merged = np.array([index.setdefault(text, len(index)) for text in plain], np.uint32)
+        return cls(list(index), merged[codes])
+
+    def take(self, keep: NDArray[np.bool_]) -> Self:
+        used, codes = np.unique(self.codes[keep], return_inverse=True)
+        return type(self)([self.texts[code] for code in used.tolist()], codes.astype(np.uint32))
+
+    def holding(self, texts: Iterable[str]) -> NDArray[np.bool_]:
+        """For each row, whether its cell is one of these."""
+        wanted = set(texts)
+        return np.fromiter(map(wanted.__contains__, self.texts), np.bool_, len(self.texts))[self.codes]

@@ -1,0 +1,65 @@
+"""Reading a column of one table as the values of a parameter that was defined elsewhere."""
+
+from dataclasses import replace
+
+from trialfleet_core.options import Column, Value
+from trialfleet_core.tables import values
+from trialfleet_core.tables.cells import Codes
+from trialfleet_core.tables.table import Table
+from trialfleet_core.tables.writer import defused
+
+
+def match_column(table: Table, name: str, parameter: Column) -> tuple[Column, Codes]:
+    """`parameter` with a level for each distinct cell, typed as its own levels are, and each row's index."""
+    cells = table.cells(name, "for the parameter of that name")
+    names = _spellings(parameter)
+    typed: list[Value]
+    if all(text in names for text in cells.texts):
+        typed = [names[text] for text in cells.texts]
+    else:
+        mark = "." if parameter.kind == "text" else table.decimal_mark(name)
+        matcher = _Matcher(parameter, mark)
+        typed = [names[text] if text in names else matcher.value(text) for text in cells.texts]
+    return replace(parameter, levels=tuple(typed), descriptors=None), cells.codes
+
+
+def _spellings(parameter: Column) -> dict[str, Value]:
+    """Levels that are names, by their own text and by the one that they have in an exported CSV file."""
+    names = [level for level in parameter.levels if isinstance(level, str)]
+    spellings: dict[str, Value] = {defused(level).strip(): level for level in names}
+    return spellings | {level.strip(): level for level in names} | {level: level for level in names}
+
+
+class _Matcher:
+    def __init__(self, parameter: Column, mark: str) -> None:
+        self._mark = mark
+        kinds = set(map(type, parameter.levels)) - {type(None)}
+        self._text = parameter.kind == "text"
+        self._names_only = kinds == {str}
+        self._has_names = str in kinds
+        self._floats = not parameter.range.integer if parameter.range else kinds == {float}
+        self._numbers = {level: level for level in parameter.levels if type(level) in (int, float)}
+        # A spreadsheet turns the names "true" and "007" into TRUE and 7.
+        self._retyped: dict[object, Value] = {}
+        for level in parameter.levels:
+            if isinstance(level, str) and (key := self._key(level, ".")) is not None:
+                self._retyped[key] = None if key in self._retyped else level
+
+    def value(self, text: str) -> Value:
+        if self._text or not text:
+            return text or None
+        if (number := values.number(text, self._mark)) in self._numbers:
+            return self._numbers[number]
+        if self._names_only:
+            return self._retyped.get(self._key(text, self._mark)) or text
+        if self._has_names:
+            return values.among_words(text, self._mark)
+        if number is not None:
+            return float(number) if self._floats else number
+        if (truth := values.boolean(text)) is not None:
+            return truth
+        return None if values.is_placeholder(text) else text
+
+    @staticmethod
+    def _key(text: str, mark: str) -> object:
+        return text.casefold() if values.boolean(text) is not None else values.number(text, mark)

@@ -1,0 +1,143 @@
+"""The one reader of tables: CSV, TSV, Parquet and xlsx."""
+
+from contextlib import closing
+from functools import lru_cache
+from hashlib import file_digest
+from pathlib import Path
+
+import numpy as np
+
+from trialfleet_core.errors import BadInput, suggestion
+from trialfleet_core.options import fold
+from trialfleet_core.study import TableFile
+from trialfleet_core.tables.cells import Cells
+from trialfleet_core.tables.delimited import delimited_rows, find_separator
+from trialfleet_core.tables.layout import Layout, lay_out
+from trialfleet_core.tables.limits import MAX_FILE_BYTES
+from trialfleet_core.tables.table import Table
+
+__all__ = ["Table", "read_table"]
+
+
+def read_table(spec: TableFile, folder: Path, place: str, warnings: list[str] | None = None) -> Table:
+    """Read `spec.file`, relative to `folder`. `place` is the study's table that names it, such as "options"."""
+    if not spec.file:
+        raise BadInput(f'[{place}] needs the key "file"')
+    path = folder / spec.file
+    try:
+        _check_file(path, spec.file, place)
+        layout, separator = _parse(path, spec, place)
+    except OSError as error:
+        raise BadInput(f"{spec.file}: cannot be read: {error.strerror}") from None
+    except UnicodeError:
+        raise BadInput(
+            f"{spec.file}: is not {spec.encoding or 'UTF-8'} text; save it as UTF-8, or name its encoding "
+            f'in [{place}], such as encoding = "cp1252" or encoding = "utf-16"'
+        ) from None
+    notes = [] if warnings is None else warnings
+    if layout.titles:
+        notes.append(
+            f"{spec.file}: what is above row {layout.titles[-1] + 1} was taken for a title and left out; "
+            f"if it has the column names, set header_row in [{place}]"
+        )
+    named = _named_columns(layout, spec.file, place, notes)
+    columns = {fold(name): cells for name, cells in named.items()}
+    return _without_furniture(
+        Table(spec.file, place, tuple(named), columns, layout.rows, separator, spec.decimal), notes
+    )
+
+
+def _check_file(path: Path, file: str, place: str) -> None:
+    if any(character < " " for character in file):
+        raise BadInput(
+            f"[{place}] file {file!r} has a control character; write the path with / between folders"
+        )
+    if not path.exists():
+        beside = sorted(other.name for other in path.parent.iterdir()) if path.parent.is_dir() else []
+        near = suggestion(path.name, beside)
+        hint = "; write the path with / between folders" if "\\" in file else near if "mean" in near else ""
+        raise BadInput(f"{file}: no such file in {path.parent}, for [{place}] file{hint}")
+    if not path.is_file():
+        raise BadInput(f"{file}: is {'a folder' if path.is_dir() else 'not a regular file'}; name a table")
+    if path.stat().st_size > MAX_FILE_BYTES:
+        raise BadInput(f"{file}: a table is limited to {MAX_FILE_BYTES >> 20} MB; remove what is not needed")
+
+
+def _parse(path: Path, spec: TableFile, place: str) -> tuple[Layout, str | None]:
+    with path.open("rb") as stream:
+        start = stream.read(4)
+        stream.seek(0)
+        content = file_digest(stream, "sha256").digest()
+    keys = TableFile(**{key: getattr(spec, key) for key in TableFile.model_fields})
+    if (parsed := _recent(content, keys)) == []:
+        parsed.append(_parse_as(start, path, spec, place))
+    return parsed[0]
+
+
+@lru_cache(maxsize=2)
+def _recent(content: bytes, keys: TableFile) -> list[tuple[Layout, str | None]]:
+    """A place for what this content gave. One file is often both the options and their results."""
+    return []
+
+
+def _parse_as(start: bytes, path: Path, spec: TableFile, place: str) -> tuple[Layout, str | None]:
+    if start == b"PAR1":
+        from trialfleet_core.tables.parquet import parquet_columns
+
+        named = parquet_columns(path, spec)
+        rows = np.arange(1, 1 + (len(named[0][1].codes) if named else 0), dtype=np.uint32)
+        return Layout([name for name, _ in named], [cells for _, cells in named], rows), None
+    if start == b"PK\3\4":
+        from trialfleet_core.tables.workbook import workbook_rows
+
+        with closing(workbook_rows(path, spec, place)) as sheet:
+            return lay_out(sheet, spec, place), None
+    if start == b"\xd0\xcf\x11\xe0":
+        raise BadInput(f"{spec.file}: is an old xls workbook or has a password; save it as plain xlsx or CSV")
+    separator = find_separator(path, spec, place)
+    with closing(delimited_rows(path, spec, place, separator)) as lines:
+        return lay_out(lines, spec, place), separator
+
+
+def _named_columns(layout: Layout, file: str, place: str, warnings: list[str]) -> dict[str, Cells]:
+    named: dict[str, Cells] = {}
+    seen: set[str] = set()
+    for position, (title, cells) in enumerate(zip(layout.header, layout.columns, strict=True), 1):
+        name = " ".join(title.split())
+        if fold(name) in seen:
+            raise BadInput(f'{file}: two columns are named "{name}", case aside; rename or remove one')
+        if name and name != "__index_level_0__":
+            seen.add(fold(name))
+            named[name] = cells
+        elif not any(cells.texts):
+            continue
+        elif name or (position == 1 and all(map(str.isdigit, cells.texts))):
+            warnings.append(f"{file}: column {position} has row labels and no name, and was left out")
+        else:
+            row = int((~cells.holding([""])).argmax())
+            raise BadInput(
+                f'{file}: row {layout.rows[row]}: "{cells.texts[cells.codes[row]]:.60}" is in column {position}, '
+                "which has no name; name the column, put quotation marks around cells that hold the "
+                f"separator, or set header_row or separator in [{place}]"
+            )
+    return named
+
+
+def _without_furniture(table: Table, warnings: list[str]) -> Table:
+    """Leave out empty rows, and headers that came along when files were joined."""
+    empty = np.ones(len(table), np.bool_)
+    header = empty.copy()
+    for name, cells in table.columns.items():
+        if empty.any():
+            empty &= cells.holding([""])
+        if header.any():
+            header &= cells.holding(text for text in cells.texts if fold(text.lstrip("\ufeff")) == name)
+    keep = ~(empty | (header & (len(table.names) > 1)))
+    if not keep.any():
+        raise BadInput(f"{table.file}: has no rows below its column names")
+    if keep.all():
+        return table
+    columns = {name: cells.take(keep) for name, cells in table.columns.items()}
+    return Table(
+        table.file, table.place, table.names, columns, table.rows[keep], table.separator, table.decimal
+    )

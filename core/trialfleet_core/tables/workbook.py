@@ -1,0 +1,75 @@
+"""The rows of an xlsx workbook, spelled as a CSV file would have them."""
+
+import warnings
+from collections.abc import Generator, Iterator
+from contextlib import closing
+from datetime import datetime, time
+from itertools import islice
+from pathlib import Path
+from typing import Any
+from zipfile import ZipFile
+
+from openpyxl import load_workbook
+
+from trialfleet_core.errors import BadInput, suggestion
+from trialfleet_core.options import fold
+from trialfleet_core.study import TableFile
+from trialfleet_core.tables.limits import MAX_ROWS, check_unpacked
+
+
+def workbook_rows(path: Path, spec: TableFile, place: str) -> Generator[list[str]]:
+    """Every row of the sheet, empty ones too. A formula gives the value that was saved with it."""
+    try:
+        with path.open("rb") as stream, warnings.catch_warnings():
+            # openpyxl warns of styles and extensions that it would lose on saving.
+            warnings.filterwarnings("ignore", module="openpyxl")
+            check_unpacked(str(spec.file), sum(part.file_size for part in ZipFile(stream).infolist()))
+            with closing(load_workbook(stream, read_only=True, data_only=True, keep_links=False)) as book:
+                for row in _values(_sheet(book.worksheets, spec, place)):
+                    cells = [_text(value, spec.decimal or ".") for value in row]
+                    while cells and not cells[-1]:
+                        cells.pop()
+                    yield cells
+    except BadInput:
+        raise
+    except Exception as error:  # a damaged workbook can fail anywhere in zipfile, the XML parser or openpyxl
+        raise BadInput(
+            f"{spec.file}: cannot be read as an xlsx workbook ({error!s:.100}); save it again as xlsx or CSV"
+        ) from None
+
+
+def _sheet(sheets: list[Any], spec: TableFile, place: str) -> Any:
+    if spec.sheet is not None:
+        for sheet in sheets:
+            if fold(sheet.title) == fold(spec.sheet):
+                return sheet
+        hint = suggestion(spec.sheet, (sheet.title for sheet in sheets))
+        raise BadInput(f'{spec.file}: has no sheet "{spec.sheet}" for [{place}] sheet{hint}')
+    shown = [sheet for sheet in sheets if sheet.sheet_state == "visible"]
+    filled = [sheet for sheet in shown if len(shown) == 1 or _has_cells(sheet)]
+    if len(filled) > 1:
+        titles = ", ".join(f'"{sheet.title}"' for sheet in filled[:20])
+        raise BadInput(f'{spec.file}: has the sheets {titles}; choose one with sheet = "..." in [{place}]')
+    return (filled or sheets)[0]
+
+
+def _has_cells(sheet: Any) -> bool:
+    return any(value is not None for row in islice(_values(sheet), MAX_ROWS) for value in row)
+
+
+def _values(sheet: Any) -> Iterator[tuple[object, ...]]:
+    sheet.reset_dimensions()  # some programs declare a size that leaves cells out
+    rows: Iterator[tuple[object, ...]] = sheet.iter_rows(values_only=True)
+    return rows
+
+
+def _text(value: object, decimal: str) -> str:
+    if value is None:
+        return ""
+    if isinstance(value, float):
+        return repr(value).removesuffix(".0").replace(".", decimal)
+    if isinstance(value, bool):
+        return str(value).lower()
+    if isinstance(value, datetime) and value.time() == time():
+        return value.date().isoformat()
+    return str(value)

@@ -1,0 +1,122 @@
+"""The `table` evaluator: outcomes looked up in measured results."""
+
+import json
+from collections.abc import Sequence
+from os.path import normpath
+from typing import ClassVar
+
+import numpy as np
+
+from trialfleet_core.digests import encode
+from trialfleet_core.errors import BadInput, Fault, FaultKind
+from trialfleet_core.options import Catalogue, Option, Params, fold
+from trialfleet_core.outcomes import Outcome
+from trialfleet_core.plan import Traits
+from trialfleet_core.study import TableFile
+from trialfleet_core.tables.descriptors import own_columns
+from trialfleet_core.tables.reader import Table, read_table
+from trialfleet_core.tables.results import Results, results_in
+from trialfleet_workers.context import Context
+from trialfleet_workers.pinning import Pinning
+from trialfleet_workers.plugins import EvaluateRequest, Evaluator
+
+Measurements = dict[str, list[list[float | None]]]
+"""By option id, a row of metrics for each time that it was measured."""
+
+
+class TableEvaluator(Evaluator, TableFile):
+    """Repeated rows are repeated measurements, of which an evaluation draws one by its seed."""
+
+    version: ClassVar[str] = "1"
+
+    def bind(self, pinning: Pinning) -> Traits:
+        if pinning.listed is None:
+            raise BadInput(
+                f'[{pinning.place}] kind = "table" needs a row for every option, so [options] cannot have '
+                "a range or be too large to list; give lists of values, or the table as [options] file"
+            )
+        metrics = list(pinning.study.metrics)
+        warnings: list[str] = []
+        table = read_table(self._spec(pinning), pinning.folder, pinning.place, warnings)
+        results = results_in(table, pinning.columns, metrics, warnings)
+        pinning.warnings += [warning for warning in warnings if warning not in pinning.warnings]
+        pinning.answers.add((pinning.folder / table.file).resolve())
+        measurements = _measurements(results, _wanted(table, results, pinning.listed, pinning))
+        if any(len(rows) > 1 for rows in measurements.values()):
+            pinning.warnings += _pooled(table, pinning)
+        return Traits(
+            cheap=True, recorded=True, data={"table": pinning.keep(encode([metrics, measurements]))}
+        )
+
+    def evaluate(self, request: EvaluateRequest, context: Context) -> Outcome:
+        metrics, measurements = context.parsed(context.data["table"], _decode)
+        if (rows := measurements.get(request.option.id)) is None:
+            raise Fault(f"{self.file}: has no row for {_shown(request.option.params)}", FaultKind.FATAL)
+        row = rows[request.seed % len(rows)]
+        return Outcome.measured(dict(zip(metrics, row, strict=True)), request.metrics)
+
+    def _spec(self, pinning: Pinning) -> TableFile:
+        """Its own keys, over those of [options] if both name one file."""
+        options, folder = pinning.study.options, pinning.folder
+        if not (
+            self.file and options.file and normpath(folder / self.file) == normpath(folder / options.file)
+        ):
+            return self
+        return TableFile(
+            **{key: getattr(self, key) or getattr(options, key) for key in TableFile.model_fields}
+        )
+
+
+def _wanted(table: Table, results: Results, listed: Catalogue, pinning: Pinning) -> set[int]:
+    """The ids of the options that a run can ask for, each of which must have a row."""
+    absent = np.flatnonzero(~np.isin(listed.ids, results.options.ids))
+    for example in listed.take(absent[:1]):
+        raise BadInput(
+            f"{table.file}: has no row for {len(absent):,} of the {len(listed):,} options, such as "
+            f"{_shown(example.params)}; add the rows, or leave those options out of [options]"
+        )
+    wanted = set(listed.ids.tolist())
+    if (baseline := pinning.study.options.baseline) is not None:
+        constant = {
+            fold(column.name): column.levels[0] for column in listed.columns if len(column.levels) == 1
+        }
+        option = Option.of(constant | {fold(name): value for name, value in baseline.items()})
+        if np.uint64(int(option.id, 16)) not in results.options.ids:
+            raise BadInput(f"{table.file}: has no row for [options] baseline, {_shown(baseline)}; add one")
+        wanted.add(int(option.id, 16))
+    return wanted
+
+
+def _measurements(results: Results, wanted: set[int]) -> Measurements:
+    rows = results.measured.astype(object)
+    rows[np.isnan(results.measured)] = None
+    measurements: Measurements = {}
+    for number, row in zip(results.options.ids.tolist(), rows.tolist(), strict=True):
+        if number in wanted:
+            measurements.setdefault(f"{number:016x}", []).append(row)
+    return measurements
+
+
+def _pooled(table: Table, pinning: Pinning) -> Sequence[str]:
+    """Rows that differ in a column which the study never mentions may not be repeats at all."""
+    study = pinning.study
+    known = {
+        fold(name) for name in (*study.metrics, *study.options.ignore, *(c.name for c in pinning.columns))
+    }
+    known |= set(map(fold, own_columns(study.options)))
+    others = [name for name in table.names if fold(name) not in known and len(table.cells(name).texts) > 1]
+    return [
+        f'{table.file}: "{name}" is not a parameter, so rows that differ only there count as repeated measurements'
+        for name in others[:5]
+    ]
+
+
+def _decode(payload: bytes) -> tuple[list[str], Measurements]:
+    metrics, measurements = json.loads(payload)
+    return metrics, measurements
+
+
+def _shown(params: Params) -> str:
+    return ", ".join(
+        f"{name} = {json.dumps(value, ensure_ascii=False):.60}" for name, value in params.items()
+    )
