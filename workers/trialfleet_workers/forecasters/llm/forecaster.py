@@ -1,0 +1,173 @@
+"""The `llm` forecaster: its keys, the size of its tasks, and one call for each."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, ClassVar
+
+from pydantic import ConfigDict, Field, model_validator
+
+from trialfleet_core.digests import Json, encode
+from trialfleet_core.errors import BadInput, Fault, FaultKind
+from trialfleet_core.forecasts import Forecast
+from trialfleet_core.outcomes import MAX_NOTES, Observation, Outcome
+from trialfleet_core.plan import Traits
+from trialfleet_core.study import Metric
+from trialfleet_core.usage import Usage
+from trialfleet_workers.context import Context
+from trialfleet_workers.forecasters.llm import prompts
+from trialfleet_workers.forecasters.llm.answers import read_cards, read_forecast
+from trialfleet_workers.forecasters.llm.fitting import (
+    LONGEST_NUMBER,
+    fit_cards,
+    fit_evidence,
+    row_tokens,
+    widest_option,
+)
+from trialfleet_workers.models.settings import ModelSettings
+from trialfleet_workers.models.structured import Question
+from trialfleet_workers.pinning import Pinning
+from trialfleet_workers.plugins import Card, Forecaster, ForecastRequest, ReflectRequest
+
+DEFAULT_SHORTLIST = 100
+LARGEST_DEFAULT_CHUNK = 25
+MAX_CARDS = 12
+
+# What a model usually writes. Answers are sized to half of its limit, which leaves the rest for thinking.
+CARD_TOKENS = 160
+OPTION_TOKENS = 30
+METRIC_TOKENS = 35
+
+Citable = dict[str, str]
+"""The id of the option or card behind each id in a prompt."""
+
+
+class LanguageModel(ModelSettings, Forecaster):
+    version: ClassVar[str] = "1"
+    model_config = ConfigDict(serialize_by_alias=True)
+
+    instructions: str = ""
+    reflects: bool = Field(True, serialization_alias="reflect")
+    shortlist: int | None = Field(None, ge=1, le=1_000_000)
+    chunk: int | None = Field(None, ge=1, le=1000)
+    context_tokens: int = Field(128_000, ge=1)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _reflect_key(cls, data: Any) -> Any:
+        """The study's key is `reflect`, which no field can be called because the method is."""
+        if not isinstance(data, Mapping):
+            return data
+        return {"reflects" if key == "reflect" else key: value for key, value in data.items()}
+
+    def bind(self, pinning: Pinning) -> Traits:
+        study, place = pinning.study, f"[{pinning.place}]"
+        if study.budget.usd is not None and self.price is None:
+            raise BadInput(
+                f"[budget] usd needs a price for {place}, in USD a million tokens, "
+                "such as price = { input = 3.0, output = 15.0 }"
+            )
+        shortlist = self.shortlist or max(DEFAULT_SHORTLIST, 4 * study.design.batch)
+        if shortlist < study.design.batch:
+            raise BadInput(f"{place} shortlist is {shortlist}, but must be at least [design] batch")
+        return Traits(metered=True, reflects=self.reflects, shortlist=shortlist, chunk=self._chunk(pinning))
+
+    def worst_case(self, request: Any, context: Context) -> Usage:
+        if isinstance(request, ReflectRequest):
+            return self._reflection(request)[0].most(self) if request.evidence else Usage()
+        return self._forecasting(request)[0].most(self)
+
+    def estimate(self, traits: Traits, pinning: Pinning) -> Usage:
+        design, metrics = pinning.study.design, list(pinning.study.metrics.values())
+        eligible = max(len(pinning.listed) - design.sample, 0) if pinning.listed else design.candidates
+        seen = design.sample + (design.batch * max(design.rounds - 1, 0) + 1) // 2
+        evidence = self.context_tokens if pinning.study.memory else seen * _evidence_tokens(pinning)
+        total, known = Usage(), evidence
+        if self.reflects:
+            total = self._filled(prompts.reflection(self.instructions, metrics, [], self._cards), evidence)
+            known = self.max_output_tokens + MAX_CARDS * row_tokens({"id": "c1", "text": ""})
+        assert traits.shortlist and traits.chunk
+        whole, rest = divmod(min(eligible, traits.shortlist), traits.chunk)
+        total += self._filled(self._widest(pinning, traits.chunk), known) * whole
+        return total + self._filled(self._widest(pinning, rest), known) if rest else total
+
+    def reflect(self, request: ReflectRequest, context: Context) -> Sequence[Card]:
+        if not request.evidence:
+            return ()
+        question, citable = self._reflection(request)
+        if not citable:
+            raise Fault("none of the evidence fits in a prompt; raise context_tokens", FaultKind.FATAL)
+        context.observed["evidence_shown"] = len(citable)
+        return read_cards(question.ask(self, request.seed, context), citable)
+
+    def forecast(self, request: ForecastRequest, context: Context) -> Forecast:
+        question, citable = self._forecasting(request)
+        if not self.reflects:
+            context.observed["evidence_shown"] = len(citable)
+        asked = [row["id"] for row in question.data["options"]]
+        answer = question.ask(self, request.seed, context)
+        forecast, cites = read_forecast(answer, asked, request.metrics, citable)
+        options = (option.id for option in request.options)
+        context.attachments["citations"] = encode(dict(zip(options, cites, strict=True)))
+        return forecast
+
+    def _reflection(self, request: ReflectRequest) -> tuple[Question, Citable]:
+        room = self._room(prompts.reflection(self.instructions, request.metrics, [], self._cards))
+        rows, citable = _shown(request, room)
+        return prompts.reflection(self.instructions, request.metrics, rows, self._cards), citable
+
+    def _forecasting(self, request: ForecastRequest) -> tuple[Question, Citable]:
+        options = prompts.option_rows(request.options)
+        room = self._room(self._question(request.metrics, [], options))
+        if self.reflects:
+            rows = prompts.card_rows(fit_cards(request.cards, room))
+            citable = {row["id"]: row["id"] for row in rows}
+        else:
+            rows, citable = _shown(request, room)
+        return self._question(request.metrics, rows, options), citable
+
+    def _question(self, metrics: Sequence[Metric], known: list[Json], options: list[Json]) -> Question:
+        source = "cards" if self.reflects else "evidence"
+        return prompts.forecasting(self.instructions, metrics, source, known, options)
+
+    @property
+    def _cards(self) -> int:
+        return min(max(self.max_output_tokens // 2 // CARD_TOKENS, 1), MAX_CARDS)
+
+    def _room(self, question: Question) -> int:
+        return self.context_tokens - question.most(self).tokens
+
+    def _filled(self, question: Question, known_tokens: int) -> Usage:
+        added = min(known_tokens, self._room(question))
+        return self.cost(question.most(self).input_tokens + added, self.max_output_tokens)
+
+    def _widest(self, pinning: Pinning, options: int) -> Question:
+        rows = prompts.option_rows([widest_option(pinning.columns)] * options)
+        return self._question(list(pinning.study.metrics.values()), [], rows)
+
+    def _chunk(self, pinning: Pinning) -> int:
+        """As many options as the answer can hold, while half of the prompt stays free for what is known."""
+        each = OPTION_TOKENS + METRIC_TOKENS * len(pinning.study.metrics)
+        chunk = self.chunk or min(max(self.max_output_tokens // 2 // each, 1), LARGEST_DEFAULT_CHUNK)
+        free = max(self._room(self._widest(pinning, 0)) // 2, _evidence_tokens(pinning))
+        smallest = self.chunk or 1
+        while chunk > smallest and self._room(self._widest(pinning, chunk)) < free:
+            chunk -= 1
+        if (short := _evidence_tokens(pinning) - self._room(self._widest(pinning, chunk))) > 0:
+            raise BadInput(
+                f"[{pinning.place}] context_tokens is {self.context_tokens:,}, but the smallest prompt and "
+                f"its reply may need {self.context_tokens + short:,}; raise it, or lower max_output_tokens"
+                f"{' or chunk' if chunk > 1 else ''}"
+            )
+        return chunk
+
+
+def _shown(request: ReflectRequest | ForecastRequest, room: int) -> tuple[list[Json], Citable]:
+    evidence = fit_evidence(request.evidence, request.metrics, room, request.seed)
+    rows = prompts.evidence_rows(evidence)
+    return rows, {row["id"]: seen.option.id for row, seen in zip(rows, evidence, strict=True)}
+
+
+def _evidence_tokens(pinning: Pinning) -> int:
+    """The room that one piece of evidence may need."""
+    notes = " " * MAX_NOTES if pinning.study.design.notes else None
+    outcome = Outcome("ok", dict.fromkeys(pinning.study.metrics, LONGEST_NUMBER), notes)
+    return row_tokens(prompts.evidence_rows([Observation(widest_option(pinning.columns), outcome)])[0])

@@ -1,0 +1,125 @@
+"""One model on one server: its keys in a study, and what a request to it can cost."""
+
+import os
+import re
+import unicodedata
+from decimal import Decimal
+from typing import Annotated, Literal
+from urllib.parse import urlsplit
+
+from pydantic import Field, field_validator
+from pydantic_core import to_json
+
+from trialfleet_core.digests import Json
+from trialfleet_core.errors import Fault, FaultKind
+from trialfleet_core.sections import Section
+from trialfleet_core.usage import Usage
+
+DEFAULT_URL = "https://api.openai.com/v1"
+DEFAULT_KEY_ENV = "OPENAI_API_KEY"
+TEMPLATE_TOKENS = 512
+"""For what a server adds to a prompt: role markers, a default system message, a preamble for tools."""
+
+Parameter = Literal["max_completion_tokens", "response_format", "seed", "temperature"]
+Rate = Annotated[Decimal, Field(ge=0, le=1_000_000)]
+
+# A long name in mixed case is far more likely to be a pasted key than a variable.
+_VARIABLE = re.compile(r"|[A-Z_][A-Z0-9_]*|[A-Za-z_][A-Za-z0-9_]{0,29}")
+
+
+class Price(Section):
+    """US dollars for a million tokens."""
+
+    input: Rate
+    output: Rate
+
+
+class ModelSettings(Section):
+    model: str = Field(min_length=1)
+    base_url: str | None = None
+    api_key_env: str | None = None
+    temperature: float | None = Field(None, ge=0, le=2)
+    max_output_tokens: int = Field(4096, ge=1, le=10_000_000)
+    reasoning_effort: str | None = None
+    price: Price | None = None
+    timeout: float = Field(300, gt=0, le=86_400)
+    unsupported: tuple[Parameter, ...] = ()
+
+    @field_validator("base_url")
+    @classmethod
+    def _plain_url(cls, url: str | None) -> str | None:
+        if url is not None and (problem := _url_problem(url)):
+            raise ValueError(problem)
+        return url
+
+    @field_validator("api_key_env")
+    @classmethod
+    def _variable_name(cls, name: str | None) -> str | None:
+        if name is not None and not _VARIABLE.fullmatch(name):
+            raise ValueError(
+                f'must name an environment variable, such as "{DEFAULT_KEY_ENV}", not hold a key'
+            )
+        return name
+
+    @property
+    def key_variable(self) -> str:
+        return DEFAULT_KEY_ENV if self.api_key_env is None else self.api_key_env
+
+    def credentials(self) -> tuple[str, str]:
+        """The server's address and the key, which may be empty, as this process's environment has them."""
+        url = self.base_url or os.environ.get("OPENAI_BASE_URL") or DEFAULT_URL
+        key = os.environ.get(self.key_variable, "").strip()
+        if problem := _url_problem(url):
+            raise Fault(f"OPENAI_BASE_URL {problem}", FaultKind.FATAL)
+        if not key and (self.api_key_env or url.rstrip("/") == DEFAULT_URL):
+            raise Fault(
+                f'the model "{self.model}" needs a key: set {self.key_variable or DEFAULT_KEY_ENV} '
+                "in the environment of the workers",
+                FaultKind.FATAL,
+            )
+        if not (key.isascii() and key.isprintable()):
+            raise Fault(f"{self.key_variable} holds characters that no key has", FaultKind.FATAL)
+        return url, key
+
+    def request(self, parameters: Json, seed: int) -> Json:
+        """The body to send. `parameters` override the settings, but can only lower the output limit."""
+        limit = min(parameters.get("max_completion_tokens", self.max_output_tokens), self.max_output_tokens)
+        body = {"temperature": self.temperature, "reasoning_effort": self.reasoning_effort, **parameters}
+        body |= {"model": self.model, "seed": seed, "max_completion_tokens": limit}
+        if "max_completion_tokens" in self.unsupported:
+            body["max_tokens"] = limit
+        return {
+            key: value for key, value in body.items() if value is not None and key not in self.unsupported
+        }
+
+    def most(self, request: Json) -> Usage:
+        """The worst case of sending `request`, whatever its seed."""
+        prompt = most_tokens({**request, "seed": 0}) + TEMPLATE_TOKENS
+        return self.cost(prompt, request.get("max_tokens") or request["max_completion_tokens"])
+
+    def cost(self, input_tokens: int, output_tokens: int) -> Usage:
+        """One call of this size. Without a price it costs no money."""
+        usd = Decimal(0)
+        if self.price:
+            usd = (self.price.input * input_tokens + self.price.output * output_tokens) / 1_000_000
+        return Usage(usd, input_tokens, output_tokens, model_calls=1)
+
+
+def most_tokens(value: object) -> int:
+    """A token is at least a byte, whether or not the tokeniser first normalises the text."""
+    data = to_json(value)
+    return max(len(data), len(unicodedata.normalize("NFKC", data.decode()).encode()))
+
+
+def _url_problem(url: str) -> str | None:
+    """Never quotes the address, which may hold a secret."""
+    try:
+        parts = urlsplit(url)
+        whole = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
+    except ValueError:
+        whole = False
+    if "@" in url or "?" in url or "#" in url:
+        return "must not hold credentials or a query; put the key in the variable that api_key_env names"
+    if not whole or not url.isprintable() or " " in url:
+        return 'must be an address such as "http://127.0.0.1:8000/v1"'
+    return None

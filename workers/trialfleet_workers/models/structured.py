@@ -1,0 +1,112 @@
+"""Asking a model for one JSON object, and finding that object in what it wrote."""
+
+import json
+import re
+from dataclasses import dataclass
+from typing import Any
+
+from pydantic_core import to_json
+
+from trialfleet_core.digests import Json, derive_seed
+from trialfleet_core.errors import Fault, FaultKind
+from trialfleet_core.usage import Usage
+from trialfleet_workers.context import Context
+from trialfleet_workers.models.calls import CallLog
+from trialfleet_workers.models.settings import ModelSettings
+
+MAX_FALSE_STARTS = 200
+
+_THINKING = re.compile(r"\s*<(think|thinking|reasoning)>")
+_OBJECT = re.compile(r'\{\s*"')
+
+
+@dataclass(frozen=True)
+class Question:
+    """Instructions, the data that they are about, and the schema of the answer, which has the key `name`."""
+
+    name: str
+    instructions: str
+    data: Json
+    schema: Json
+
+    def request(self, settings: ModelSettings, seed: int = 0) -> Json:
+        messages = [
+            {"role": "system", "content": self.instructions},
+            {"role": "user", "content": to_json(self.data).decode()},
+        ]
+        shape = {
+            "type": "json_schema",
+            "json_schema": {"name": self.name, "strict": True, "schema": self.schema},
+        }
+        return settings.request({"messages": messages, "response_format": shape}, seed)
+
+    def most(self, settings: ModelSettings) -> Usage:
+        return settings.most(self.request(settings))
+
+    def ask(self, settings: ModelSettings, seed: int, context: Context) -> Json:
+        """One recorded call. The seed changes after each invalid reply, or a retry would repeat it."""
+        with CallLog(context) as log:
+            call = log.call(settings, self.request(settings, derive_seed(seed, "call", context.attempt)))
+        if call.fault:
+            raise call.fault
+        return read_answer(call.reply["choices"][0], self.name)
+
+
+def closed(**properties: Json) -> Json:
+    """The schema of an object with exactly these properties, as strict structured output demands."""
+    return {
+        "type": "object",
+        "properties": properties,
+        "required": [*properties],
+        "additionalProperties": False,
+    }
+
+
+def invalid(problem: str) -> Fault:
+    return Fault(f"the model's reply {problem}", FaultKind.INVALID)
+
+
+def read_answer(choice: Json, key: str) -> Json:
+    """The whole object with `key` that a completion ends on, past any thinking, prose or code fence."""
+    message = choice["message"] if isinstance(choice.get("message"), dict) else {}
+    text, cut = _text(message.get("content")), choice.get("finish_reason") == "length"
+    still_thinking = False
+    if opened := _THINKING.match(text):
+        _, ended, after = text.partition(f"</{opened[1]}>")
+        text, still_thinking = (after, False) if ended else (text, True)
+    answer, rest = _last_object(text, key)
+    # What comes after an object shows that it was a draft: another attempt, or thoughts that go on.
+    draft = _OBJECT.search(rest) or "</think>" in rest or ((cut or still_thinking) and rest.strip("` \r\n"))
+    if answer is not None and not draft and not (cut and still_thinking):
+        return answer
+    if cut:
+        raise invalid("was cut off; raise max_output_tokens")
+    if message.get("refusal") or choice.get("finish_reason") == "content_filter":
+        raise invalid("is a refusal")
+    raise invalid(f'has no whole JSON object with "{key}"' if text.strip() else "is empty")
+
+
+def _text(content: Any) -> str:
+    if isinstance(content, list):
+        return "".join(_text(part.get("text")) for part in content if isinstance(part, dict))
+    return content if isinstance(content, str) else ""
+
+
+def _last_object(text: str, key: str) -> tuple[Json | None, str]:
+    decoder = json.JSONDecoder(object_pairs_hook=_without_repeats)
+    answer, end, position, false_starts = None, 0, 0, 0
+    while false_starts < MAX_FALSE_STARTS and (start := _OBJECT.search(text, position)):
+        try:
+            found, position = decoder.raw_decode(text, start.start())
+        except (ValueError, RecursionError):
+            position, false_starts = start.end(), false_starts + 1
+            continue
+        if key in found:
+            answer, end = found, position
+    return answer, text[end:]
+
+
+def _without_repeats(pairs: list[tuple[str, Any]]) -> Json:
+    if len(found := dict(pairs)) < len(pairs):
+        raise ValueError("a key is repeated")
+    return found
