@@ -25,6 +25,8 @@ _OPAQUE = re.compile(
     re.DOTALL,
 )
 _SLIPS = (
+    (r"^```", "remove the ``` lines around the study"),
+    (r"\r", "save the file with Unix or Windows line ends"),
     (r"[\u2018\u2019\u201c-\u201e\u00ab\u00bb]", 'use straight quotation marks ("), not curly ones'),
     (r"[\u00a0\u2000-\u200b\u202f\u3000\ufeff]", "replace the invisible character there with a plain space"),
     (r"\u2212|[=\[,]\s*\u2013", 'write a minus sign as "-"'),

@@ -10,6 +10,10 @@ from numpy.typing import NDArray
 Codes = NDArray[np.uint32]
 
 
+def trim(text: str) -> str:
+    return text.strip().replace("\r\n", "\n").replace("\r", "\n")
+
+
 @dataclass(frozen=True, eq=False)
 class Cells:
     """`texts[codes[row]]` is a cell, without padding. Texts are distinct, and each is in some row."""
@@ -20,12 +24,16 @@ class Cells:
     @classmethod
     def trimmed(cls, texts: Sequence[str], codes: Codes) -> Self:
         """From distinct texts that may have padding, or other line ends than a line feed."""
-        plain = [text.strip().replace("\r\n", "\n").replace("\r", "\n") for text in texts]
+        plain = list(map(trim if "\r" in "".join(texts) else str.strip, texts))
         if plain == texts:
             return cls(plain, codes)
         index: dict[str, int] = {}
         merged = np.array([index.setdefault(text, len(index)) for text in plain], np.uint32)
         return cls(list(index), merged[codes])
+
+    @property
+    def blank(self) -> NDArray[np.bool_]:
+        return np.equal(self.codes, self.texts.index("") if "" in self.texts else len(self.texts))
 
     def take(self, keep: NDArray[np.bool_]) -> Self:
         used, codes = np.unique(self.codes[keep], return_inverse=True)

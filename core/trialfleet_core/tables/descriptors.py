@@ -137,8 +137,8 @@ def _describe(
     if gaps.any():
         level, index = np.argwhere(gaps)[0]
         warnings.append(
-            f'{table.file}: "{column.name}" lacks {gaps.sum():,} descriptor values, such as "{names[index]}" of '
-            f"{column.levels[level]!r:.60}; the median of the other levels stands in"
+            f'{table.file}: "{column.name}" lacks {gaps.sum():,} descriptor values, such as '
+            f'"{names[index]}" of {column.levels[level]!r:.60}; the median of the other levels stands in'
         )
         matrix = np.where(gaps, np.nanmedian(matrix, axis=0), matrix)
     kind = "category" if column.kind == "number" else column.kind

@@ -39,7 +39,7 @@ def lay_out(rows: Iterator[list[str]], spec: TableFile, place: str) -> Layout:
     number, header = top[start]
     if max(map(len, header)) > MAX_CELL_LENGTH:
         raise long_cell(str(spec.file), number)
-    if not spec.header_row and _looks_like_data(header):
+    if not spec.header_row and _looks_like_data(header, top[start + 1 :]):
         raise BadInput(
             f"{spec.file}: row {number} has numbers where column names are expected; add a row of names, "
             f"or set header_row or separator in [{place}]"
@@ -73,8 +73,12 @@ def _header_position(rows: Sequence[list[str]]) -> int:
     return 0
 
 
-def _looks_like_data(header: list[str]) -> bool:
-    return 2 * sum(is_number(cell.strip()) for cell in header) >= sum(bool(cell.strip()) for cell in header)
+def _looks_like_data(header: list[str], below: Sequence[Row]) -> bool:
+    """Whether half its names are numbers, or one is and another is among its own column's values."""
+    names = [cell.strip() for cell in header]
+    numbers = sum(map(is_number, names))
+    recurs = (name and name == cell for _, cells in below for name, cell in zip(names, cells, strict=False))
+    return 2 * numbers >= sum(map(bool, names)) or (numbers > 0 and any(recurs))
 
 
 def _columns(rows: Iterator[Row], width: int, file: str) -> tuple[list[Cells], NDArray[np.uint32]]:

@@ -3,7 +3,7 @@
 from trialfleet_core.errors import BadInput
 
 MAX_FILE_BYTES = 256 * 2**20
-MAX_UNPACKED_BYTES = 512 * 2**20
+MAX_UNPACKED_BYTES = 256 * 2**20
 MAX_ROWS = 2_000_000
 MAX_COLUMNS = 5_000
 MAX_CELLS = 25_000_000

@@ -1,10 +1,12 @@
 """Reading a column of one table as the values of a parameter that was defined elsewhere."""
 
 from dataclasses import replace
+from functools import partial
+from unicodedata import normalize
 
 from trialfleet_core.options import Column, Value
 from trialfleet_core.tables import values
-from trialfleet_core.tables.cells import Codes
+from trialfleet_core.tables.cells import Codes, trim
 from trialfleet_core.tables.table import Table
 from trialfleet_core.tables.writer import defused
 
@@ -24,10 +26,12 @@ def match_column(table: Table, name: str, parameter: Column) -> tuple[Column, Co
 
 
 def _spellings(parameter: Column) -> dict[str, Value]:
-    """Levels that are names, by their own text and by the one that they have in an exported CSV file."""
+    """Levels that are names, by their own text, with accents coded either way, and as exported to CSV."""
     names = [level for level in parameter.levels if isinstance(level, str)]
-    spellings: dict[str, Value] = {defused(level).strip(): level for level in names}
-    return spellings | {level.strip(): level for level in names} | {level: level for level in names}
+    # Later forms win, so a level's own text always stands for that level.
+    forms = (partial(normalize, "NFD"), partial(normalize, "NFC"), defused, str)
+    spellings: dict[str, Value] = {trim(form(level)): level for form in forms for level in names}
+    return spellings | {level: level for level in names}
 
 
 class _Matcher:

@@ -1,5 +1,6 @@
 """The columns of a Parquet file, spelled as a CSV file would have them."""
 
+from collections.abc import Mapping
 from pathlib import Path
 
 import numpy as np
@@ -19,15 +20,18 @@ def parquet_columns(path: Path, spec: TableFile) -> list[tuple[str, Cells]]:
         check_shape(file, footer.rows, footer.columns)
         check_unpacked(file, footer.unpacked_bytes)
         with path.open("rb") as stream:  # given a name, polars would take it for a pattern or a URL
+            _check_flat(pl.read_parquet_schema(stream), file)
+            stream.seek(0)
             frame = pl.read_parquet(stream)
         columns, size = [], 0
         for series in frame.iter_columns():
             texts = _texts(series, spec)
-            distinct = texts.unique(maintain_order=True)
-            if (distinct.str.len_chars() > MAX_CELL_LENGTH).any():
-                raise long_cell(file, (texts.str.len_chars() > MAX_CELL_LENGTH).arg_true()[0] + 1)
-            size += int(distinct.str.len_bytes().cast(pl.Int64).sum())
+            # A dictionary lets a small file stand for any amount of text.
+            size += int(texts.str.len_bytes().cast(pl.Int64).sum())
             check_unpacked(file, size)
+            for row in (texts.str.len_chars() > MAX_CELL_LENGTH).arg_true().head(1):
+                raise long_cell(file, row + 1)
+            distinct = texts.unique(maintain_order=True)
             codes = texts.cast(pl.Enum(distinct)).to_physical().to_numpy().astype(np.uint32)
             columns.append((series.name, Cells.trimmed(distinct.to_list(), codes)))
     except (pl.exceptions.PolarsError, pl.exceptions.PanicException, ValueError) as error:
@@ -35,11 +39,13 @@ def parquet_columns(path: Path, spec: TableFile) -> list[tuple[str, Cells]]:
     return columns
 
 
+def _check_flat(schema: Mapping[str, pl.DataType], file: str) -> None:
+    for name, dtype in schema.items():
+        if dtype.is_nested():
+            raise BadInput(f'{file}: "{name}" holds lists or structs; give each value its own column')
+
+
 def _texts(series: pl.Series, spec: TableFile) -> pl.Series:
-    if series.dtype.is_nested():
-        raise BadInput(
-            f'{spec.file}: the column "{series.name}" holds lists or structs; give each value its own column'
-        )
     if series.dtype == pl.Datetime:
         texts = series.dt.to_string("%Y-%m-%d %H:%M:%S%.f").str.strip_suffix(" 00:00:00")
     elif series.dtype == pl.Duration:

@@ -12,6 +12,7 @@ from trialfleet_core.options import fold
 from trialfleet_core.study import TableFile
 from trialfleet_core.tables.cells import Cells
 from trialfleet_core.tables.delimited import delimited_rows, find_separator
+from trialfleet_core.tables.furniture import without_furniture
 from trialfleet_core.tables.layout import Layout, lay_out
 from trialfleet_core.tables.limits import MAX_FILE_BYTES
 from trialfleet_core.tables.table import Table
@@ -20,7 +21,7 @@ __all__ = ["Table", "read_table"]
 
 
 def read_table(spec: TableFile, folder: Path, place: str, warnings: list[str] | None = None) -> Table:
-    """Read `spec.file`, relative to `folder`. `place` is the study's table that names it, such as "options"."""
+    """Read `spec.file`, relative to `folder`. `place` names its table in the study, such as "options"."""
     if not spec.file:
         raise BadInput(f'[{place}] needs the key "file"')
     path = folder / spec.file
@@ -29,7 +30,7 @@ def read_table(spec: TableFile, folder: Path, place: str, warnings: list[str] | 
         layout, separator = _parse(path, spec, place)
     except OSError as error:
         raise BadInput(f"{spec.file}: cannot be read: {error.strerror}") from None
-    except UnicodeError:
+    except UnicodeError:  # also stands for null characters, which UTF-16 has when it is read as UTF-8
         raise BadInput(
             f"{spec.file}: is not {spec.encoding or 'UTF-8'} text; save it as UTF-8, or name its encoding "
             f'in [{place}], such as encoding = "cp1252" or encoding = "utf-16"'
@@ -42,9 +43,8 @@ def read_table(spec: TableFile, folder: Path, place: str, warnings: list[str] | 
         )
     named = _named_columns(layout, spec.file, place, notes)
     columns = {fold(name): cells for name, cells in named.items()}
-    return _without_furniture(
-        Table(spec.file, place, tuple(named), columns, layout.rows, separator, spec.decimal), notes
-    )
+    table = Table(spec.file, place, tuple(named), columns, layout.rows, separator, spec.decimal)
+    return without_furniture(table, notes)
 
 
 def _check_file(path: Path, file: str, place: str) -> None:
@@ -69,7 +69,8 @@ def _parse(path: Path, spec: TableFile, place: str) -> tuple[Layout, str | None]
         stream.seek(0)
         content = file_digest(stream, "sha256").digest()
     keys = TableFile(**{key: getattr(spec, key) for key in TableFile.model_fields})
-    if (parsed := _recent(content, keys)) == []:
+    parsed = _recent(content, keys)
+    if not parsed:
         parsed.append(_parse_as(start, path, spec, place))
     return parsed[0]
 
@@ -114,30 +115,10 @@ def _named_columns(layout: Layout, file: str, place: str, warnings: list[str]) -
         elif name or (position == 1 and all(map(str.isdigit, cells.texts))):
             warnings.append(f"{file}: column {position} has row labels and no name, and was left out")
         else:
-            row = int((~cells.holding([""])).argmax())
+            row = int(cells.blank.argmin())
             raise BadInput(
-                f'{file}: row {layout.rows[row]}: "{cells.texts[cells.codes[row]]:.60}" is in column {position}, '
-                "which has no name; name the column, put quotation marks around cells that hold the "
-                f"separator, or set header_row or separator in [{place}]"
+                f'{file}: row {layout.rows[row]}: "{cells.texts[cells.codes[row]]:.60}" '
+                f"is in column {position}, which has no name; name the column, put quotation marks around "
+                f"cells that hold the separator, or set header_row or separator in [{place}]"
             )
     return named
-
-
-def _without_furniture(table: Table, warnings: list[str]) -> Table:
-    """Leave out empty rows, and headers that came along when files were joined."""
-    empty = np.ones(len(table), np.bool_)
-    header = empty.copy()
-    for name, cells in table.columns.items():
-        if empty.any():
-            empty &= cells.holding([""])
-        if header.any():
-            header &= cells.holding(text for text in cells.texts if fold(text.lstrip("\ufeff")) == name)
-    keep = ~(empty | (header & (len(table.names) > 1)))
-    if not keep.any():
-        raise BadInput(f"{table.file}: has no rows below its column names")
-    if keep.all():
-        return table
-    columns = {name: cells.take(keep) for name, cells in table.columns.items()}
-    return Table(
-        table.file, table.place, table.names, columns, table.rows[keep], table.separator, table.decimal
-    )

@@ -34,7 +34,7 @@ def read_results(
     metrics: Sequence[str],
     warnings: list[str],
 ) -> list[Observation]:
-    """Every row as an observation, with values typed to match `columns`, in an order that is not the file's."""
+    """Every row as an observation, typed to match `columns`, in an order that is not the file's."""
     results = results_in(read_table(spec, folder, place, warnings), columns, metrics, warnings)
     return [
         Observation(
@@ -81,6 +81,6 @@ def _metric(table: Table, name: str, warnings: list[str]) -> NDArray[np.float64]
         if missing.all():
             raise BadInput(f"{first}, and no other row has a number for that metric; fill the column in")
         warnings.append(
-            f"{first}; rows with no number there ({missing.sum():,} of {len(table):,}) are failed measurements"
+            f"{first}; rows with no number there count as failed ({missing.sum():,} of {len(table):,})"
         )
     return numbers

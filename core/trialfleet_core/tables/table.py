@@ -15,7 +15,7 @@ from trialfleet_core.tables.cells import Cells, Codes
 
 @dataclass(frozen=True, eq=False)
 class Table:
-    """Columns are asked for by name, in any case. `row` counts from 0, and `rows[row]` is its number in the file."""
+    """Names match in any case. `row` counts from 0, and `rows[row]` is its number in the file."""
 
     file: str
     place: str
@@ -43,7 +43,7 @@ class Table:
     def text(self, row: int, name: str) -> str:
         """A cell as it was written, without padding; "" if it is empty."""
         cells = self.cells(name)
-        return cells.texts[cells.codes[row]]
+        return cells.texts[int(cells.codes[row])]
 
     def number(self, row: int, name: str) -> float | None:
         """A cell as a number, or `None` if it is empty or a word. See `numbers`."""
@@ -120,7 +120,13 @@ class Table:
     def _proofs(self) -> dict[str, str]:
         """What the columns of numbers prove about the decimal mark."""
         numeric = (cells.texts for cells in self.columns.values() if _is_numeric(cells.texts))
-        return values.proofs(text for texts in numeric for text in texts)
+        marked = [text for texts in numeric for text in texts if "." in text or "," in text]
+        proofs = values.proofs(marked)
+        if self.separator in (None, ","):  # where a point is never taken for anything else
+            points = (text for text in marked if "," not in text and values.is_number(text))
+            if point := next(points, None):
+                proofs["."] = point
+        return proofs
 
     @cached_property
     def _numbers(self) -> dict[str, NDArray[np.float64]]:

@@ -70,9 +70,10 @@ def proofs(texts: Iterable[str]) -> dict[str, str]:
     found: dict[str, str] = {}
     for text in texts:
         for mark, other in (".,", ",."):
-            if mark not in found and mark in text and _NUMBER[mark].fullmatch(text):
-                if not _NUMBER[other].fullmatch(text):
-                    found[mark] = text
+            if mark in found or mark not in text:
+                continue
+            if _NUMBER[mark].fullmatch(text) and not _NUMBER[other].fullmatch(text):
+                found[mark] = text
     return found
 
 
@@ -101,7 +102,7 @@ def _one_type(numbers: list[int | float | None]) -> list[Value]:
 
 
 def among_words(text: str, mark: str) -> Value:
-    """In a column of names, `0.5` and `TRUE` are values as they would be in a grid; `1.10` and `2E3` are names."""
+    """Among names, `0.5` and `TRUE` are values, as they would be in a grid; `1.10` and `2E3` are names."""
     if (value := number(text, mark)) is not None:
         return value if text.replace(mark, ".") in (str(value), f"{value}.0") else text
     return (text or None) if (truth := boolean(text)) is None else truth

@@ -106,7 +106,8 @@ def _pooled(table: Table, pinning: Pinning) -> Sequence[str]:
     known |= set(map(fold, own_columns(study.options)))
     others = [name for name in table.names if fold(name) not in known and len(table.cells(name).texts) > 1]
     return [
-        f'{table.file}: "{name}" is not a parameter, so rows that differ only there count as repeated measurements'
+        f'{table.file}: "{name}" is not a parameter, '
+        "so rows that differ only there count as repeated measurements"
         for name in others[:5]
     ]
 
