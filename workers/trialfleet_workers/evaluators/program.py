@@ -1,0 +1,157 @@
+"""What the evaluators that run a program share: its files, its input, and reading its metrics."""
+
+import json
+import re
+from abc import abstractmethod
+from collections.abc import Sequence
+from pathlib import Path
+
+from pydantic import Field, field_validator
+
+from trialfleet_core.digests import Json, digest
+from trialfleet_core.errors import BadInput, suggestion
+from trialfleet_core.files import Manifest
+from trialfleet_core.git import read_tree
+from trialfleet_core.outcomes import Outcome
+from trialfleet_core.sections import Section
+from trialfleet_core.study import Names
+from trialfleet_workers.context import Context
+from trialfleet_workers.pinning import Pinning
+from trialfleet_workers.plugins import EvaluateRequest, Evaluator
+from trialfleet_workers.programs.program import Call, Program
+from trialfleet_workers.programs.results import NoReply, Result
+from trialfleet_workers.sandboxes.interface import Cause
+
+WALL_SECONDS = "wall_seconds"
+
+
+class Git(Section):
+    repo: str = Field(min_length=1)
+    commit: str = Field(min_length=1)
+
+
+class ProgramEvaluator(Program, Evaluator):
+    patterns: dict[str, str] = {}
+    sealed: Names = ()
+    git: Git | None = None
+
+    @field_validator("patterns")
+    @classmethod
+    def _one_group_each(cls, patterns: dict[str, str]) -> dict[str, str]:
+        for name, pattern in patterns.items():
+            try:
+                groups = re.compile(pattern).groups
+            except (re.error, OverflowError, RecursionError) as error:
+                raise ValueError(f'has a pattern for "{name}" that is not valid: {error}') from None
+            if groups != 1:
+                raise ValueError(f"needs one group around the number for \"{name}\", as in 'loss: (\\S+)'")
+        return patterns
+
+    @abstractmethod
+    def command_for(self, request: EvaluateRequest, context: Context) -> Sequence[str]: ...
+
+    def evaluate(self, request: EvaluateRequest, context: Context) -> Outcome:
+        return self.outcome(self.run(self.call(request, context), context), request)
+
+    def call(self, request: EvaluateRequest, context: Context) -> Call:
+        cases = {"cases": request.cases} if self.sealed else {}
+        return Call(
+            self.command_for(request, context),
+            {"params": dict(request.option.params), "seed": request.seed, **cases},
+            patterns={name: re.compile(pattern, re.MULTILINE) for name, pattern in self.patterns.items()},
+            sealed=request.cases == "sealed",
+        )
+
+    def outcome(self, result: Result, request: EvaluateRequest) -> Outcome:
+        """Metrics in `request.metrics` come from the worker's clock, a pattern, or else the last line."""
+        if failure := result.failure:
+            return Outcome("timeout" if result.ending.cause is Cause.TIME else "failed", reason=failure)
+        try:
+            reply = self.reply(result, request)
+        except NoReply as problem:
+            if self.replied(request.metrics):
+                return Outcome("failed", reason=str(problem))
+            reply = {}
+        found = result.stderr.matches | result.stdout.matches
+        if unmatched := [name for name in self.patterns if name not in found]:
+            return Outcome("failed", reason=f'no line of output matches the pattern for "{unmatched[0]}"')
+        values = reply | {name: _number(text) for name, text in found.items()}
+        values[WALL_SECONDS] = result.ending.seconds
+        safe = {name: _recordable(values.get(name), result) for name in request.metrics}
+        notes = None if result.sealed or reply.get("notes") is None else _text(reply["notes"], result)
+        return Outcome.measured(safe, request.metrics, notes)
+
+    def reply(self, result: Result, request: EvaluateRequest) -> Json:
+        return result.reply()
+
+    def replied(self, metrics: Sequence[str]) -> list[str]:
+        """The metrics that the program must put in its reply."""
+        return [name for name in metrics if name != WALL_SECONDS and name not in self.patterns]
+
+    def pin(self, pinning: Pinning) -> Manifest:
+        self._check_patterns(pinning)
+        if self.sealed:
+            self._seal(pinning)
+        manifest = self._committed(pinning) | super().pin(pinning)
+        secrets = {file["digest"]: name for name, file in pinning.sealed.items()}
+        for name, file in manifest.items():
+            if file["digest"] in secrets and file["digest"] != digest(b""):
+                raise BadInput(
+                    f'[{pinning.place}] "{name}" has the same contents as the sealed file '
+                    f'"{secrets[file["digest"]]}", so the search would see it; seal it too, or leave it out'
+                )
+        return manifest
+
+    def _check_patterns(self, pinning: Pinning) -> None:
+        for name in self.patterns:
+            if name == WALL_SECONDS:
+                raise BadInput(f"[{pinning.place}] patterns cannot give {name}, which the worker measures")
+            if name not in pinning.study.metrics:
+                hint = suggestion(name, pinning.study.metrics)
+                raise BadInput(f'[{pinning.place}] patterns has "{name}", which is not in [metrics]{hint}')
+
+    def _seal(self, pinning: Pinning) -> None:
+        key = f"[{pinning.place}] sealed"
+        if not self.sandbox.confines:
+            raise BadInput(f'{key} needs a sandbox that confines: set isolation = "bubblewrap" or "podman"')
+        if pinning.study.design.confirm is None:
+            raise BadInput(f"{key} needs [design] confirm, whose final measurements alone use these files")
+        for name in pinning.seal(self.sealed):
+            pinning.answers.add(path := (pinning.folder / name).resolve())
+            for mount in self.mounts:
+                if path.is_relative_to(Path(mount).resolve()):
+                    raise BadInput(
+                        f'{key}: "{name}" is under the mount {mount}, where the search would see it'
+                    )
+
+    def _committed(self, pinning: Pinning) -> Manifest:
+        if self.git is None:
+            return {}
+        key = f"[{pinning.place}] git"
+        tree = read_tree(
+            self.git.repo, self.git.commit, pinning.folder, pinning.keep, key, without=pinning.sealed
+        )
+        if tree.left_out:
+            pinning.warnings.append(
+                f"{key} leaves out submodules, and links that lead to no file of the commit: "
+                + ", ".join(tree.left_out[:10])
+            )
+        return tree.files
+
+
+def _number(text: str) -> float | str:
+    try:
+        return float(text)
+    except ValueError:
+        return text
+
+
+def _recordable(value: object, result: Result) -> object:
+    """A value that is no number is quoted in the reason for the failure, so it must give nothing away."""
+    if value is None or isinstance(value, int | float):
+        return value
+    return "text" if result.sealed else _text(value, result)
+
+
+def _text(value: object, result: Result) -> str:
+    return result.mask.text(value if isinstance(value, str) else json.dumps(value, ensure_ascii=False))

@@ -1,0 +1,175 @@
+"""The base of every plug-in that runs a user's program."""
+
+import json
+import os
+import re
+import signal
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Annotated
+
+from pydantic import BeforeValidator
+
+from trialfleet_core.digests import Json, digest, encode
+from trialfleet_core.errors import Fault
+from trialfleet_core.files import Manifest
+from trialfleet_core.plan import Traits
+from trialfleet_core.study import Names
+from trialfleet_workers.context import Context
+from trialfleet_workers.pinning import Pinning
+from trialfleet_workers.plugins import Plugin
+from trialfleet_workers.programs.confinement import Confinement, key_variables
+from trialfleet_workers.programs.results import Result
+from trialfleet_workers.sandboxes.interface import Cause, Launch
+from trialfleet_workers.sandboxes.output import MAX_LINE_BYTES, Mask, Output
+from trialfleet_workers.sandboxes.workspace import File, Workspace, workspace_in
+
+TRY_AGAIN = 75
+
+
+def _arguments(value: object) -> object:
+    if isinstance(value, str) or not value:
+        raise ValueError('must be a list of arguments, such as ["python3", "bench.py"]; there is no shell')
+    if not isinstance(value, list | tuple):
+        return value
+    if value[0] == "" or any(isinstance(item, str) and "\0" in item for item in value):
+        raise ValueError("must begin with the name of a program, and hold no NUL character")
+    return [json.dumps(item) if isinstance(item, int | float) else item for item in value]
+
+
+Command = Annotated[tuple[str, ...], BeforeValidator(_arguments)]
+
+
+@dataclass(frozen=True)
+class Call:
+    """What differs between runs of one program."""
+
+    command: Sequence[str]
+    input: Json
+    files: Manifest | None = None
+    """In place of the files that were pinned when the study was bound."""
+    written: Mapping[str, File] = field(default_factory=dict)
+    """Further files, which are not blobs. They replace any of the same name."""
+    env: Mapping[str, str] = field(default_factory=dict)
+    sockets: Mapping[str, Path] = field(default_factory=dict)
+    """Listening Unix sockets (see `socket_path`), each by the variable that tells the program where it is."""
+    patterns: Mapping[str, re.Pattern[str]] = field(default_factory=dict)
+    max_line_bytes: int = MAX_LINE_BYTES
+    sealed: bool = False
+    """Add `context.sealed` to the files, and keep none of the program's words."""
+
+
+class Program(Confinement, Plugin):
+    files: Names = ()
+
+    def bind(self, pinning: Pinning) -> Traits:
+        self.check_keys(pinning.place)
+        manifest = self.pin(pinning)
+        self._warn_of_unpinned(manifest, pinning)
+        data = {"files": pinning.keep(encode(manifest)), "withheld": key_variables(pinning.study)}
+        data |= self.settle(manifest, pinning)
+        return Traits(data=data, prepares=self.sandbox.uses_image, confined=self.sandbox.confines)
+
+    def pin(self, pinning: Pinning) -> Manifest:
+        """The files that the program runs in."""
+        return pinning.files(self.files)
+
+    def settle(self, manifest: Manifest, pinning: Pinning) -> Json:
+        """Check a subclass's own keys, and return what it wants in `context.data`."""
+        return {}
+
+    def arguments(self) -> Sequence[str]:
+        """The command as the study gives it."""
+        return ()
+
+    def prepare(self, context: Context) -> Json:
+        self.check_worker(context.slot)
+        return self.sandbox.prepare(self.image, context.stop)
+
+    def pinned(self, context: Context) -> Manifest:
+        manifest: Manifest = context.parsed(context.data["files"], json.loads)
+        return manifest
+
+    def run(self, call: Call, context: Context) -> Result:
+        """Run the program once. An end that is not its own doing, nor one of its limits, is a `Fault`."""
+        with self.ran(call, context) as (result, _):
+            return result
+
+    @contextmanager
+    def ran(self, call: Call, context: Context) -> Iterator[tuple[Result, Workspace]]:
+        """`run`, keeping the work folder until the block ends, for `Workspace.read_back`."""
+        self.check_worker(context.slot)
+        with workspace_in(context.slot.scratch) as workspace:
+            files = self._fill(workspace, call, context)
+            prepared = context.prepared or self.sandbox.prepare(self.image, context.stop)
+            context.observed |= {"isolation": self.isolation, "files": files, **prepared}
+            if context.slot.gpu is not None:
+                context.observed["gpu"] = context.slot.gpu
+            result = self._launch(call, workspace, prepared, context)
+            context.observed["seconds"] = round(result.ending.seconds, 6)
+            _require_own_end(result)
+            yield result, workspace
+
+    def _fill(self, workspace: Workspace, call: Call, context: Context) -> str:
+        """Write the files, and return the digest of their manifest."""
+        manifest = dict(self.pinned(context) if call.files is None else call.files)
+        for name, file in call.written.items():
+            manifest[name] = {"digest": digest(file.data), "executable": file.executable}
+        sealed = context.sealed if call.sealed else {}
+        for name, pinned in (manifest := manifest | sealed).items():
+            if name in call.written and name not in sealed:
+                workspace.write(name, call.written[name])
+            else:
+                workspace.write(name, File(context.blob(pinned["digest"]), pinned["executable"]))
+        return digest(encode(manifest))
+
+    def _launch(self, call: Call, workspace: Workspace, prepared: Json, context: Context) -> Result:
+        withheld = context.data.get("withheld", ())
+        mask = Mask(os.environ.get(name, "") for name in (*self.env, *withheld))
+        launch = Launch(
+            call.command,
+            workspace,
+            stdin=json.dumps(call.input).encode() + b"\n",
+            stdout=Output(mask, call.patterns, call.max_line_bytes),
+            stderr=Output(mask, call.patterns),
+            limits=self.limits,
+            env=call.env,
+            passed=self.env,
+            withheld=withheld,
+            sockets=call.sockets,
+            mounts=self.mounts,
+            network=bool(self.network),
+            gpu=context.slot.gpu,
+            prepared=prepared,
+            stop=context.stop,
+        )
+        try:
+            ending = self.sandbox.run(launch)
+        finally:
+            for name, output in (("stdout", launch.stdout), ("stderr", launch.stderr)):
+                if output.size and not call.sealed:
+                    context.attachments[name] = output.kept()
+        return Result(ending, launch.limits, launch.stdout, launch.stderr, mask, call.sealed)
+
+    def _warn_of_unpinned(self, manifest: Manifest, pinning: Pinning) -> None:
+        for argument in self.arguments():
+            name = os.path.normpath(argument.partition("=")[2] if argument.startswith("-") else argument)
+            known = name in manifest or name in pinning.sealed or os.path.isabs(name)
+            if not known and os.path.isfile(pinning.folder / name):
+                pinning.warnings.append(
+                    f'[{pinning.place}] command names "{name}", which is not pinned, so the program will '
+                    "not find it; add it to files"
+                )
+
+
+def _require_own_end(result: Result) -> None:
+    cause, number = result.ending.cause, result.ending.number
+    if cause is Cause.EXIT and number == TRY_AGAIN:
+        raise Fault(result.quoting(f"the program exited with {TRY_AGAIN}, which asks for another attempt"))
+    if cause is Cause.SIGNAL and number in (signal.SIGKILL, signal.SIGTERM):
+        raise Fault(
+            f"the program was ended from outside by {signal.Signals(number).name}; if the machine ran "
+            "out of memory, set memory so that this counts as a failure"
+        )

@@ -1,0 +1,98 @@
+"""What is kept of a program's output, in bounded memory however much it prints."""
+
+import json
+import os
+import re
+from collections.abc import Iterable, Mapping
+
+MAX_OUTPUT_BYTES = 2**30
+MAX_LINE_BYTES = 16 * 2**20
+KEPT_BYTES = 32 * 2**10
+SHORTEST_SECRET = 4  # masking a value such as "1" would ruin a log and hide nothing
+
+
+class Mask:
+    """Replaces secrets, as they are or as JSON and Python quote them, with as many asterisks."""
+
+    def __init__(self, secrets: Iterable[str] = ()) -> None:
+        spellings = {
+            os.fsencode(spelling)
+            for secret in map(str.strip, secrets)
+            if len(secret) >= SHORTEST_SECRET
+            for spelling in (secret, json.dumps(secret)[1:-1], repr(secret)[1:-1])
+        }
+        self._spellings = sorted(spellings, key=len, reverse=True)
+        self.longest = max(map(len, spellings), default=0)
+
+    def data(self, data: bytes) -> bytes:
+        for spelling in self._spellings:
+            data = data.replace(spelling, b"*" * len(spelling))
+        return data
+
+    def text(self, text: str) -> str:
+        return self.data(text.encode(errors="replace")).decode(errors="replace")
+
+
+class Output:
+    """One stream: its two ends, its last line that is not blank, and the last match of each pattern."""
+
+    def __init__(
+        self,
+        mask: Mask | None = None,
+        patterns: Mapping[str, re.Pattern[str]] | None = None,
+        max_line_bytes: int = MAX_LINE_BYTES,
+    ) -> None:
+        self.size = 0
+        self.matches: dict[str, str] = {}
+        self.last_line = b""
+        """Not masked. It is cut short if it is longer than `max_line_bytes`."""
+        self.max_line_bytes = max_line_bytes
+        self._mask = mask or Mask()
+        self._patterns = patterns or {}
+        self._span = KEPT_BYTES + self._mask.longest  # so that a secret which straddles a cut is seen whole
+        self._head = b""
+        self._tail = b""
+        self._open_line = bytearray()
+
+    def feed(self, chunk: bytes) -> None:
+        self.size += len(chunk)
+        room = self._span - len(self._head)
+        self._head += chunk[:room]
+        self._tail = (self._tail + chunk[room:])[-self._span :]
+        lines, newline, rest = chunk.replace(b"\r", b"\n").rpartition(b"\n")
+        if newline:
+            self._scan(bytes(self._open_line) + lines)
+            self._open_line.clear()
+        self._open_line += rest[: self.max_line_bytes + 1 - len(self._open_line)]
+
+    def close(self) -> None:
+        self._scan(bytes(self._open_line))
+        self._open_line.clear()
+
+    def kept(self) -> bytes:
+        """All of it, masked, or else its head and tail."""
+        if self.size == len(self._head) + len(self._tail):
+            return self._mask.data(self._head + self._tail)
+        gap = f"\n[... {self.size - 2 * KEPT_BYTES:,} bytes left out ...]\n".encode()
+        return self._mask.data(self._head)[:KEPT_BYTES] + gap + self._mask.data(self._tail)[-KEPT_BYTES:]
+
+    def last_words(self) -> str:
+        """The last line, masked and short enough for a message."""
+        return (self.kept().decode(errors="replace").strip().splitlines() or [""])[-1].strip()[:300]
+
+    def _scan(self, lines: bytes) -> None:
+        if filled := lines.rstrip():
+            self.last_line = filled.rpartition(b"\n")[2]
+        if filled and self._patterns:
+            text = lines.decode(errors="replace")
+            for name, pattern in self._patterns.items():
+                if pattern.search(text) and (found := _last_match(pattern, text)) is not None:
+                    self.matches[name] = found
+
+
+def _last_match(pattern: re.Pattern[str], text: str) -> str | None:
+    """Line by line, so that the answer does not depend on how the output was divided into chunks."""
+    for line in reversed(text.split("\n")):
+        if found := pattern.findall(line):
+            return str(found[-1])
+    return None

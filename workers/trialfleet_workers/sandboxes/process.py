@@ -1,0 +1,55 @@
+"""`process` isolation: a private folder, limits and a clean end, but no confinement."""
+
+import errno
+import os
+import sys
+
+from trialfleet_core.errors import Fault
+from trialfleet_workers.sandboxes.faults import Unavailable, cannot_start
+from trialfleet_workers.sandboxes.interface import Cause, Ending, Launch, Sandbox
+from trialfleet_workers.sandboxes.supervision import supervise
+from trialfleet_workers.sandboxes.supervisor import Job
+
+_SETTINGS = ("TRIALFLEET_", "CELERY_")
+_PASSING = (errno.EAGAIN, errno.ENOMEM, errno.ETXTBSY, errno.EMFILE, errno.ENFILE)
+
+
+class Process(Sandbox):
+    confines = False
+
+    def run(self, launch: Launch) -> Ending:
+        limits = launch.limits
+        if sys.platform != "linux" and (limits.memory_bytes or limits.processes or limits.cpus):
+            raise Unavailable(
+                "memory, cpus and max_processes need Linux", "remove them, or use a Linux worker"
+            )
+        job = Job(
+            launch.command,
+            _environment(launch),
+            str(launch.workspace.work),
+            folder=str(launch.workspace.root),
+            **vars(limits),
+        )
+        report = supervise(job, launch)
+        if report.errno in _PASSING:
+            raise Fault(f"the worker could not start a process: {os.strerror(report.errno)}")
+        if report.errno:
+            remedy = 'install it on the worker, or list it in files, make it executable and write "./NAME"'
+            raise cannot_start(launch.command[0], os.strerror(report.errno), remedy)
+        if report.limit or report.status is None:
+            return Ending(Cause(str(report.limit)), report.seconds)
+        return Ending(Cause.SIGNAL if report.status < 0 else Cause.EXIT, report.seconds, abs(report.status))
+
+    def examine(self) -> str:
+        return "runs programs, and confines nothing"
+
+
+def _environment(launch: Launch) -> dict[str, str]:
+    inherited = {
+        name: value
+        for name, value in os.environ.items()
+        if name in launch.passed or not (name.upper().startswith(_SETTINGS) or name in launch.withheld)
+    }
+    sockets = {name: str(path) for name, path in launch.sockets.items()}
+    gpu = {} if launch.gpu is None else {"CUDA_VISIBLE_DEVICES": launch.gpu}
+    return {**inherited, "PWD": str(launch.workspace.work), **gpu, **sockets, **launch.env}
