@@ -74,7 +74,10 @@ class Program(Confinement, Plugin):
 
     def pin(self, pinning: Pinning) -> Manifest:
         """The files that the program runs in."""
-        return pinning.files(self.files)
+        return pinning.files(self.patterns_to_pin(pinning))
+
+    def patterns_to_pin(self, pinning: Pinning) -> Sequence[str]:
+        return self.files
 
     def settle(self, manifest: Manifest, pinning: Pinning) -> Json:
         """Check a subclass's own keys, and return what it wants in `context.data`."""

@@ -52,7 +52,7 @@ class Result:
         return f"the program passed its {limit}"
 
     def quoting(self, message: str, output: Output | None = None) -> str:
-        """`message`, and then the program's last words, by default on standard error, unless it was sealed."""
+        """`message`, then the program's last words, by default on standard error, unless it was sealed."""
         words = "" if self.sealed else (output or self.stderr).last_words()
         return f"{message}: {words}" if words else message
 

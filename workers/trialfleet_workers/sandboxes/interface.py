@@ -84,11 +84,8 @@ class Sandbox(ABC):
 
     @abstractmethod
     def run(self, launch: Launch) -> Ending:
-        """Run the program to its end, leaving no process behind. Raise `Fault` if the end is not its doing."""
+        """Run the program and leave no process behind. A sandbox that fails, or is stopped, is a `Fault`."""
 
     @abstractmethod
     def examine(self) -> str:
         """Say what works on this machine, or raise `Unavailable`."""
-
-    def sweep(self) -> None:  # noqa: B027
-        """Remove what dead workers left behind."""

@@ -2,7 +2,7 @@
 
 Bubblewrap and Podman both report a program that was killed as if it had exited with 128 plus the signal, and
 mix their own failures into its exit code and output. The launcher keeps these apart. The program's streams
-reach it as descriptors 3 to 5, and it reports on 6, where a shell also remarks on a child that a signal ended.
+reach it as descriptors 3 to 5. It reports on 6, where a shell also remarks on a child that a signal ended.
 """
 
 import os

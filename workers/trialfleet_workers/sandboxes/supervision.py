@@ -35,7 +35,7 @@ class _Supervisor:
         with theirs:
             self.process = subprocess.Popen(
                 [sys.executable, "-I", "-S", "-c", _BOOT, str(Path(__file__).parents[2])],
-                stdin=theirs,
+                stdin=theirs.fileno(),
                 stdout=subprocess.DEVNULL,
                 cwd="/",
                 env={name: value for name, value in os.environ.items() if name == "LD_LIBRARY_PATH"},
@@ -81,7 +81,7 @@ def _take() -> _Supervisor:
 
 
 def supervise(job: Job, launch: Launch, complaints: Output | None = None) -> Report:
-    """Run `job` with the streams of `launch`. `complaints` gets what a launched job's sandbox itself prints."""
+    """Run `job` with the streams of `launch`. `complaints` gets what a sandbox itself prints."""
     if launch.stop.is_set():
         raise Fault("the program was not started, because the task was stopped", FaultKind.STOPPED)
     outputs = [launch.stdout, launch.stderr, *([complaints or Output()] if job.launched else [])]

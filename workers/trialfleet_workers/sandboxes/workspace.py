@@ -107,6 +107,7 @@ def workspace_in(scratch: Path) -> Iterator[Workspace]:
         scratch.mkdir(parents=True, exist_ok=True)
         workspace = Workspace(Path(tempfile.mkdtemp(prefix="program-", dir=scratch.resolve())))
         workspace.work.mkdir()
+        workspace.work.chmod(0o755)  # whatever the umask, a sandbox that has given up root must get in
         workspace.tmp.mkdir()
     except OSError as error:
         raise Fault(f"cannot make a folder in {scratch}: {error.strerror}") from None
@@ -129,3 +130,10 @@ def socket_path() -> Iterator[Path]:
     """Where to listen for a program: in a private folder, and short enough for a Unix socket's address."""
     with tempfile.TemporaryDirectory(prefix="trialfleet-", dir="/tmp") as folder:
         yield Path(folder, "socket")
+
+
+@contextmanager
+def scratch_workspace() -> Iterator[Workspace]:
+    """For a program that belongs to no task."""
+    with workspace_in(Path(tempfile.gettempdir())) as workspace:
+        yield workspace

@@ -1,0 +1,113 @@
+"""The `python` evaluator: a function, called in a child process."""
+
+import os
+import re
+import sys
+from collections.abc import Sequence
+from functools import cache
+from glob import escape
+from importlib.resources import files
+from importlib.util import find_spec
+from pathlib import PurePosixPath
+from typing import NamedTuple
+
+from pydantic import Field, field_validator
+
+from trialfleet_core.digests import Json
+from trialfleet_core.errors import BadInput, suggestion
+from trialfleet_core.files import Manifest
+from trialfleet_core.outcomes import Outcome
+from trialfleet_workers.context import Context
+from trialfleet_workers.evaluators.program import ProgramEvaluator
+from trialfleet_workers.pinning import Pinning
+from trialfleet_workers.plugins import EvaluateRequest
+from trialfleet_workers.programs.results import NoReply, Result
+from trialfleet_workers.sandboxes.faults import cannot_start
+
+_DOTTED = r"[^\W\d]\w*(?:\.[^\W\d]\w*)*"
+_FILE = re.compile(rf"((?:[^/:\0]+/)*)([^/:.\0]+)\.py:({_DOTTED})")
+_MODULE = re.compile(rf"()({_DOTTED}):({_DOTTED})")
+
+
+class Target(NamedTuple):
+    folder: str
+    module: str
+    name: str
+
+    @property
+    def sources(self) -> list[str]:
+        """The files that may define the module."""
+        path = PurePosixPath(self.folder, *self.module.split("."))
+        return [f"{path}.py", f"{path}/__init__.py"]
+
+    @property
+    def packages(self) -> list[str]:
+        """The files that importing it runs first, if they exist."""
+        parts = self.module.split(".")
+        return [str(PurePosixPath(self.folder, *parts[:n], "__init__.py")) for n in range(1, len(parts))]
+
+
+def _target(function: str) -> Target:
+    if not (found := _FILE.fullmatch(function) or _MODULE.fullmatch(function)):
+        raise ValueError('must name a module or file and a function in it, such as "train:objective"')
+    return Target(found[1] or ".", found[2], found[3])
+
+
+@cache
+def _child() -> str:
+    return files("trialfleet_workers.evaluators").joinpath("python_child.py").read_text()
+
+
+class PythonEvaluator(ProgramEvaluator):
+    version = "1"
+
+    function: str
+    python: str | None = Field(None, pattern=r"^[^\x00]+$")
+
+    @field_validator("function")
+    @classmethod
+    def _names_a_function(cls, function: str) -> str:
+        _target(function)
+        return function
+
+    def patterns_to_pin(self, pinning: Pinning) -> Sequence[str]:
+        target = _target(self.function)
+        own = [name for name in target.sources + target.packages if (pinning.folder / name).is_file()]
+        return [*self.files, *(() if self.git else map(escape, own))]
+
+    def settle(self, manifest: Manifest, pinning: Pinning) -> Json:
+        self._require_module(manifest, pinning)
+        if self.python and "/" in self.python and not self.sandbox.uses_image:
+            # Links are not resolved: the interpreter of a virtual environment is one.
+            return {"python": os.path.abspath(pinning.folder / self.python)}
+        return {}
+
+    def _require_module(self, manifest: Manifest, pinning: Pinning) -> None:
+        target = _target(self.function)
+        if any(source in manifest for source in target.sources):
+            return
+        is_ours = self.python is None and not self.sandbox.uses_image
+        if _FILE.fullmatch(self.function) or (is_ours and not find_spec(target.module.partition(".")[0])):
+            hint = suggestion(target.sources[0], sorted(path.name for path in pinning.folder.glob("*.py")))
+            raise BadInput(f'[{pinning.place}] function: there is no file "{target.sources[0]}" to pin{hint}')
+
+    def command_for(self, request: EvaluateRequest, context: Context) -> Sequence[str]:
+        default = "python3" if self.sandbox.uses_image else sys.executable
+        python = context.data.get("python") or self.python or default
+        return [python, "-B", "-c", _child(), *_target(self.function)]
+
+    def evaluate(self, request: EvaluateRequest, context: Context) -> Outcome:
+        """Importing does not depend on the option, so a failure there is no outcome of it."""
+        result = self.run(self.call(request, context), context)
+        if result.stdout.last_line == b'{"unloadable": true}':
+            remedy = "list the modules that it imports in files, or install them for its interpreter"
+            raise cannot_start(self.function, result.quoting("importing it failed"), remedy)
+        return self.outcome(result, request)
+
+    def reply(self, result: Result, request: EvaluateRequest) -> Json:
+        if not result.stdout.last_line:
+            raise NoReply("the function ended the process without returning")
+        returned = result.reply().get("returned")
+        if isinstance(returned, dict):
+            return returned
+        return dict.fromkeys(self.replied(request.metrics)[:1], returned)

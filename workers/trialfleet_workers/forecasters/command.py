@@ -1,0 +1,97 @@
+"""The `command` forecaster: any program that turns evidence into forecasts."""
+
+from collections.abc import Sequence
+from typing import Annotated
+
+import numpy as np
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
+
+from trialfleet_core.digests import Json
+from trialfleet_core.errors import Fault, FaultKind
+from trialfleet_core.forecasts import Forecast
+from trialfleet_workers.context import Context
+from trialfleet_workers.plugins import Forecaster, ForecastRequest
+from trialfleet_workers.programs.program import Call, Command, Program
+from trialfleet_workers.programs.results import NoReply
+from trialfleet_workers.sandboxes.output import MAX_LINE_BYTES
+
+_BYTES_A_METRIC = 256
+
+
+class _Entry(BaseModel):
+    model_config = ConfigDict(strict=True, defer_build=True)
+
+    option: str
+    success: float = 1
+    metrics: dict[str, Annotated[list[float], Field(min_length=3, max_length=3)]]
+
+
+class _Reply(BaseModel):
+    model_config = ConfigDict(strict=True, defer_build=True)
+
+    forecasts: list[_Entry]
+
+
+class CommandForecaster(Program, Forecaster):
+    version = "1"
+
+    command: Command
+
+    def arguments(self) -> Sequence[str]:
+        return self.command
+
+    def forecast(self, request: ForecastRequest, context: Context) -> Forecast:
+        question = _question(request)
+        room = MAX_LINE_BYTES + len(request.options) * len(request.metrics) * _BYTES_A_METRIC
+        result = self.run(Call(self.command, question, max_line_bytes=room), context)
+        try:
+            if result.failure:
+                raise NoReply(result.failure)
+            entries = _in_order(_entries(result.reply()), [one["option"] for one in question["options"]])
+            forecast = _arrays(entries, [metric.name for metric in request.metrics])
+        except NoReply as problem:
+            raise Fault(f"no forecast: {result.mask.text(str(problem)):.500}", FaultKind.INVALID) from None
+        forecast.check(len(request.options), len(request.metrics))
+        return forecast
+
+
+def _question(request: ForecastRequest) -> Json:
+    return {
+        "seed": request.seed,
+        "metrics": [metric.model_dump(exclude_none=True) for metric in request.metrics],
+        "parameters": [{"name": column.name, "kind": column.kind} for column in request.options.columns],
+        "evidence": [
+            {key: value for key, value in observation.to_json().items() if key != "reason"}
+            for observation in request.evidence
+        ],
+        "options": [{"option": option.id, "params": option.params} for option in request.options],
+    }
+
+
+def _entries(reply: Json) -> list[_Entry]:
+    try:
+        return _Reply.model_validate(reply).forecasts
+    except ValidationError as error:
+        first = error.errors()[0]
+        raise NoReply(f"{'.'.join(map(str, first['loc']))}: {first['msg']}") from None
+
+
+def _in_order(entries: list[_Entry], ids: list[str]) -> list[_Entry]:
+    found: dict[str, _Entry | None] = dict.fromkeys(ids)
+    for entry in entries:
+        if entry.option not in found:
+            raise NoReply(f'the option "{entry.option}" is not eligible')
+        if found[entry.option] is not None:
+            raise NoReply(f'the option "{entry.option}" is there twice')
+        found[entry.option] = entry
+    if missing := [option for option, entry in found.items() if entry is None]:
+        raise NoReply(f'{len(missing):,} of {len(ids):,} options are missing, such as "{missing[0]}"')
+    return [entry for entry in found.values() if entry]
+
+
+def _arrays(entries: list[_Entry], names: list[str]) -> Forecast:
+    try:
+        quantiles = [[entry.metrics[name] for name in names] for entry in entries]
+    except KeyError as error:
+        raise NoReply(f'an option has no quantiles for the metric "{error.args[0]}"') from None
+    return Forecast(np.array([entry.success for entry in entries]), np.array(quantiles))

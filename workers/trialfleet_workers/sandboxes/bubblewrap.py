@@ -1,0 +1,140 @@
+"""`bubblewrap` isolation: the worker's own system, read-only, in new namespaces."""
+
+import os
+import re
+import shutil
+from collections.abc import Iterator
+from functools import cache
+from glob import glob
+from pathlib import Path
+
+from trialfleet_core.errors import FaultKind
+from trialfleet_workers.sandboxes import launcher
+from trialfleet_workers.sandboxes.faults import Unavailable
+from trialfleet_workers.sandboxes.interface import (
+    DEFAULT_DISK_BYTES,
+    DEFAULT_PROCESSES,
+    Ending,
+    Launch,
+    Sandbox,
+)
+from trialfleet_workers.sandboxes.interpreters import Interpreter, interpreter_for
+from trialfleet_workers.sandboxes.output import Output
+from trialfleet_workers.sandboxes.supervision import supervise
+from trialfleet_workers.sandboxes.supervisor import Job
+from trialfleet_workers.sandboxes.workspace import scratch_workspace
+
+_SYSTEM_PATH = "/usr/local/bin:/usr/bin:/bin:/usr/local/sbin:/usr/sbin:/sbin"
+_SYSTEM = ("/usr", "/bin", "/sbin", "/lib", "/lib32", "/lib64", "/sys/devices/system/cpu")
+
+# Not all of /etc, where services keep their keys.
+_SETTINGS = ("alternatives", "ld.so.cache", "passwd", "group", "hosts", "localtime", "fonts", "java*", "R")
+_NETWORK = ("resolv.conf", "nsswitch.conf", "ssl/certs", "ssl/openssl.cnf", "pki", "ca-certificates")
+
+_NAMESPACES = (
+    "allow unprivileged user namespaces (sysctl user.max_user_namespaces; on Ubuntu, an AppArmor profile for "
+    "bwrap), and if the worker is in a container, start that with --security-opt 'unmask=/proc/*'"
+)
+_MISSING = "only the system's folders, Python, files and mounts are visible inside; add it to files or mounts"
+
+
+class Bubblewrap(Sandbox):
+    confines = True
+
+    def run(self, launch: Launch) -> Ending:
+        if not (bwrap := shutil.which("bwrap")):
+            raise Unavailable("Bubblewrap is not installed", "install it (apt-get install bubblewrap)")
+        python, limits = interpreter_for(launch.command[0]), launch.limits
+        inside = [*_privileges(launch), "/bin/sh", *launcher.shell_arguments(launch)]
+        if os.geteuid() == 0:
+            launcher.hand_over(launch)
+        job = Job(
+            [bwrap, *_namespaces(launch), *_file_system(launch, python), "--", *inside],
+            _environment(launch, python),
+            "/",
+            limits.seconds,
+            launched=True,
+            folder=str(launch.workspace.root),
+            disk_bytes=limits.disk_bytes or DEFAULT_DISK_BYTES,
+            memory_bytes=limits.memory_bytes,
+            processes=None if limits.processes else DEFAULT_PROCESSES,
+            cpus=limits.cpus,
+        )
+        report = supervise(job, launch, complaints := Output())
+        launcher.require_start("Bubblewrap", report, complaints, _NAMESPACES, FaultKind.FATAL)
+        return launcher.ending("Bubblewrap", report, launch, _MISSING)
+
+    def examine(self) -> str:
+        with scratch_workspace() as workspace:
+            self.run(Launch(["true"], workspace))
+        return f"confines programs, as {'nobody' if os.geteuid() == 0 else 'this user'}"
+
+
+def _namespaces(launch: Launch) -> list[str]:
+    flags = ["--die-with-parent", "--new-session", "--unshare-pid", "--unshare-ipc", "--unshare-uts"]
+    flags += ["--unshare-cgroup-try", "--cap-drop", "ALL", *([] if launch.network else ["--unshare-net"])]
+    if os.geteuid() != 0:
+        return [*flags, "--unshare-user"]
+    # In a user namespace root would still own root's files. It keeps just enough to become nobody instead.
+    return [*flags, "--cap-add", "CAP_SETUID", "--cap-add", "CAP_SETGID", "--cap-add", "CAP_SETPCAP"]
+
+
+def _privileges(launch: Launch) -> Iterator[str]:
+    """The commands inside that give up root and cap the number of processes."""
+    as_root = os.geteuid() == 0
+    if as_root:
+        yield from (_tool("setpriv"), f"--reuid={launcher.NOBODY}", f"--regid={launcher.NOBODY}")
+        yield from ("--clear-groups", "--inh-caps=-all", "--bounding-set=-all")
+    if launch.limits.processes:
+        if tuple(map(int, re.findall(r"\d+", os.uname().release)[:2])) < (5, 14):
+            raise Unavailable("max_processes needs Linux 5.14 in Bubblewrap", 'use isolation = "podman"')
+        if as_root:  # the kernel counts a user's processes apart in each user namespace
+            yield from (_tool("unshare"), "--user", "--map-current-user")
+        own = 1 if as_root else 2  # the launcher, and Bubblewrap's first process if it has the same user
+        yield from (_tool("prlimit"), f"--nproc={launch.limits.processes + own}")
+
+
+@cache
+def _tool(name: str) -> str:
+    if found := shutil.which(name, path=_SYSTEM_PATH):
+        return found
+    raise Unavailable(f"Bubblewrap needs {name}", "install it (apt-get install util-linux)")
+
+
+def _file_system(launch: Launch, python: Interpreter) -> Iterator[str]:
+    yield from _system(launch.network)
+    yield from ("--proc", "/proc", "--dev", "/dev")
+    for device in launcher.devices(launch):
+        yield from ("--dev-bind", device, device)
+    if launcher.devices(launch):
+        yield from ("--ro-bind", "/sys", "/sys")
+    for source, target in launcher.writable(launch):
+        yield from _bind("--bind", source, target)
+    for source, target in (*zip(python.paths, python.paths, strict=True), *launcher.read_only(launch)):
+        yield from _bind("--ro-bind", source, target)
+    yield from ("--remount-ro", "/dev", "--remount-ro", "/", "--chdir", launcher.WORK)
+
+
+def _bind(flag: str, source: str, target: str) -> list[str]:
+    """The folders above the target are made first, or else only their owner could enter them."""
+    return ["--dir", os.path.dirname(target), flag, source, target]
+
+
+@cache
+def _system(network: bool) -> list[str]:
+    flags = []
+    for path in filter(os.path.exists, _SYSTEM):
+        flags += (
+            ["--symlink", os.readlink(path), path] if os.path.islink(path) else _bind("--ro-bind", path, path)
+        )
+    for pattern in (*_SETTINGS, *(_NETWORK if network else ())):
+        for path in sorted(glob(f"/etc/{pattern}")):
+            flags += _bind("--ro-bind-try", path, path)
+    return flags
+
+
+def _environment(launch: Launch, python: Interpreter) -> dict[str, str]:
+    """Bubblewrap's own, which the program inherits, so that no value is on a command line."""
+    mounted = [path for path in os.get_exec_path() if any(map(Path(path).is_relative_to, launch.mounts))]
+    passed = {name: os.environ[name] for name in launch.passed}
+    return {"PATH": ":".join([*python.bin, *mounted, _SYSTEM_PATH]), **passed, **launcher.environment(launch)}

@@ -1,0 +1,47 @@
+"""Whose containers are whose, and removing those of workers that are dead."""
+
+import json
+import os
+import shutil
+import socket
+import subprocess
+from contextlib import suppress
+from pathlib import Path
+
+from trialfleet_workers.sandboxes import meters
+
+LABEL = "trialfleet.owner"
+
+
+def owner(pid: int | None = None) -> str:
+    """A name for a live process, by default this one, that no later process will have."""
+    process = meters.task(pid or os.getpid())
+    if process is None or process.state == "Z":
+        return ""
+    boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+    return (
+        f"{socket.gethostname()}/{boot}/{os.stat('/proc/self/ns/pid').st_ino}/{process.pid}/{process.started}"
+    )
+
+
+def removal(podman: str, *names: str) -> list[str]:
+    return [podman, "rm", "--force", "--ignore", "--time=0", *names]
+
+
+def sweep() -> None:
+    """Where Podman is absent or broken there is nothing to do: `diagnose` is what complains."""
+    if not (podman := shutil.which("podman")):
+        return
+    with suppress(OSError, ValueError, subprocess.SubprocessError):
+        command = [podman, "ps", "--all", f"--filter=label={LABEL}", "--format=json"]
+        listed = json.loads(subprocess.run(command, capture_output=True, check=True, timeout=60).stdout)
+        if orphans := [one["Id"] for one in listed if _is_dead(one["Labels"][LABEL])]:
+            subprocess.run(removal(podman, *orphans), capture_output=True, timeout=120)
+
+
+def _is_dead(name: str) -> bool:
+    """A worker on another machine, or in another namespace, cannot be seen and so counts as alive."""
+    theirs, ours = name.split("/"), owner().split("/")
+    if len(theirs) != len(ours) or theirs[0] != ours[0]:
+        return False
+    return theirs[1] != ours[1] or (theirs[2] == ours[2] and owner(int(theirs[3])) != name)

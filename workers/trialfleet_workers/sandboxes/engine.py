@@ -1,0 +1,137 @@
+"""Podman on this machine: what it can enforce, and which images it has."""
+
+import os
+import shutil
+import socket
+import subprocess
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import cache
+from glob import glob
+from threading import Event
+from typing import Any
+
+from trialfleet_core.digests import Json
+from trialfleet_workers.sandboxes.faults import Unavailable
+from trialfleet_workers.sandboxes.interface import Launch
+from trialfleet_workers.sandboxes.output import Output
+from trialfleet_workers.sandboxes.supervision import supervise
+from trialfleet_workers.sandboxes.supervisor import Job
+from trialfleet_workers.sandboxes.workspace import scratch_workspace, socket_path
+
+_PULL_SECONDS = 3600
+_present: set[str] = set()
+
+
+@dataclass(frozen=True)
+class Host:
+    version: str
+    rootless: bool
+    controllers: frozenset[str]
+    """The cgroup controllers that really limit a container."""
+
+
+def executable() -> str:
+    if found := shutil.which("podman"):
+        return found
+    raise Unavailable("Podman is not installed", "install it (apt-get install podman runc)")
+
+
+@cache
+def host() -> Host:
+    with _client() as client:
+        info = client.info()
+    facts = info["host"]
+    rootless = bool(facts["security"]["rootless"])
+    ignores_limits = rootless and facts["cgroupVersion"] == "v1"
+    controllers = () if ignores_limits else facts.get("cgroupControllers") or ()
+    return Host(info["version"]["Version"], rootless, frozenset(controllers))
+
+
+def described_gpus() -> list[str]:
+    """NVIDIA's GPUs with their driver's libraries, if its container toolkit has described them."""
+    return ["nvidia.com/gpu=all"] if glob("/etc/cdi/nvidia*") + glob("/var/run/cdi/nvidia*") else []
+
+
+def resolve(name: str, stop: Event) -> Json:
+    """The id that `name` has now, and where others can get it. An image that is not here is pulled."""
+    if (image := _find(name)) is None:
+        _pull(name, stop)
+        image = _find(name)
+    if image is None:
+        raise Unavailable(f'the image "{name}" is not on this worker', "pull or build it there")
+    identity = f"sha256:{image['Id']}"
+    _present.add(identity)
+    return {"image": identity, "image_source": min(image.get("RepoDigests") or [name])}
+
+
+def fetch(resolved: Json, stop: Event) -> str:
+    """The id of the very image that the run resolved, whatever its tag has come to mean on this machine."""
+    identity: str = resolved["image"]
+    if identity not in _present and _find(identity) is None:
+        _pull(resolved["image_source"], stop)
+        if _find(identity) is None:
+            raise Unavailable(
+                f"this run uses the image {identity[:19]}, and {resolved['image_source']} is another one here",
+                "copy it to this worker with podman save and podman load",
+            )
+    _present.add(identity)
+    return identity
+
+
+def _find(name: str) -> Json | None:
+    with _client() as client:
+        return dict(client.images.get(name).attrs) if client.images.exists(name) else None
+
+
+def _pull(name: str, stop: Event) -> None:
+    """Through the command line, which has the user's logins and can be stopped halfway."""
+    with scratch_workspace() as workspace:
+        launch = Launch([executable(), "pull", "--quiet", "--", name], workspace, stop=stop)
+        report = supervise(Job(launch.command, dict(os.environ), "/", _PULL_SECONDS), launch)
+    if report.status != 0:
+        raise Unavailable(
+            f'the image "{name}" is not on this worker and cannot be pulled ({launch.stderr.last_words()})',
+            "check its full name, or put it there with podman pull, build or load",
+        )
+
+
+@contextmanager
+def _client() -> Iterator[Any]:
+    """A client of a private service, which ends with the block, or by itself once it is idle."""
+    podman = executable()
+    from podman import PodmanClient
+    from podman.errors import APIError
+
+    with socket_path() as path, tempfile.TemporaryFile() as log:
+        command = [podman, "system", "service", "--time=10", f"unix://{path}"]
+        service = subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=log, stderr=log, cwd="/")
+        try:
+            _await(service, str(path))
+            with PodmanClient(base_url=f"unix://{path}", timeout=120) as client:
+                yield client
+        except (APIError, OSError) as error:
+            log.seek(0)
+            (complaints := Output()).feed(log.read())
+            why = complaints.last_words() if service.poll() else f"{error!s:.300}"
+            raise Unavailable(
+                f"Podman does not work: {why}", "mend it until `podman info` succeeds"
+            ) from None
+        finally:
+            service.terminate()
+            service.wait()
+
+
+def _await(service: "subprocess.Popen[bytes]", path: str) -> None:
+    for _ in range(6000):
+        with socket.socket(socket.AF_UNIX) as probe:
+            if probe.connect_ex(path) == 0:
+                return
+        try:
+            service.wait(0.01)
+        except subprocess.TimeoutExpired:
+            continue
+        break
+    raise ConnectionError("its service did not come up")
