@@ -1,0 +1,32 @@
+"""The `improvement` allocator."""
+
+from collections.abc import Sequence
+
+import numpy as np
+from pydantic import Field
+
+from trialfleet_workers.context import Context
+from trialfleet_workers.plugins import AllocateRequest, Allocator
+
+
+class ExpectedImprovement(Allocator):
+    """Picks by expected gain in hypervolume, which for one metric is expected improvement."""
+
+    version = "1"
+
+    risk: float = Field(1.0, ge=0, le=10)
+    """Scales each forecast's spread: 0 trusts p50 alone, and more favours long shots."""
+    diversity: float = Field(1.0, ge=0, le=1)
+    """How far a pick counts against options like it in the same batch."""
+
+    def allocate(self, request: AllocateRequest, context: Context) -> Sequence[int]:
+        forecast, by_lot = request.forecast, np.argsort(request.options.lots(request.seed))
+        flat = (forecast.success == forecast.success[0]).all() and (
+            forecast.quantiles == forecast.quantiles[0]
+        ).all()
+        if flat or request.batch == len(by_lot):
+            return list(by_lot[: request.batch].tolist())
+        # SciPy is slow to import, and neither a coordinator nor a flat forecast needs it.
+        from trialfleet_workers.allocators.batch import choose
+
+        return choose(request, by_lot, self.risk, self.diversity)

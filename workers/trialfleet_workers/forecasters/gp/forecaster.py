@@ -1,0 +1,20 @@
+"""The plug-in itself."""
+
+from trialfleet_core.forecasts import Forecast
+from trialfleet_workers.context import Context
+from trialfleet_workers.forecasters.random import flat_forecast
+from trialfleet_workers.plugins import Forecaster, ForecastRequest
+
+
+class GaussianProcess(Forecaster):
+    """The default forecaster. It has no settings: its priors are meant to serve every study."""
+
+    version = "1"
+
+    def forecast(self, request: ForecastRequest, context: Context) -> Forecast:
+        if not request.evidence:
+            return flat_forecast(request)
+        # SciPy takes half a second to import, and a coordinator loads this class only to check a study.
+        from trialfleet_workers.forecasters.gp.model import informed
+
+        return informed(request, flat_forecast(request))

@@ -1,0 +1,40 @@
+"""The `random` forecaster: a control that cannot tell options apart."""
+
+import numpy as np
+
+from trialfleet_core.forecasts import Forecast
+from trialfleet_core.plan import Traits
+from trialfleet_workers.context import Context
+from trialfleet_workers.pinning import Pinning
+from trialfleet_workers.plugins import Forecaster, ForecastRequest
+
+# Up to here, reading a request and encoding its forecast take under a millisecond.
+_CHEAP_NUMBERS = 5000
+_CHEAP_EVIDENCE = 100
+
+
+class Random(Forecaster):
+    """Gives every option the same forecast, so the allocator's seeded lots decide the picks."""
+
+    version = "1"
+
+    def bind(self, pinning: Pinning) -> Traits:
+        # `rounds` must not decide a trait, or raising it would change the keys of finished tasks.
+        study = pinning.study
+        small = pinning.listed is not None and len(pinning.listed) * len(study.metrics) <= _CHEAP_NUMBERS
+        return Traits(cheap=small and study.design.sample + study.design.batch <= _CHEAP_EVIDENCE)
+
+    def forecast(self, request: ForecastRequest, context: Context) -> Forecast:
+        return flat_forecast(request)
+
+
+def flat_forecast(request: ForecastRequest) -> Forecast:
+    """The evidence's own rate of success and quantiles, for every option alike."""
+    measured = [one.outcome.metrics for one in request.evidence if one.outcome.status == "ok"]
+    quantiles = np.tile([-1.0, 0.0, 1.0], (len(request.metrics), 1))
+    if measured:
+        values = np.sort([[one[metric.name] for one in measured] for metric in request.metrics], axis=1)
+        quantiles = values[:, [len(measured) // 10, len(measured) // 2, len(measured) * 9 // 10]]
+    count = len(request.options)
+    success = (len(measured) + 1) / (len(request.evidence) + 2)
+    return Forecast(np.full(count, success), np.tile(quantiles.astype(np.float64), (count, 1, 1)))
