@@ -1,6 +1,7 @@
 """What a response that is not a completion means for the task."""
 
 import math
+import re
 import time
 from collections.abc import Mapping
 from email.utils import mktime_tz, parsedate_tz
@@ -21,6 +22,9 @@ _EXHAUSTED = (
     "organization_usage_limit_exceeded",
     "project_spend_limit_exceeded",
 )
+_BAD_REQUEST = (400, 413, 422)
+# Some servers answer 400 about the account, or about a parameter that every request of ours has.
+_EVERY_REQUEST = re.compile(r"api.key|credit|quota|\bseed\b|max_completion_tokens", re.IGNORECASE)
 
 
 def diagnose(response: Response, settings: ModelSettings) -> tuple[FaultKind, str] | None:
@@ -32,24 +36,25 @@ def diagnose(response: Response, settings: ModelSettings) -> tuple[FaultKind, st
             broken = choices[0].get("finish_reason") == "error"
             return (FaultKind.PASSING, "it failed while writing") if broken else None
         return (FaultKind.PASSING, "") if error else (FaultKind.INVALID, "that is not a chat completion")
-    if status in (401, 403):
-        return FaultKind.FATAL, f"check the key in {settings.key_variable or 'api_key_env'} on the workers"
     if status == 402 or error.get("code") in _EXHAUSTED or error.get("type") in _EXHAUSTED:
         return FaultKind.FATAL, "the account has no credit or quota left"
     if status == 429:
         return FaultKind.THROTTLED, ""
     if status >= 500 or status in (408, 409):
         return FaultKind.PASSING, ""
-    if blames_request(response):
+    if status in (401, 403):
+        return FaultKind.FATAL, f"check the key in {settings.key_variable or 'api_key_env'} on the workers"
+    if status in _BAD_REQUEST and not _about_model(error):
         return FaultKind.FATAL, _advice(said(response))
     return FaultKind.FATAL, "check model and base_url, which usually ends in /v1"
 
 
 def blames_request(response: Response) -> bool:
-    """Whether the server objects to this request in particular, and would answer another."""
-    error = _error(response)
-    general = error.get("code") in ("model_not_found", *_EXHAUSTED) or error.get("param") == "model"
-    return response.status in (400, 413, 422) and not general and error.get("type") not in _EXHAUSTED
+    """Whether the server objects to what this request asks, and would answer another."""
+    if response.status not in _BAD_REQUEST or _about_model(_error(response)):
+        return False
+    words = said(response)
+    return "context" in words.lower() or not _EVERY_REQUEST.search(words)
 
 
 def said(response: Response) -> str:
@@ -74,6 +79,10 @@ def retry_seconds(headers: Mapping[str, str]) -> float:
 def _error(response: Response) -> Json:
     error = response.body.get("error") if isinstance(response.body, dict) else None
     return error if isinstance(error, dict) else {"message": error} if error else {}
+
+
+def _about_model(error: Json) -> bool:
+    return error.get("code") == "model_not_found" or error.get("param") == "model"
 
 
 def _advice(words: str) -> str:
