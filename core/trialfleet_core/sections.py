@@ -8,6 +8,16 @@ from pydantic_core import ErrorDetails
 
 from trialfleet_core.errors import BadInput, suggestion
 
+# pydantic's words for types, in TOML's.
+_WANTED = {
+    **dict.fromkeys(["model_type", "dict_type"], "be a table"),
+    **dict.fromkeys(["tuple_type", "list_type"], "be a list"),
+    **dict.fromkeys(["int_type", "int_parsing", "int_from_float"], "be a whole number"),
+    **dict.fromkeys(["float_type", "float_parsing", "decimal_type", "decimal_parsing"], "be a number"),
+    **dict.fromkeys(["bool_type", "bool_parsing"], "be true or false"),
+    "string_type": "be text in quotation marks",
+}
+
 
 class Section(BaseModel):
     """One table of a study file. An unknown key is an error that suggests the near match."""
@@ -42,11 +52,9 @@ def _explain(error: ErrorDetails, place: Sequence[str]) -> str:
         return f'{_name(path[:-1])} needs the key "{path[-1]}"'
     if error["type"] == "value_error":
         return f"{_name(path)} {error['ctx']['error']}"
-    wanted = error["msg"].replace("Input should", "should").replace("a valid tuple", "a list")
-    wanted = wanted.replace("Tuple should", "should").replace(" after validation", "")
-    if error["type"] in ("model_type", "dict_type"):
-        wanted = "should be a table"
-    return f"{_name(path)} is {error['input']!r:.80}, but {wanted[0].lower()}{wanted[1:]}"
+    wanted = error["msg"].partition("should ")[2].replace(" after validation", "")
+    wanted = wanted or f"be something else: {error['msg']}"
+    return f"{_name(path)} is {error['input']!r:.80}, but should {_WANTED.get(error['type'], wanted)}"
 
 
 def _name(path: Sequence[str]) -> str:

@@ -26,7 +26,8 @@ class Layout:
     header: list[str]
     columns: list[Cells]
     rows: NDArray[np.uint32]
-    titles: Sequence[int] = ()
+    titles_end: int | None = None
+    """The header's row, if there are titles above it."""
 
 
 def lay_out(rows: Iterator[list[str]], spec: TableFile, place: str) -> Layout:
@@ -46,7 +47,7 @@ def lay_out(rows: Iterator[list[str]], spec: TableFile, place: str) -> Layout:
         )
     columns, numbers = _columns(chain(top[start + 1 :], filled), len(header), str(spec.file))
     header = header + [""] * (len(columns) - len(header))
-    return Layout(header, columns, numbers, [title for title, _ in top[:start]])
+    return Layout(header, columns, numbers, number if start else None)
 
 
 def _filled(rows: Iterator[list[str]], spec: TableFile) -> Iterator[Row]:
@@ -64,13 +65,20 @@ def _header_position(rows: Sequence[list[str]]) -> int:
     counts = Counter(chain.from_iterable(filled))
     used = {index for index, times in counts.items() if times > 1 and 2 * times >= len(rows)}
     for position, named in enumerate(filled):
-        if rows[position][0].startswith("#") and named != set(counts):
+        if _is_comment(rows[position], rows[position + 1 : position + 2]):
             continue
         # One name may be lacking, as it is over the row labels that pandas and R write.
         lacking = used - named
         if not lacking or lacking == {0} or (len(lacking) == 1 and len(named) > 2):
             return position
     return 0
+
+
+def _is_comment(cells: list[str], following: Sequence[list[str]]) -> bool:
+    """`# threads` also names a column, but then a number stands below it."""
+    return cells[0].startswith("# ") and any(
+        row[0].strip() and not is_number(row[0].strip()) for row in following
+    )
 
 
 def _looks_like_data(header: list[str], below: Sequence[Row]) -> bool:

@@ -1,5 +1,6 @@
 """Reading a column of one table as the values of a parameter that was defined elsewhere."""
 
+from collections.abc import Iterable
 from dataclasses import replace
 from functools import partial
 from unicodedata import normalize
@@ -15,13 +16,15 @@ def match_column(table: Table, name: str, parameter: Column) -> tuple[Column, Co
     """`parameter` with a level for each distinct cell, typed as its own levels are, and each row's index."""
     cells = table.cells(name, "for the parameter of that name")
     names = _spellings(parameter)
-    typed: list[Value]
-    if all(text in names for text in cells.texts):
-        typed = [names[text] for text in cells.texts]
+    numeric = parameter.kind != "text" and any(text and text not in names for text in cells.texts)
+    mark = table.decimal_mark(name) if numeric else "."
+    kinds = set(map(type, parameter.levels))
+    typed: Iterable[Value]
+    if numeric and kinds == {float} and mark == "." and values.ordinary_numbers(cells.texts):
+        typed = (float(text) + 0.0 for text in cells.texts)
     else:
-        mark = "." if parameter.kind == "text" else table.decimal_mark(name)
         matcher = _Matcher(parameter, mark)
-        typed = [names[text] if text in names else matcher.value(text) for text in cells.texts]
+        typed = (names[text] if text in names else matcher.value(text) for text in cells.texts)
     return replace(parameter, levels=tuple(typed), descriptors=None), cells.codes
 
 

@@ -17,7 +17,8 @@ _EXACT = 2**53
 
 
 def _pattern(mark: str, grouping: str) -> re.Pattern[str]:
-    whole = rf"(?:\d+|[1-9]\d{{0,2}}(?:[{grouping}]\d{{3}})+)"
+    # A plain space groups digits only before a decimal mark, since "64 128" may be two numbers.
+    whole = rf"(?:\d+|[1-9]\d{{0,2}}(?:(?:[{grouping}]\d{{3}})+|(?: \d{{3}})+(?=[{mark}])))"
     return re.compile(
         rf"[-+\N{{MINUS SIGN}}]?(?:{whole}(?:[{mark}]\d*)?|[{mark}]\d+)(?:[eE][-+]?\d+)?", re.ASCII
     )
@@ -25,7 +26,7 @@ def _pattern(mark: str, grouping: str) -> re.Pattern[str]:
 
 _NUMBER = {".": _pattern(".", "," + _GROUPING), ",": _pattern(",", "." + _GROUPING)}
 _TO_PYTHON = {
-    mark: str.maketrans({**dict.fromkeys(other + _GROUPING), mark: ".", "\N{MINUS SIGN}": "-"})
+    mark: str.maketrans({**dict.fromkeys(f"{other} {_GROUPING}"), mark: ".", "\N{MINUS SIGN}": "-"})
     for mark, other in (".,", ",.")
 }
 _ORDINARY = re.compile(r"-?(?:0|[1-9]\d{0,14})(?:\.\d+)?(?:[eE][-+]?\d\d?)?", re.ASCII)

@@ -72,4 +72,4 @@ def _text(value: object, decimal: str) -> str:
         return str(value).lower()
     if isinstance(value, datetime) and value.time() == time():
         return value.date().isoformat()
-    return str(value)
+    return str(value).replace("_x000D_", "\r")  # how Excel stores a carriage return
