@@ -38,8 +38,8 @@ def read_table(spec: TableFile, folder: Path, place: str, warnings: list[str] | 
     notes = [] if warnings is None else warnings
     if layout.titles_end:
         notes.append(
-            f"{spec.file}: what is above the column names in row {layout.titles_end} was taken for a title and "
-            f"left out; if the names are in another row, set header_row in [{place}]"
+            f"{spec.file}: what is above the column names in row {layout.titles_end} was taken for a title "
+            f"and left out; if the names are in another row, set header_row in [{place}]"
         )
     named = _named_columns(layout, spec.file, place, notes)
     columns = {fold(name): cells for name, cells in named.items()}
