@@ -118,11 +118,9 @@ class ProgramEvaluator(Program, Evaluator):
             raise BadInput(f"{key} needs [design] confirm, whose final measurements alone use these files")
         for name in pinning.seal(self.sealed):
             pinning.answers.add(path := (pinning.folder / name).resolve())
-            for mount in self.mounts:
-                if path.is_relative_to(Path(mount).resolve()):
-                    raise BadInput(
-                        f'{key}: "{name}" is under the mount {mount}, where the search would see it'
-                    )
+            for seen in (*self.mounts, *self.sandbox.shows):
+                if path.is_relative_to(Path(seen).resolve()):
+                    raise BadInput(f'{key}: "{name}" is under {seen}, which every program sees; move it')
 
     def _committed(self, pinning: Pinning) -> Manifest:
         if self.git is None:

@@ -84,10 +84,12 @@ class PythonEvaluator(ProgramEvaluator):
 
     def _require_module(self, manifest: Manifest, pinning: Pinning) -> None:
         target = _target(self.function)
-        if any(source in manifest for source in target.sources):
-            return
+        for source in target.sources:
+            if source in manifest:
+                _require_name(target, source, pinning.blobs[manifest[source]["digest"]], pinning.place)
+                return
         is_ours = self.python is None and not self.sandbox.uses_image
-        if _FILE.fullmatch(self.function) or (is_ours and not find_spec(target.module.partition(".")[0])):
+        if _FILE.fullmatch(self.function) or (is_ours and not _installed(target.module.partition(".")[0])):
             hint = suggestion(target.sources[0], sorted(path.name for path in pinning.folder.glob("*.py")))
             raise BadInput(f'[{pinning.place}] function: there is no file "{target.sources[0]}" to pin{hint}')
 
@@ -110,4 +112,20 @@ class PythonEvaluator(ProgramEvaluator):
         returned = result.reply().get("returned")
         if isinstance(returned, dict):
             return returned
-        return dict.fromkeys(self.replied(request.metrics)[:1], returned)
+        numbers = returned if isinstance(returned, list) else [returned]
+        names = self.replied(request.metrics)
+        if len(numbers) > len(names) > 0:
+            raise NoReply(f"the function returned {len(numbers):,} values for {', '.join(names)}")
+        return dict(zip(names, numbers, strict=False))
+
+
+def _installed(module: str) -> bool:
+    return module in sys.modules or find_spec(module) is not None
+
+
+def _require_name(target: Target, source: str, data: bytes, place: str) -> None:
+    """Catch a misspelt function without importing its module."""
+    text, name = data.decode(errors="replace"), target.name.partition(".")[0]
+    if not re.search(rf"\b{name}\b|import \*", text):
+        hint = suggestion(name, re.findall(r"^def (\w+)", text, re.MULTILINE))
+        raise BadInput(f'[{place}] function: {source} has no "{name}"{hint}')

@@ -19,9 +19,9 @@ from trialfleet_workers.sandboxes.interface import (
     Sandbox,
 )
 from trialfleet_workers.sandboxes.interpreters import Interpreter, interpreter_for
+from trialfleet_workers.sandboxes.jobs import Job
 from trialfleet_workers.sandboxes.output import Output
 from trialfleet_workers.sandboxes.supervision import supervise
-from trialfleet_workers.sandboxes.supervisor import Job
 from trialfleet_workers.sandboxes.workspace import scratch_workspace
 
 _SYSTEM_PATH = "/usr/local/bin:/usr/bin:/bin:/usr/local/sbin:/usr/sbin:/sbin"
@@ -40,6 +40,7 @@ _MISSING = "only the system's folders, Python, files and mounts are visible insi
 
 class Bubblewrap(Sandbox):
     confines = True
+    shows = _SYSTEM
 
     def run(self, launch: Launch) -> Ending:
         if not (bwrap := shutil.which("bwrap")):

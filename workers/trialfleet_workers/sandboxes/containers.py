@@ -30,7 +30,7 @@ def removal(podman: str, *names: str) -> list[str]:
 
 def sweep() -> None:
     """Where Podman is absent or broken there is nothing to do: `diagnose` is what complains."""
-    if not (podman := shutil.which("podman")):
+    if not owner() or not (podman := shutil.which("podman")):
         return
     with suppress(OSError, ValueError, subprocess.SubprocessError):
         command = [podman, "ps", "--all", f"--filter=label={LABEL}", "--format=json"]

@@ -16,9 +16,9 @@ from typing import Any
 from trialfleet_core.digests import Json
 from trialfleet_workers.sandboxes.faults import Unavailable
 from trialfleet_workers.sandboxes.interface import Launch
+from trialfleet_workers.sandboxes.jobs import Job
 from trialfleet_workers.sandboxes.output import Output
 from trialfleet_workers.sandboxes.supervision import supervise
-from trialfleet_workers.sandboxes.supervisor import Job
 from trialfleet_workers.sandboxes.workspace import scratch_workspace, socket_path
 
 _PULL_SECONDS = 3600
@@ -74,7 +74,7 @@ def fetch(resolved: Json, stop: Event) -> str:
         _pull(resolved["image_source"], stop)
         if _find(identity) is None:
             raise Unavailable(
-                f"this run uses the image {identity[:19]}, and {resolved['image_source']} is another one here",
+                f"this run uses the image {identity[:19]}, but {resolved['image_source']} is another",
                 "copy it to this worker with podman save and podman load",
             )
     _present.add(identity)

@@ -77,6 +77,8 @@ class Sandbox(ABC):
 
     confines: ClassVar[bool]
     uses_image: ClassVar[bool] = False
+    shows: ClassVar[Sequence[str]] = ()
+    """The worker's folders that a confined program sees without asking."""
 
     def prepare(self, image: str | None, stop: Event) -> Json:
         """What must stay fixed for a run. It returns as `Launch.prepared`, and is recorded with results."""

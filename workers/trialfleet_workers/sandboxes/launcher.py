@@ -13,8 +13,8 @@ from glob import glob
 from trialfleet_core.errors import Fault, FaultKind
 from trialfleet_workers.sandboxes.faults import Unavailable, cannot_start
 from trialfleet_workers.sandboxes.interface import Cause, Ending, Launch
+from trialfleet_workers.sandboxes.jobs import START_SECONDS, Report
 from trialfleet_workers.sandboxes.output import Output
-from trialfleet_workers.sandboxes.supervisor import START_SECONDS, Report
 
 WORK = "/trialfleet/work"
 TEMPORARY = ("/tmp", "/dev/shm")

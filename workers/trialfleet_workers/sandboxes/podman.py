@@ -24,9 +24,9 @@ from trialfleet_workers.sandboxes.interface import (
     Limits,
     Sandbox,
 )
+from trialfleet_workers.sandboxes.jobs import Job, Report
 from trialfleet_workers.sandboxes.output import Output
 from trialfleet_workers.sandboxes.supervision import supervise
-from trialfleet_workers.sandboxes.supervisor import Job, Report
 
 _CONTROLLERS = {"memory": "memory", "cpus": "cpu", "max_processes": "pids"}
 _DELEGATE = "use cgroup v2 with the memory, cpu and pids controllers delegated to this user, or run as root"

@@ -7,8 +7,8 @@ import sys
 from trialfleet_core.errors import Fault
 from trialfleet_workers.sandboxes.faults import Unavailable, cannot_start
 from trialfleet_workers.sandboxes.interface import Cause, Ending, Launch, Sandbox
+from trialfleet_workers.sandboxes.jobs import Job
 from trialfleet_workers.sandboxes.supervision import supervise
-from trialfleet_workers.sandboxes.supervisor import Job
 
 _SETTINGS = ("TRIALFLEET_", "CELERY_")
 _PASSING = (errno.EAGAIN, errno.ENOMEM, errno.ETXTBSY, errno.EMFILE, errno.ENFILE)

@@ -8,15 +8,14 @@ import signal
 import socket
 import subprocess
 import sys
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from collections.abc import Sequence
+from contextlib import ExitStack, suppress
 from pathlib import Path
 
-from trialfleet_core.digests import Json
 from trialfleet_core.errors import Fault, FaultKind
 from trialfleet_workers.sandboxes.interface import Launch
+from trialfleet_workers.sandboxes.jobs import Job, Report, run_after
 from trialfleet_workers.sandboxes.output import MAX_OUTPUT_BYTES, Output
-from trialfleet_workers.sandboxes.supervisor import Job, Report, run_after
 
 _BOOT = (
     "import sys; sys.path.append(sys.argv[1]); "
@@ -24,9 +23,6 @@ _BOOT = (
 )
 _CHUNK_BYTES = 2**16
 _STOP_POLL_SECONDS = 0.05
-
-Message = int | Json
-"""A supervisor sends the id of the process that it started, and then its report."""
 
 
 class _Supervisor:
@@ -86,44 +82,48 @@ def supervise(job: Job, launch: Launch, complaints: Output | None = None) -> Rep
         raise Fault("the program was not started, because the task was stopped", FaultKind.STOPPED)
     outputs = [launch.stdout, launch.stderr, *([complaints or Output()] if job.launched else [])]
     try:
-        with _sent(job, launch, outputs) as (supervisor, pipes):
-            messages = _attend(supervisor, launch, pipes)
+        group, report = _converse(_take(), job, launch, outputs)
     except OSError as error:
         raise Fault(f"the worker could not supervise the program: {error}") from None
-    if launch.stop.is_set() and not _ran_to_its_end(messages):
+    if report is None:
+        _clear_up(job, group)
+    if launch.stop.is_set() and (report is None or report.status is None):
         raise Fault("the program was ended, because the task was stopped", FaultKind.STOPPED)
-    if not messages or isinstance(messages[-1], int):
-        _clear_up(job, messages)
-        raise Fault("the program's supervisor was killed from outside")
-    report = Report(**messages[-1])
-    if _flooded(launch):
+    if report and _flooded(launch):
         report.limit = "output"
-    elif report.status is None and report.limit is None and report.errno is None:
-        raise Fault("the program's supervisor was told to leave by a signal from outside")
+    if report is None or report.interrupted:
+        raise Fault("the program's supervisor was ended from outside")
     return report
 
 
-@contextmanager
-def _sent(job: Job, launch: Launch, outputs: list[Output]) -> Iterator[tuple[_Supervisor, dict[int, Output]]]:
-    supervisor = _take()
+def _converse(
+    supervisor: _Supervisor, job: Job, launch: Launch, outputs: list[Output]
+) -> tuple[int | None, Report | None]:
+    """The two things that a supervisor says, unless it is killed: the id of the process, and its report."""
+    report = None
     try:
         with ExitStack() as ours:
-            with ExitStack() as theirs:
-                stdin = _input(launch, theirs)
-                readers, writers = zip(*(_pipe(ours, theirs) for _ in outputs), strict=True)
-                streams = [stdin, *writers[:2]]
-                if job.launched:
-                    streams = [theirs.enter_context(open(os.devnull)).fileno(), *writers[2:] * 2, *streams]
-                socket.send_fds(supervisor.control, [b"."], streams)
-            supervisor.control.sendall(json.dumps(vars(job)).encode() + b"\n")
-            yield supervisor, dict(zip(readers, outputs, strict=True))
-    except BaseException:
-        supervisor.dismiss()
-        raise
-    if launch.stop.is_set() or _flooded(launch):
-        supervisor.dismiss()
-    else:
-        _idle.append(supervisor)
+            readers = _send(supervisor, job, launch, len(outputs), ours)
+            said = _attend(supervisor, launch, dict(zip(readers, outputs, strict=True)))
+        report = next((Report(**json.loads(line)) for line in said if line.startswith(b"{")), None)
+        return next((int(line) for line in said if line.isdigit()), None), report
+    finally:
+        if report is None or report.interrupted or launch.stop.is_set() or _flooded(launch):
+            supervisor.dismiss()
+        else:
+            _idle.append(supervisor)
+
+
+def _send(supervisor: _Supervisor, job: Job, launch: Launch, pipes: int, ours: ExitStack) -> Sequence[int]:
+    """Send the job with its streams, and return the ends that the worker reads."""
+    with ExitStack() as theirs:
+        readers, writers = zip(*(_pipe(ours, theirs) for _ in range(pipes)), strict=True)
+        streams = [_input(launch, theirs), *writers[:2]]
+        if job.launched:
+            streams = [theirs.enter_context(open(os.devnull)).fileno(), writers[2], writers[2], *streams]
+        socket.send_fds(supervisor.control, [b"."], streams)
+    supervisor.control.sendall(json.dumps(vars(job)).encode() + b"\n")
+    return readers
 
 
 def _input(launch: Launch, theirs: ExitStack) -> int:
@@ -143,7 +143,7 @@ def _pipe(ours: ExitStack, theirs: ExitStack) -> tuple[int, int]:
     return reader, writer
 
 
-def _attend(supervisor: _Supervisor, launch: Launch, pipes: dict[int, Output]) -> list[Message]:
+def _attend(supervisor: _Supervisor, launch: Launch, pipes: dict[int, Output]) -> list[bytes]:
     """Read until the supervisor has reported, or gone, and the pipes are empty."""
     control, heard, waiting = supervisor.control, b"", True
     with selectors.PollSelector() as selector:
@@ -166,21 +166,16 @@ def _attend(supervisor: _Supervisor, launch: Launch, pipes: dict[int, Output]) -
                 break  # with its supervisor gone, the program could write for ever
     for output in pipes.values():
         output.close()
-    return [json.loads(line) for line in heard.split(b"\n")[:-1]]
+    return heard.split(b"\n")[:-1]
 
 
 def _flooded(launch: Launch) -> bool:
     return launch.stdout.size + launch.stderr.size > MAX_OUTPUT_BYTES
 
 
-def _ran_to_its_end(messages: list[Message]) -> bool:
-    return bool(messages) and not isinstance(messages[-1], int) and messages[-1]["status"] is not None
-
-
-def _clear_up(job: Job, messages: list[Message]) -> None:
+def _clear_up(job: Job, group: int | None) -> None:
     """Do what can still be done in place of a supervisor that was killed."""
-    for group in messages:
-        if isinstance(group, int):
-            with suppress(OSError):
-                os.killpg(group, signal.SIGKILL)
+    if group:
+        with suppress(OSError):
+            os.killpg(group, signal.SIGKILL)
     run_after(job)

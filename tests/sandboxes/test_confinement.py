@@ -1,0 +1,152 @@
+"""What Bubblewrap and Podman keep from a program, and what happens where they cannot be had."""
+
+import os
+import socket
+import subprocess
+import sys
+import threading
+import uuid
+
+import pytest
+
+from support.images import base_image
+from trialfleet_core.errors import Fault, FaultKind
+from trialfleet_workers.sandboxes import containers, diagnose, engine, sweep
+
+
+def podman(*arguments):
+    return subprocess.run(["podman", *arguments], capture_output=True, check=True, text=True).stdout.strip()
+
+
+def test_a_listener_on_loopback_is_out_of_reach_unless_the_network_is_asked_for(jail):
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        connect = ["python3", "-c", f"import socket; socket.create_connection({listener.getsockname()})"]
+        assert "ConnectionRefusedError" in jail.run(connect).stderr
+        assert jail.run(connect, network=True).ending.number == 0
+
+
+def test_a_file_outside_is_unseen_unless_it_is_mounted_and_then_it_is_read_only(jail):
+    (data := jail.yard / "odd, name:x").mkdir()
+    (data / "file").write_text("data")
+    data.chmod(0o777)
+    (data / "file").chmod(0o666)
+    script = f"cat '{data}/file' && echo changed >'{data}/file'"
+    assert "No such file" in jail.run(script).stderr
+    mounted = jail.run(script, mounts=[str(data)])
+    assert mounted.stdout == "data"
+    assert "Read-only" in mounted.stderr
+
+
+def test_of_the_workers_environment_only_what_is_passed_gets_in(jail, monkeypatch):
+    for name in ("PRIVATE", "no_proxy", "TRIALFLEET_BROKER"):
+        monkeypatch.setenv(name, "not-for-you")
+    monkeypatch.setenv("SHARED", "for\nyou")
+    seen = jail.run("env; cat /proc/*/environ /proc/*/cmdline", passed=["SHARED"]).stdout
+    assert "SHARED=for\nyou" in seen
+    assert "not-for-you" not in seen
+
+
+def test_a_program_has_no_capabilities_and_can_write_only_to_its_own_folders(jail):
+    script = """grep -E '^(CapPrm|CapEff|CapAmb|NoNewPrivs)' /proc/self/status | cut -f2
+        for d in / /usr /etc /dev /run /var/tmp /trialfleet /tmp /dev/shm .; do [ -w $d ] && echo $d; done"""
+    assert jail.run(script).stdout.split() == [*["0" * 16] * 3, "1", "/tmp", "/dev/shm", "."]
+
+
+def test_a_worker_that_is_root_does_not_lend_its_ownership_of_files(jail):
+    (private := jail.yard / "private").write_text("the owner's alone")
+    private.chmod(0o600)
+    ran = jail.run(["cat", str(private)], mounts=[str(private)])
+    assert ("Permission denied" in ran.stderr) == (os.geteuid() == 0)
+
+
+@pytest.mark.parametrize("folder", ["/tmp", "/dev/shm"])
+def test_temporary_folders_count_against_the_disk_limit(jail, folder):
+    ran = jail.run(f"head -c 20M /dev/zero >{folder}/big", limits={"disk_bytes": 2**20})
+    assert ran.ending.cause == "disk"
+
+
+@pytest.mark.parametrize("kind", ["bubblewrap", "podman"])
+def test_a_sandbox_that_is_not_installed_pauses_the_run_and_nothing_runs(bound, kind, tmp_path, monkeypatch):
+    evaluate = bound(["/bin/touch", str(tmp_path / "ran")], isolation=kind)
+    monkeypatch.setenv("PATH", str(tmp_path))
+    with pytest.raises(Fault, match=f"not installed.*apt-get install {kind}") as caught:
+        evaluate()
+    assert caught.value.kind is FaultKind.FATAL
+    assert not (tmp_path / "ran").exists()
+
+
+def test_a_sandbox_that_does_not_come_up_is_a_fault_in_its_own_words(jail):
+    ran = jail.run("true", mounts=[str(jail.yard / "absent")])
+    assert ran.ending is None
+    assert "could not make a sandbox" in ran.message
+    assert "absent" in ran.message
+
+
+def test_a_limit_that_podman_would_ignore_pauses_the_run(make_box, monkeypatch):
+    box = make_box("podman")
+    monkeypatch.setattr(engine, "host", lambda: engine.Host("4", False, frozenset({"cpu"})))
+    ran = box.run("true", limits={"memory_bytes": 2**30, "cpus": 1})
+    assert ran.fault is FaultKind.FATAL
+    assert "cannot enforce memory; use cgroup v2" in ran.message
+
+
+def test_an_image_is_resolved_once_whatever_becomes_of_its_tag(bound, resolved_image):
+    tag = f"localhost/trialfleet-test-{uuid.uuid4().hex}"
+    podman("tag", base_image(), tag)
+    evaluate = bound("""echo '{"score": 1}'""", isolation="podman", image=tag)
+    try:
+        prepared = evaluate.evaluator.prepare(evaluate.fresh_context())
+    finally:
+        podman("untag", base_image(), tag)
+    assert evaluate.traits.prepares
+    assert evaluate(prepared=prepared).status == "ok"
+    assert evaluate.context.observed["image"] == "sha256:" + podman("inspect", "-f{{.Id}}", base_image())
+
+
+def test_a_missing_image_pauses_the_run(resolved_image):
+    with socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))
+        with pytest.raises(Fault, match=r"cannot be pulled.*podman pull") as caught:
+            engine.resolve(f"127.0.0.1:{closed.getsockname()[1]}/absent", threading.Event())
+    assert caught.value.kind is FaultKind.FATAL
+
+
+def test_a_worker_that_gets_another_image_under_the_same_name_refuses_it(resolved_image, monkeypatch):
+    monkeypatch.setattr(engine, "_pull", lambda name, stop: None)
+    with pytest.raises(Fault, match="podman save"):
+        engine.fetch({**resolved_image, "image": "sha256:" + "0" * 64}, threading.Event())
+
+
+def test_sweeping_removes_a_dead_workers_container_and_no_other():
+    image = base_image()
+    with subprocess.Popen(["cat"], stdin=subprocess.PIPE) as worker:
+        dead = containers.owner(worker.pid)
+    host, boot, _, *process = dead.split("/")
+    unseen = "/".join([host, boot, "1", *process])
+    made = [
+        podman("create", "--network=none", f"--label={containers.LABEL}={name}", image, "true")
+        for name in (dead, containers.owner(), unseen)
+    ]
+    try:
+        sweep()
+        left = podman("ps", "--all", "--quiet", "--no-trunc").split()
+        assert [one in left for one in made] == [False, True, True]
+    finally:
+        subprocess.run(containers.removal("podman", *made), capture_output=True)
+
+
+def test_diagnosis_finds_all_three_working(resolved_image):
+    assert {one.name: one.ok for one in diagnose()} == {"bubblewrap": True, "podman": True, "process": True}
+
+
+def test_without_the_tools_diagnosis_names_remedies_and_sweeping_is_silent(tmp_path):
+    script = """import sys, trialfleet_workers.sandboxes as s
+s.sweep()
+assert not {"numpy", "pydantic", "podman"} & set(sys.modules)
+print([one.remedy for one in s.diagnose() if not one.ok])"""
+    done = subprocess.run(
+        [sys.executable, "-c", script], env=os.environ | {"PATH": str(tmp_path)}, capture_output=True
+    )
+    assert done.stderr == b""
+    assert b"install bubblewrap" in done.stdout
+    assert b"install podman" in done.stdout
