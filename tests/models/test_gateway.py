@@ -4,6 +4,7 @@ import json
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import fields
 from decimal import Decimal
 
@@ -213,6 +214,26 @@ def test_an_outage_stops_the_program_and_is_a_fault_whatever_it_made_of_it(serve
     assert len(server.requests) == len(records(context)) == context.spent.model_calls == 1
 
 
+def test_replies_that_an_interrupted_attempt_paid_for_are_not_bought_again(server, bind):
+    def attempt(earlier, texts):
+        context = bind()
+        if earlier:
+            context.blobs["calls"], context.earlier = earlier.attachments["calls"], "calls"
+            context.needs.add("calls")
+        with suppress(Fault), serving(context, 1) as gateway:
+            for text in texts:
+                chat(gateway, text)
+        return context, gateway
+
+    server.script = lambda request: error(500) if len(server.requests) in (3, 4) else "hi"
+    first, _ = attempt(None, "abc")
+    second, _ = attempt(first, "ac")
+    third, gateway = attempt(second, "abc")
+    assert "".join(request["messages"][0]["content"] for request in server.requests) == "abccc"
+    assert (third.spent.model_calls, gateway.metrics["tokens"]) == (1, server.tokens)
+    assert [record.get("reused") for record in records(third)] == [True, True, None]
+
+
 def test_a_request_that_the_server_rejects_is_the_programs_own_problem(server, bind):
     server.script = lambda request: error(400, "too long for the context")
     with serving(bind(), 1) as gateway:
@@ -220,7 +241,7 @@ def test_a_request_that_the_server_rejects_is_the_programs_own_problem(server, b
     assert (rejected.status_code, rejected.json()["error"]["message"]) == (400, "too long for the context")
 
 
-@pytest.mark.parametrize(("timeout", "kind"), [(1, FaultKind.PASSING), (300, FaultKind.STOPPED)])
+@pytest.mark.parametrize(("timeout", "kind"), [(3, FaultKind.PASSING), (300, FaultKind.STOPPED)])
 def test_a_program_that_gives_up_on_a_hung_server_gets_no_score(server, bind, timeout, kind):
     server.script = lambda request: HANG
     context = bind({"timeout": timeout})

@@ -58,6 +58,14 @@ class Replaying(Context):
     recording: Recording = field(default_factory=Recording)
 
 
+def bought_earlier(context: Context) -> Recording:
+    """The replies that an interrupted attempt at the same task has already paid for."""
+    records = json.loads(context.blob(context.earlier)) if context.earlier else []
+    return Recording(
+        record | {"reused": True} for record in records if "reply" in record and not record["error"]
+    )
+
+
 def _unseeded(request: Json) -> Json:
     return {key: value for key, value in request.items() if key != "seed"}
 

@@ -13,7 +13,7 @@ from trialfleet_core.errors import Fault, FaultKind, suggestion
 from trialfleet_core.usage import Usage
 from trialfleet_workers.context import Context
 from trialfleet_workers.gateway.allowance import Allowance
-from trialfleet_workers.gateway.recording import Recording, Replaying
+from trialfleet_workers.gateway.recording import Recording, Replaying, bought_earlier
 from trialfleet_workers.gateway.requests import Refusal, chat_parameters
 from trialfleet_workers.gateway.server import listening
 from trialfleet_workers.gateway.settings import GatewaySettings
@@ -45,10 +45,12 @@ def serving(context: Context, seed: int, private: bool = False) -> Iterator["Gat
                     yield gateway
                 finally:
                     gateway.context.stop.set()
+            if gateway.fault:
+                raise gateway.fault
         except Fault as fault:
+            for record in gateway.earlier.unasked:  # the next attempt sees this one's records alone
+                calls.add(record)
             raise gateway.fault or fault from None
-    if gateway.fault:
-        raise gateway.fault
 
 
 class Gateway:
@@ -56,6 +58,7 @@ class Gateway:
         self.sockets = {SOCKET_VARIABLE: path}
         self.context = replace(context, stop=threading.Event())
         self.fault: Fault | None = None
+        self.earlier = bought_earlier(context)
         self._task, self._seed, self._calls, self._others = context, seed, calls, others
         self._settings = GatewaySettings.parse(context.data["gateway"]["settings"])
         self._allowance = Allowance(self._settings.caps)
@@ -123,6 +126,10 @@ class Gateway:
         used = Usage()
         try:
             self._require_open()
+            if record := self.earlier.take(digest(encode(request))):
+                used = Usage.from_json(record["usage"])
+                self._calls.add(record)
+                return record
             call = self._calls.call(model, request)
             used = call.usage
             if call.fault and not call.rejected:

@@ -1,0 +1,23 @@
+"""An evaluation through the gateway, whose counts become metrics."""
+
+from collections.abc import Callable
+from dataclasses import replace
+
+from trialfleet_core.outcomes import Outcome
+from trialfleet_workers.context import Context
+from trialfleet_workers.gateway.session import serving
+from trialfleet_workers.gateway.settings import METRICS
+from trialfleet_workers.plugins import EvaluateRequest
+from trialfleet_workers.programs.program import Call
+
+Measure = Callable[[Call, EvaluateRequest, Context], Outcome]
+
+
+def through_gateway(measure: Measure, call: Call, request: EvaluateRequest, context: Context) -> Outcome:
+    """The program is asked only for the metrics that the gateway does not count."""
+    own = replace(request, metrics=[name for name in request.metrics if name not in METRICS])
+    with serving(context, request.seed, private=call.sealed) as gateway:
+        outcome = measure(replace(call, sockets=gateway.sockets), own, gateway.context)
+    if outcome.status != "ok":
+        return outcome
+    return Outcome.measured({**outcome.metrics, **gateway.metrics}, request.metrics, outcome.notes)
