@@ -20,7 +20,7 @@ def conclude(plan: Plan, evaluations: Sequence[Evaluation], exploratory: bool) -
     """The findings of a run, finished or not. `evaluations` are in order of replicate, then as picked."""
     measured = [one for one in evaluations if one.outcome]
     verdict = judge(plan, evaluations, exploratory)
-    findings = {
+    findings: Json = {
         "evaluations": len(measured),
         "best": _confirmed(evaluations, plan.metrics) or _best_seen(measured, plan.metrics),
         "verdict": verdict,
@@ -74,7 +74,8 @@ def _confirmed(evaluations: Sequence[Evaluation], metrics: Sequence[Metric]) -> 
     """The winner by its final measurements alone, once they are all in."""
     confirming = [one for one in evaluations if one.phase == "confirm"]
     finalists, final, baseline = (
-        [one for one in confirming if one.extra["role"] == role] for role in ("finalist", "winner", "baseline")
+        [one for one in confirming if one.extra["role"] == role]
+        for role in ("finalist", "winner", "baseline")
     )
     if not final or not all(one.outcome for one in confirming):
         return None
@@ -101,7 +102,11 @@ def _measure(repeats: Sequence[Evaluation], metrics: Sequence[Metric]) -> tuple[
 
 
 def _versus(
-    winner: Option, values: list[float], confirmed: bool, baseline: Sequence[Evaluation], metrics: Sequence[Metric]
+    winner: Option,
+    values: list[float],
+    confirmed: bool,
+    baseline: Sequence[Evaluation],
+    metrics: Sequence[Metric],
 ) -> Json:
     """The gain over the baseline on the first metric, positive when the winner is better."""
     result, theirs = _measure(baseline, metrics)
@@ -112,7 +117,10 @@ def _versus(
         "n": len(b),
         "gain": mean(a) - mean(b) if a and b else None,
         "interval": interval and list(interval),
-        "better": confirmed and winner.id != baseline[0].option.id and interval is not None and interval[0] > 0,
+        "better": confirmed
+        and winner.id != baseline[0].option.id
+        and interval is not None
+        and interval[0] > 0,
     }
 
 

@@ -15,7 +15,8 @@ class Item(NamedTuple):
     key: str
     args: Json
     needs: tuple[str, ...]
-    invalid: int
+    invalid: int = 0
+    earlier: str | None = None
 
 
 @dataclass(frozen=True)

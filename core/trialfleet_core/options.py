@@ -23,7 +23,9 @@ def fold(name: str) -> str:
 
 def spelling(value: Value) -> bytes:
     """What identifies a value: 1 and 1.0 are one value, as in a spreadsheet; "1" and true are others."""
-    return encode(int(value) if isinstance(value, float) and value.is_integer() else value)
+    if isinstance(value, float):
+        return b"%d" % value if value.is_integer() else float.__repr__(value).encode()
+    return encode(value)
 
 
 def option_id(params: Params) -> str:

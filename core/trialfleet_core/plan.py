@@ -6,6 +6,7 @@ from pydantic import BaseModel, ConfigDict, Field
 
 from trialfleet_core.digests import Json, digest, encode
 from trialfleet_core.files import Manifest
+from trialfleet_core.sections import Section
 from trialfleet_core.study import Budget, Design, Evidence, Metric
 
 PROTOCOL = 1
@@ -98,14 +99,18 @@ class Plan(Record):
         return [*forecasters, ("allocator", self.allocator), ("evaluator", self.evaluator)]
 
     @property
+    def search_evaluations(self) -> int:
+        design = self.design
+        return design.replicates * (design.sample + design.rounds * design.batch * len(self.arms))
+
+    @property
     def evaluations(self) -> int:
         """How many the design asks for. A run makes fewer if it runs out of options."""
-        design, confirm = self.design, self.design.confirm
-        search = design.replicates * (design.sample + design.rounds * design.batch * len(self.arms))
-        return search + (confirm.repeats * (confirm.top + 1 + (self.baseline is not None)) if confirm else 0)
+        confirm, finals = self.design.confirm, 1 if self.baseline is None else 2
+        return self.search_evaluations + (confirm.repeats * (confirm.top + finals) if confirm else 0)
 
 
-class Controls(Record):
+class Controls(Record, Section):
     """What steers a run without deciding its results. They may change between sittings of one run."""
 
     budget: Budget = Budget()

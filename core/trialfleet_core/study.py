@@ -14,6 +14,7 @@ from trialfleet_core.sections import Section
 Evidence = Literal["true", "shuffled", "none"]
 STANDARD_ARMS: dict[str, Evidence] = {"memory": "true", "placebo": "shuffled", "neutral": "none"}
 MAX_METRICS = 32
+MAX_ARMS = 32
 MAX_EVALUATIONS = 10_000_000
 NAME = re.compile(r"\w[\w.-]{0,63}")
 
@@ -145,7 +146,7 @@ class Study(Section):
     forecaster: Json = {}
     allocator: Json = {}
     evaluator: Json
-    arms: dict[str, Arm] = {}
+    arms: dict[str, Arm] = Field({}, max_length=MAX_ARMS)
     memory: Memory | None = None
     budget: Budget = Budget()
     gateway: Json | None = None
@@ -172,6 +173,8 @@ class Study(Section):
         for name in self.arms:
             if name in STANDARD_ARMS or not NAME.fullmatch(name):
                 raise ValueError(f"cannot define [arms.{name}]: give it a plain name that is not built in")
+        if len({" ".join(name.split()).casefold() for name in self.metrics}) < len(self.metrics):
+            raise ValueError("has two [metrics] whose names differ only in case or spaces")
         known = [*STANDARD_ARMS, *self.arms]
         for name in self.arm_names:
             if name not in known:

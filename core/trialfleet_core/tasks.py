@@ -45,7 +45,11 @@ class Job(Record):
 
 
 HOLD = Job.model_validate(
-    {"role": "person", "action": "hold", "plugin": {"kind": "hold", "version": "1", "traits": {"manual": True}}}
+    {
+        "role": "person",
+        "action": "hold",
+        "plugin": {"kind": "hold", "version": "1", "traits": {"manual": True}},
+    }
 )
 """A task of this job keeps its lane waiting, for `args["reason"]`, until a person answers it.
 If `args["until"]` is "resumed", resuming the paused run is the answer."""
@@ -57,7 +61,7 @@ def task_key(job: str, slot: list[Any], args: Json) -> str:
 
 @dataclass(slots=True, eq=False)
 class Task:
-    """A unit of work. The plug-in sees `args`; the slot only keeps apart tasks that would otherwise be one."""
+    """A unit of work. The plug-in sees `args`; the slot only keeps equal tasks apart."""
 
     job: Job
     slot: list[Any]

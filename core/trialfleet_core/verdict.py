@@ -45,7 +45,9 @@ def completed(evaluations: Sequence[Evaluation]) -> list[Evaluation]:
     return [one for one in search if (one.replicate, one.round) not in open_rounds]
 
 
-def replicate_scores(evaluations: Sequence[Evaluation], metrics: Sequence[Metric], arms: Sequence[str]) -> Scores:
+def replicate_scores(
+    evaluations: Sequence[Evaluation], metrics: Sequence[Metric], arms: Sequence[str]
+) -> Scores:
     """Rank each replicate's picks together, from 0 (worst) to 1. A replicate needs a pick of every arm."""
     picks = defaultdict(list)
     for one in evaluations:
@@ -106,5 +108,7 @@ def _leaderboard(
         test = sign_flip([ranks[arm] for ranks in scores.values()])
         found = [primary.sign * best[replicate, arm] for replicate in scores if (replicate, arm) in best]
         interval = test.interval and list(test.interval)
-        rows.append({"arm": arm, "score": test.effect, "interval": interval, "best": mean(found) if found else None})
+        rows.append(
+            {"arm": arm, "score": test.effect, "interval": interval, "best": mean(found) if found else None}
+        )
     return sorted(rows, key=lambda row: -row["score"])

@@ -47,6 +47,8 @@ class Context:
     """The sealed files, in the final measurements alone."""
     attempt: int = 0
     """How many earlier attempts at this task gave an invalid reply."""
+    earlier: str | None = None
+    """The digest of the calls that the last failed attempt at this task recorded."""
     stop: threading.Event = field(default_factory=threading.Event)
     """Set when the task is no longer wanted: end any program, and raise a `Fault` of kind `STOPPED`."""
 

@@ -39,7 +39,9 @@ def _interleaved(plan: Plan, design: Confirm, jobs: Jobs, contenders: Sequence[t
     """
     picks: Picks = []
     for repeat in range(design.repeats):
-        for role, option in shuffled(contenders, derive_seed(plan.seed, "interleave", contenders[0][0], repeat)):
+        for role, option in shuffled(
+            contenders, derive_seed(plan.seed, "interleave", contenders[0][0], repeat)
+        ):
             final = role != "finalist"
             task = jobs.evaluation(option, ["confirm", "final" if final else role, repeat], final=final)
             extra = {"role": role, "cases": "sealed" if task.job.plugin.sealed else "search"}

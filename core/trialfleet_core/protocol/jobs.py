@@ -41,8 +41,14 @@ class Jobs:
         self, option: Option, slot: list[Any], arm: str | None = None, retake: int = 0, final: bool = False
     ) -> Task:
         """Its seed follows its slot. Only a `final` one may read sealed files."""
-        args = {"option": option.id, "params": option.params, "seed": derive_seed(self._seed, *slot, option.id)}
-        return Task(self._final if final else self._search, [*slot, retake] if retake else slot, args, (), arm)
+        args = {
+            "option": option.id,
+            "params": option.params,
+            "seed": derive_seed(self._seed, *slot, option.id),
+        }
+        return Task(
+            self._final if final else self._search, [*slot, retake] if retake else slot, args, (), arm
+        )
 
 
 def _unsealed(plugin: Binding) -> Binding:

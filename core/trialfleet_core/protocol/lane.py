@@ -19,6 +19,8 @@ class Work:
 
     tasks: Sequence[Task]
     payloads: Mapping[str, bytes]
+    picks: Sequence[str] = ()
+    """The task key of each evaluation that this measures, for counting them."""
 
 
 @dataclass(frozen=True)
@@ -53,13 +55,18 @@ class Lane:
         self._kept[name := digest(payload)] = payload
         return name
 
-    def work(self, tasks: Sequence[Task]) -> Steps[list[Result]]:
+    def work(self, tasks: Sequence[Task], picks: Sequence[str] = ()) -> Steps[list[Result]]:
         self._kept |= {task.job.digest: task.job.payload for task in tasks}
-        results: list[Result] = yield Work(tasks, self._kept)
+        results: list[Result] = yield Work(tasks, self._kept, picks)
         return results
 
     def commit(
-        self, phase: str, round: int | None, output: Json, tasks: Sequence[Task] = (), results: Sequence[Result] = ()
+        self,
+        phase: str,
+        round: int | None,
+        output: Json,
+        tasks: Sequence[Task] = (),
+        results: Sequence[Result] = (),
     ) -> Steps[None]:
         """End a phase with a receipt that binds its tasks, their results and what it concluded."""
         kept, self._kept = self._kept, {}
@@ -81,7 +88,7 @@ class Lane:
     ) -> Steps[list[Evaluation]]:
         """Measure picks that an earlier receipt holds, sending their tasks in `order`."""
         tasks = order(list({task.key: task for _, task in picks}.values()))
-        results = yield from self.work(tasks)
+        results = yield from self.work(tasks, [task.key for _, task in picks])
         yield from self.commit(phase, round, {}, tasks, results)
         self.second_look |= any(result.second_look for result in results)
         outcomes = {result.key: Outcome.from_json(result.value) for result in results}

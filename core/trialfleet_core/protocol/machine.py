@@ -1,6 +1,6 @@
 """The state machine that drives a run's lanes."""
 
-from collections import defaultdict, deque
+from collections import Counter, defaultdict, deque
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -29,12 +29,14 @@ class Due:
 
 
 class Protocol:
-    """Feed it results with `record`, collect what is due with `take`, and call `committed` once the
-    entries taken are durable. A lane stands still between a finished phase and that call: this is the firewall.
+    """Feed it results with `record`, collect what is due with `take`, and call `committed` once the entries
+    taken are durable. A lane stands still between a finished phase and that call: this is the firewall.
     """
 
     def __init__(self, steps: Steps[None], results: Iterable[Result], receipts: Iterable[Receipt]) -> None:
-        self.finished = False
+        self.evaluations = 0
+        """How many picks have an outcome, to show progress."""
+        self._picks: Counter[str] = Counter()
         self._results = {result.key: result for result in results}
         self._recorded: dict[int | None, deque[Receipt]] = defaultdict(deque)
         for receipt in receipts:
@@ -61,6 +63,7 @@ class Protocol:
         if threads is None:
             return False
         self._results[result.key] = result
+        self.evaluations += self._picks.pop(result.key, 0)
         for thread in threads:
             thread.missing -= 1
             if not thread.missing:
@@ -106,6 +109,8 @@ class Protocol:
             self._waiting.setdefault(key, []).append(thread)
         if missing:
             self._due.payloads |= work.payloads
+        self._picks.update(unmeasured := [key for key in work.picks if key in missing])
+        self.evaluations += len(work.picks) - len(unmeasured)
         thread.tasks, thread.missing = work.tasks, len(missing)
         return bool(missing)
 
@@ -126,7 +131,6 @@ class Protocol:
 
     def _ended(self, thread: _Thread, value: Any) -> None:
         if thread.replicate is None:
-            self.finished = True
             return
         self._returned[thread.replicate] = value
         if len(self._returned) == self._root.missing:

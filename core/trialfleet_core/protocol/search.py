@@ -95,7 +95,9 @@ class Search:
             forecasts.setdefault(task.arm, []).append(value["blobs"]["forecast"])
         return forecasts
 
-    def _allocate(self, round: int, views: Sequence[View], forecasts: dict[str | None, list[str]]) -> Steps[Picks]:
+    def _allocate(
+        self, round: int, views: Sequence[View], forecasts: dict[str | None, list[str]]
+    ) -> Steps[Picks]:
         tasks = []
         for view in views:
             parts = forecasts[view.arm.name]
@@ -112,7 +114,9 @@ class Search:
         replicate = self.lane.replicate
         width = {"per-arm": 4, "per-replicate": 2, "per-run": 1}[self.plan.design.reuse]
         slot = ["evaluate", replicate, round, arm][:width]
-        tasks = [self.jobs.evaluation(option, slot, arm if width == 4 else None, retake) for option in options]
+        tasks = [
+            self.jobs.evaluation(option, slot, arm if width == 4 else None, retake) for option in options
+        ]
         return [
             (Evaluation("evaluate", replicate, round, arm, option, task.key), task)
             for option, task in zip(options, tasks, strict=True)

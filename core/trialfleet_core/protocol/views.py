@@ -22,7 +22,9 @@ def arm_evidence(kind: Evidence, seen: Sequence[Observation], notes: bool, seed:
     if kind == "none":
         return []
     ordered = sorted(seen, key=lambda one: one.option.id)
-    outcomes = [Outcome(o.status, o.metrics, o.notes if notes else None) for o in (one.outcome for one in ordered)]
+    outcomes = [
+        Outcome(o.status, o.metrics, o.notes if notes else None) for o in (one.outcome for one in ordered)
+    ]
     if kind == "shuffled":
         outcomes = shuffled(outcomes, seed)
     return [Observation(one.option, outcome) for one, outcome in zip(ordered, outcomes, strict=True)]
@@ -52,7 +54,7 @@ class View:
 def arm_view(
     plan: Plan, space: Space, arm: ArmPlan, evidence: Sequence[Observation], taken: Sequence[str], seed: int
 ) -> View:
-    """Everything here follows from the arm's own view, so the placebo learns nothing from what is eligible."""
+    """All of it follows from the arm's own evidence, so what is eligible tells the placebo nothing."""
     eligible: Json = {"without": taken}
     drawn: tuple[bytes, ...] = ()
     if (catalogue := space.listed) is None:
@@ -68,7 +70,9 @@ def arm_view(
         most = traits.shortlist and max(traits.shortlist, plan.design.batch)
         rows = rows[np.argsort(catalogue.lots(seed)[rows], kind="stable")[:most]]
         eligible = {**eligible, "without": [], "rows": rows.tolist()}
-    return View(arm, encode([one.to_json() for one in evidence]), encode(eligible), drawn, catalogue, len(rows))
+    return View(
+        arm, encode([one.to_json() for one in evidence]), encode(eligible), drawn, catalogue, len(rows)
+    )
 
 
 def read_evidence(payload: bytes) -> list[Observation]:
@@ -82,4 +86,6 @@ def read_eligible(payload: bytes, listed: str | None, load: Callable[[str], Cata
 
 
 def _select(catalogue: Catalogue, eligible: Json) -> Catalogue:
-    return catalogue.take(eligible["rows"] if "rows" in eligible else catalogue.rows_without(eligible["without"]))
+    return catalogue.take(
+        eligible["rows"] if "rows" in eligible else catalogue.rows_without(eligible["without"])
+    )

@@ -1,0 +1,56 @@
+PYTHON ?= python3
+VENV := .venv
+BIN := $(CURDIR)/$(VENV)/bin
+UV := $(BIN)/uv
+INSTALL := $(UV) pip install --quiet --python $(BIN)/python --compile-bytecode --constraint constraints.txt
+export PATH := $(BIN):$(PATH)
+
+.PHONY: demo test lint system format constraints model-check clean
+
+demo: $(VENV)/.installed
+	rm -rf build/demo
+	trialfleet init build/demo
+	cd build/demo && env -u TRIALFLEET_BROKER -u TRIALFLEET_LEDGER trialfleet run study.toml
+
+test: system lint
+	pytest -n 3 --dist worksteal $(ARGS)
+
+lint: $(VENV)/.dev
+	ruff check .
+	ruff format --check .
+	mypy
+	lint-imports
+
+system:
+	@sh infra/install-test-packages.sh
+
+format: $(VENV)/.dev
+	ruff format .
+	ruff check --fix .
+
+# A check of the protocol against a real OpenAI-compatible server: make model-check URL=http://127.0.0.1:8080/v1
+model-check: $(VENV)/.dev
+	python tests/models/protocol_check.py $(URL) $(ARGS)
+
+constraints: $(UV)
+	$(UV) pip compile --quiet --universal --python-version 3.11 --all-extras --group dev --group peers \
+		--no-header --no-annotate pyproject.toml -o constraints.txt $(ARGS)
+
+clean:
+	rm -rf $(VENV) build dist
+
+$(UV):
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/python -m pip install --quiet --disable-pip-version-check --constraint constraints.txt uv
+
+$(VENV)/.installed: pyproject.toml constraints.txt | $(UV)
+	@echo "Installing trialfleet into $(VENV)"
+	$(INSTALL) --editable .
+	@touch $@
+
+$(VENV)/.dev: pyproject.toml constraints.txt | $(UV)
+	@echo "Installing trialfleet and its development tools into $(VENV)"
+	$(INSTALL) --editable '.[mcp,telemetry]' --group dev
+	@touch $@ $(VENV)/.installed
+
+include infra/fleet.mk benchmarks/bench.mk

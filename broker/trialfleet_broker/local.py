@@ -1,0 +1,133 @@
+"""The broker of embedded mode: this process's memory, and a file lock for the lease."""
+
+import math
+import socket
+import threading
+from collections import defaultdict
+from collections.abc import Collection, Mapping, Sequence
+from contextlib import suppress
+from hashlib import sha256
+from itertools import count
+from pathlib import Path
+from uuid import uuid4
+
+from filelock import FileLock, Timeout
+
+from trialfleet_broker.interface import Broker, Claim, Generation, Member
+from trialfleet_broker.queues import create_app, enqueue
+from trialfleet_core.messages import Order, Report
+
+
+class FileLease:
+    def __init__(self, path: Path) -> None:
+        self._lock = FileLock(path, thread_local=False)
+        self._domain = f"file:{socket.gethostname()}:{path.parent}"
+
+    def hold(self) -> str | None:
+        with suppress(Timeout):
+            if not self._lock.is_locked:
+                self._lock.acquire(blocking=False)
+        return self._domain if self._lock.is_locked else None
+
+    def release(self) -> None:
+        self._lock.release()
+
+
+class LocalBroker(Broker):
+    """Its workers are threads that live as long as it does, so no claim lapses and no message is lost."""
+
+    def __init__(self, locks: Path) -> None:
+        self.prefix = f"{uuid4().hex}."  # kombu's memory transport is shared by the whole process
+        self.app = create_app(
+            "memory://",
+            broker_transport_options={"polling_interval": 0.002},
+            worker_enable_remote_control=False,
+            worker_prefetch_multiplier=0,
+        )
+        self._members: dict[str, Member] = {}
+        self._locks = locks
+        self._changed = threading.Condition()
+        self._claims: dict[tuple[str, int], Claim] = {}
+        self._queued: dict[tuple[str, int], str] = {}
+        self._stopped: set[tuple[str, int]] = set()
+        self._blobs: dict[str, dict[str, bytes]] = defaultdict(dict)
+        self._reports: dict[str, dict[str, Report]] = defaultdict(dict)
+        self._entries = count()
+
+    def generation(self) -> Generation:
+        return Generation(self.prefix, math.inf)
+
+    def members(self) -> list[Member]:
+        return list(self._members.values())
+
+    def announce(self, member: Member, seconds: float) -> None:
+        self._members[member.name] = member
+
+    def lease(self, scope: str, owner: str, seconds: float) -> FileLease:
+        return FileLease(self._locks / f"trialfleet-{sha256(scope.encode()).hexdigest()[:16]}.lock")
+
+    def put(self, scope: str, blobs: Mapping[str, bytes]) -> None:
+        self._blobs[scope].update(blobs)
+
+    def send(self, orders: Sequence[tuple[str, Order]]) -> None:
+        with self._changed:
+            for _, order in orders:
+                self._claims[order.scope, order.attempt] = Claim.OFFERED
+                self._queued[order.scope, order.attempt] = order.id
+        enqueue(self.app, [(queue.partition(".")[0], order) for queue, order in orders], self.prefix)
+
+    def queued(self, queue: str) -> Collection[str]:
+        with self._changed:
+            return set(self._queued.values())
+
+    def claims(self, scope: str, attempts: Sequence[int]) -> list[Claim]:
+        return [self._claims.get((scope, attempt), Claim.UNKNOWN) for attempt in attempts]
+
+    def withdraw(self, scope: str, attempt: int) -> bool:
+        with self._changed:
+            if offered := self._queued.pop((scope, attempt), None) is not None:
+                del self._claims[scope, attempt]
+            return offered
+
+    def stop(self, scope: str, attempts: Collection[int]) -> None:
+        with self._changed:
+            self._stopped.update((scope, attempt) for attempt in attempts)
+
+    def receive(self, scope: str, wait_seconds: float) -> dict[str, Report]:
+        with self._changed:
+            self._changed.wait_for(lambda: self._reports[scope], wait_seconds)
+            return dict(self._reports[scope])
+
+    def forget(
+        self, scope: str, entries: Collection[str], attempts: Collection[int], blobs: Collection[str]
+    ) -> None:
+        with self._changed:
+            for entry in entries:
+                self._reports[scope].pop(entry, None)
+            for attempt in attempts:
+                self._claims.pop((scope, attempt), None)
+                self._queued.pop((scope, attempt), None)
+            for digest in blobs:
+                self._blobs[scope].pop(digest, None)
+
+    def clear(self, scope: str) -> None:
+        self._blobs.pop(scope, None)
+
+    def claim(self, order: Order, token: str) -> bool:
+        with self._changed:
+            if offered := self._queued.pop((order.scope, order.attempt), None) is not None:
+                self._claims[order.scope, order.attempt] = Claim.HELD
+            return offered
+
+    def renew(self, order: Order, token: str) -> bool:
+        return (order.scope, order.attempt) not in self._stopped
+
+    def fetch(self, scope: str, digest: str) -> bytes | None:
+        return self._blobs.get(scope, {}).get(digest)
+
+    def publish(self, order: Order, report: Report) -> None:
+        with self._changed:
+            self._claims[order.scope, order.attempt] = Claim.DONE
+            self._stopped.discard((order.scope, order.attempt))
+            self._reports[order.scope][str(next(self._entries))] = report
+            self._changed.notify_all()

@@ -1,0 +1,53 @@
+"""The Celery application, its three tasks and their queues."""
+
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from celery import Celery
+
+from trialfleet_core.messages import Order
+from trialfleet_core.tasks import POOLS
+
+
+def queue_name(pool: str, name: str | None = None) -> str:
+    """A pool's queue, or a named queue of evaluations that need certain machines."""
+    return f"{pool}.{name}" if name and pool == "evaluate" else pool
+
+
+def create_app(url: str, **settings: Any) -> Celery:
+    """An application that leaves the host program's own Celery alone, and ignores `CELERY_*` variables."""
+    app = Celery("trialfleet", set_as_current=False, backend="disabled", fixups=[])
+    app.conf.update(
+        broker_url=url,
+        broker_read_url=url,
+        broker_write_url=url,
+        accept_content=["json"],
+        task_ignore_result=True,
+        task_publish_retry=False,
+        task_default_queue=POOLS[-1],
+        worker_disable_rate_limits=True,
+        **settings,
+    )
+    return app
+
+
+def define_tasks(app: Celery, handle: Callable[[Order], str]) -> None:
+    """Make `handle` the body of each pool's task. What it returns is shown in Flower."""
+
+    def task(order: str) -> str:
+        return handle(Order.decode(order))
+
+    for pool in POOLS:
+        app.task(name=f"trialfleet.{pool}", shared=False, lazy=False, typing=False)(task)
+
+
+def enqueue(app: Celery, orders: Iterable[tuple[str, Order]], prefix: str = "") -> None:
+    """Flower is shown an order's run, phase and arm, and never its contents."""
+    with app.producer_or_acquire() as producer:
+        for queue, order in orders:
+            shown = {"run": order.run, "phase": order.phase, "arm": order.arm, "tasks": len(order.items)}
+            name = f"trialfleet.{queue.partition('.')[0]}"
+            message = app.amqp.create_task_message(
+                order.id, name, (order.encode(),), argsrepr="()", kwargsrepr=repr(shown), ignore_result=True
+            )
+            app.amqp.send_task_message(producer, name, message, queue=prefix + queue)

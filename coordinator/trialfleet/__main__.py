@@ -1,0 +1,3 @@
+from trialfleet.cli.main import main
+
+main()

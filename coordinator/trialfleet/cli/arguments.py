@@ -1,0 +1,46 @@
+"""Arguments and flags that several commands share, and opening what they name."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+if TYPE_CHECKING:
+    from trialfleet.history import History
+
+StudyPath = Annotated[Path, typer.Argument(metavar="STUDY", help="The study's TOML file.")]
+RunName = Annotated[
+    str, typer.Argument(metavar="RUN", help="A run's id, or a study's name for its latest run.")
+]
+LedgerUrl = Annotated[
+    str | None,
+    typer.Option(
+        "--ledger", metavar="URL", help="SQLite or PostgreSQL. Default: TRIALFLEET_LEDGER, or .trialfleet/."
+    ),
+]
+BrokerUrl = Annotated[
+    str | None, typer.Option("--broker", metavar="URL", help="Redis. Default: TRIALFLEET_BROKER.")
+]
+LeaseSeconds = Annotated[
+    float | None,
+    typer.Option(
+        "--lease-seconds", help="Silence that counts as death. Default: TRIALFLEET_LEASE_SECONDS, or 10."
+    ),
+]
+AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
+Workers = Annotated[
+    int | None,
+    typer.Option("--workers", min=1, max=1024, help="Embedded slots. Default: one for each core, up to 8."),
+]
+
+
+@contextmanager
+def opened(run: str, ledger: str | None) -> Iterator["History"]:
+    from trialfleet.history import History
+    from trialfleet.ledger.store import Ledger
+    from trialfleet.settings import Settings
+
+    with Ledger(Settings.given(ledger).ledger, create=False) as store:
+        yield History(store, store.run(run))

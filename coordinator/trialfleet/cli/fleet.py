@@ -1,0 +1,129 @@
+"""`worker` and `coordinator`."""
+
+import logging
+import signal
+import threading
+import time
+from enum import StrEnum
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from trialfleet.cli.arguments import BrokerUrl, LeaseSeconds, LedgerUrl, Workers
+from trialfleet.cli.terminal import plain, say
+from trialfleet_core.errors import BadInput, Unreachable
+
+if TYPE_CHECKING:
+    from trialfleet_broker.redis import RedisBroker
+
+
+class Pool(StrEnum):
+    FORECAST = "forecast"
+    ALLOCATE = "allocate"
+    EVALUATE = "evaluate"
+
+
+def worker(
+    pool: Annotated[
+        list[Pool] | None, typer.Option(help="A pool to serve; repeat it. Default: all three.")
+    ] = None,
+    queue: Annotated[
+        list[str] | None, typer.Option(metavar="NAME", help="Take evaluations from this named queue instead.")
+    ] = None,
+    concurrency: Annotated[
+        int | None, typer.Option(min=1, max=1024, help="Slots. Default: one for each core, up to 8.")
+    ] = None,
+    allow: Annotated[
+        list[str] | None,
+        typer.Option(metavar="KIND", help="An isolation to accept; repeat it. Default: all."),
+    ] = None,
+    gpus: Annotated[
+        str | None, typer.Option(metavar="0,1,...", help="One slot for each of these GPUs.")
+    ] = None,
+    broker: BrokerUrl = None,
+    lease_seconds: LeaseSeconds = None,
+) -> None:
+    """Do tasks from the broker. SIGTERM lets running ones finish."""
+    from trialfleet.settings import Settings, default_slots
+    from trialfleet_workers.plugins import find
+    from trialfleet_workers.worker import WorkerSettings, serve
+
+    settings = Settings.given(None, broker, lease_seconds)
+    kinds, devices = _split(allow), _split([gpus] if gpus else None)
+    for kind in kinds:
+        find("sandbox", kind)
+    slots = concurrency or len(devices) or default_slots()
+    if devices and slots > len(devices):
+        say(f"warning: {len(devices)} slots, not {slots}: each needs a GPU. To share one, name it twice")
+        slots = len(devices)
+    queues = _queues(pool or list(Pool), _split(queue))
+    redis = _await_broker(settings.require_broker())
+    say(f"Worker ready on {redis.name}: {slots} slot{'s' * (slots != 1)} for {', '.join(queues)}")
+    raise typer.Exit(
+        serve(redis, WorkerSettings(queues, slots, settings.lease_seconds, kinds or None, devices))
+    )
+
+
+def _split(given: list[str] | None) -> list[str]:
+    return [part.strip() for value in given or () for part in value.split(",") if part.strip()]
+
+
+def _queues(pools: list[Pool], names: list[str]) -> list[str]:
+    from trialfleet_broker.queues import queue_name
+    from trialfleet_core.plan import Controls
+
+    if names and Pool.EVALUATE not in pools:
+        raise BadInput("--queue names a queue of evaluations, so it needs --pool evaluate")
+    for name in names:
+        Controls.parse({"queue": name}, "worker")
+    return list(dict.fromkeys(queue_name(pool.value, name) for pool in pools for name in names or [""]))
+
+
+def _await_broker(url: str) -> "RedisBroker":
+    """A service may start before its broker does. A wrong password or certificate is an error at once."""
+    from trialfleet_broker.redis import RedisBroker
+
+    broker, said = RedisBroker(url), False
+    while True:
+        try:
+            broker.check()
+            return broker
+        except Unreachable as error:
+            if not said:
+                say(f"Waiting: {error}")
+            said = True
+            time.sleep(0.5)
+
+
+def coordinator(
+    workers: Workers = None,
+    ledger: LedgerUrl = None,
+    broker: BrokerUrl = None,
+    lease_seconds: LeaseSeconds = None,
+) -> None:
+    """Drive submitted runs. Start several for failover.
+
+    Workers are embedded in this process unless a broker is set. SIGTERM hands its runs over.
+    """
+    from trialfleet.ledger.store import Ledger
+    from trialfleet.loop.service import coordinate
+    from trialfleet.running import fleet
+    from trialfleet.settings import Settings
+
+    settings = Settings.given(ledger, broker, lease_seconds)
+    remote = _await_broker(settings.broker) if settings.broker else None
+    handler, log, stop = logging.StreamHandler(), logging.getLogger("trialfleet"), threading.Event()
+    handler.setFormatter(_PlainFormatter("%(asctime)s %(message)s", "%Y-%m-%d %H:%M:%S"))
+    log.addHandler(handler)
+    log.setLevel(logging.INFO)
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, lambda *_: stop.set())
+    with Ledger(settings.ledger) as store, fleet(store, remote, workers) as chosen:
+        where = f"broker {remote.name}" if remote else "embedded workers"
+        say(f"Coordinator ready: ledger {store.db.name}, {where}")
+        coordinate(store, chosen, settings.lease_seconds, stop)
+
+
+class _PlainFormatter(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        return plain(super().format(record))

@@ -1,0 +1,97 @@
+"""`logs`."""
+
+import json
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from trialfleet.cli.arguments import LedgerUrl, RunName, opened
+from trialfleet.cli.terminal import one_line, show
+
+if TYPE_CHECKING:
+    from trialfleet.history import History
+    from trialfleet_core.evaluations import Evaluation
+
+
+def logs(
+    run: RunName,
+    failed: Annotated[bool, typer.Option("--failed", help="Only what did not succeed.")] = False,
+    option: Annotated[str | None, typer.Option(metavar="ID", help="Only this option's evaluations.")] = None,
+    calls: Annotated[bool, typer.Option("--calls", help="Also every prompt and reply.")] = False,
+    ledger: LedgerUrl = None,
+) -> None:
+    """Show programs' output, cards, and attempts that failed."""
+    streams = ("stdout", "stderr", "calls") if calls else ("stdout", "stderr")
+    with opened(run, ledger) as history:
+        for one in history.evaluations:
+            if one.option.id.startswith(option or "") and not (
+                failed and one.outcome and one.outcome.status == "ok"
+            ):
+                _evaluation(history, one, streams)
+        if option is None:
+            if not failed:
+                _guidance(history, streams)
+            _setbacks(history, streams)
+
+
+def _place(phase: str, replicate: int | None, round: int | None, arm: str | None) -> str:
+    parts = [
+        phase,
+        replicate is not None and f"replicate {replicate}",
+        round is not None and f"round {round}",
+        arm,
+    ]
+    return ", ".join(part for part in parts if part)
+
+
+def _evaluation(history: "History", one: "Evaluation", streams: tuple[str, ...]) -> None:
+    from trialfleet import wording
+
+    result, outcome = history.results[one.key], one.outcome
+    assert outcome
+    detail = outcome.reason or wording.metrics(outcome.metrics, history.plan)
+    show(
+        f"== {_place(one.phase, one.replicate, one.round, one.arm)}, option {one.option.id}: {outcome.status}"
+    )
+    show(f"   {one_line(wording.values(one.option.params))}\n   {one_line(detail)}")
+    value = result.value
+    if observed := {k: v for k, v in value.get("observed", {}).items() if isinstance(v, str | int | float)}:
+        show(f"   observed: {one_line(wording.values(observed, 80))}")
+    if outcome.notes:
+        show(f"   notes: {one_line(outcome.notes)}")
+    if result.source:
+        show(f"   reused from {result.source}")
+    _attachments(history, value.get("blobs", {}), streams)
+
+
+def _guidance(history: "History", streams: tuple[str, ...]) -> None:
+    for _, task in history.tasks("reflect", "forecast"):
+        value = history.results[task.key].value
+        blobs = {name: digest for name, digest in value.get("blobs", {}).items() if name in streams}
+        if value.get("cards") or blobs:
+            show(f"== {_place(*task.slot)}")
+            for card in value.get("cards", ()):
+                show(f"   card {card['id']}: {one_line(card['text'])} (cites {', '.join(card['cites'])})")
+            _attachments(history, blobs, streams)
+
+
+def _setbacks(history: "History", streams: tuple[str, ...]) -> None:
+    for attempt in history.attempts:
+        for setback in {setback.message: setback for setback in attempt.setbacks}.values():
+            where = _place(attempt.phase, None, None, attempt.arm) + f", on {attempt.host}" * bool(
+                attempt.host
+            )
+            show(f"== attempt {attempt.number} ({where}) gave no result: {setback.kind}")
+            show(f"   {one_line(setback.message)}")
+            _attachments(history, setback.blobs, streams)
+
+
+def _attachments(history: "History", blobs: Mapping[str, str], streams: tuple[str, ...]) -> None:
+    for name in streams:
+        if name in blobs:
+            text = history.payload(blobs[name]).decode(errors="replace")
+            if name == "calls":
+                text = json.dumps(json.loads(text), indent=1, ensure_ascii=False)
+            for line in text.splitlines():
+                show(f"   {name} | {line}")

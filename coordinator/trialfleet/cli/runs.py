@@ -1,0 +1,148 @@
+"""`run`, `submit`, `wait`, `cancel` and `resume`."""
+
+import json
+import signal
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from trialfleet.cli.arguments import AsJson, BrokerUrl, LeaseSeconds, LedgerUrl, RunName, StudyPath, Workers
+from trialfleet.cli.studies import planned_study
+from trialfleet.cli.terminal import Exit, say, show
+
+if TYPE_CHECKING:
+    from trialfleet.ledger.records import RunRow
+    from trialfleet.ledger.store import Ledger
+    from trialfleet.settings import Settings
+    from trialfleet_broker.interface import Broker
+
+_EXITS = {"finished": Exit.DONE, "paused": Exit.PAUSED, "queued": Exit.PENDING, "running": Exit.PENDING}
+
+
+def run(
+    study: StudyPath,
+    workers: Workers = None,
+    as_json: AsJson = False,
+    ledger: LedgerUrl = None,
+    broker: BrokerUrl = None,
+    lease_seconds: LeaseSeconds = None,
+) -> None:
+    """Run a study, or continue it, and print what it found.
+
+    Workers are embedded in this process unless a broker is set.
+    """
+    from trialfleet import running
+    from trialfleet.ledger.store import Ledger
+    from trialfleet.settings import Settings
+
+    settings = Settings.given(ledger, broker, lease_seconds)
+    planned = planned_study(study, settings)
+    remote = running.connect(settings.broker) if settings.broker else None
+    if remote and workers:
+        say("warning: --workers has no effect, because a broker is set")
+    with Ledger(settings.ledger) as store:
+        row = running.submit(store, planned, say)
+        if row.state == "finished":
+            say(f"{row.id} is already finished.")
+        else:
+            row = drive_here(store, remote, row.id, settings, workers)
+        _finish(store, row, as_json)
+
+
+def drive_here(
+    store: "Ledger", remote: "Broker | None", run: str, settings: "Settings", workers: int | None
+) -> "RunRow":
+    from trialfleet import running
+    from trialfleet.cli.progress import progress
+
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, signal.default_int_handler)
+    try:
+        with running.fleet(store, remote, workers) as broker, progress() as watch:
+            return running.drive(store, broker, run, settings.lease_seconds, say, watch)
+    except KeyboardInterrupt:
+        say(f"Interrupted. Finished results are kept; the same command continues {run}.")
+        raise typer.Exit(Exit.INTERRUPTED) from None
+
+
+def _finish(store: "Ledger", row: "RunRow", as_json: bool) -> None:
+    from trialfleet.cli.summary import show_run
+
+    show_run(store, row, as_json)
+    raise typer.Exit(_EXITS.get(row.state, Exit.FAILED))
+
+
+def submit(
+    study: StudyPath, as_json: AsJson = False, ledger: LedgerUrl = None, broker: BrokerUrl = None
+) -> None:
+    """Record a run for a coordinator to take, and print its id."""
+    from trialfleet import running
+    from trialfleet.history import History
+    from trialfleet.ledger.store import Ledger
+    from trialfleet.settings import Settings
+
+    settings = Settings.given(ledger, broker)
+    planned = planned_study(study, settings)
+    with Ledger(settings.ledger) as store:
+        row = running.submit(store, planned, say)
+        show(json.dumps(History(store, row).summary()) if as_json else row.id)
+
+
+def wait(
+    run: RunName,
+    timeout: Annotated[
+        float | None, typer.Option(min=0, help="Give up after so many seconds, with 124.")
+    ] = None,
+    as_json: AsJson = False,
+    ledger: LedgerUrl = None,
+    broker: BrokerUrl = None,
+) -> None:
+    """Follow a run until it finishes, pauses or is cancelled."""
+    from trialfleet import running
+    from trialfleet.cli.progress import progress
+    from trialfleet.ledger.store import Ledger
+    from trialfleet.settings import Settings
+
+    with Ledger(Settings.given(ledger, broker).ledger, create=False) as store:
+        with progress() as watch:
+            row = running.wait(store, store.run(run).id, timeout, watch)
+        if _EXITS.get(row.state) is Exit.PENDING:
+            say(f"Timed out: {row.id} is still {row.state}.")
+        _finish(store, row, as_json)
+
+
+def cancel(
+    run: RunName, ledger: LedgerUrl = None, broker: BrokerUrl = None, lease_seconds: LeaseSeconds = None
+) -> None:
+    """Stop a run and its programs, keeping finished results."""
+    from trialfleet import running
+    from trialfleet.ledger.store import Ledger
+    from trialfleet.settings import Settings
+
+    settings = Settings.given(ledger, broker, lease_seconds)
+    with Ledger(settings.ledger, create=False) as store:
+        row = running.cancel(store, settings, store.run(run).id)
+    show(f"{row.id} is {row.state}.")
+
+
+def resume(
+    run: RunName,
+    workers: Workers = None,
+    ledger: LedgerUrl = None,
+    broker: BrokerUrl = None,
+    lease_seconds: LeaseSeconds = None,
+) -> None:
+    """Continue a paused, cancelled or failed run.
+
+    It is queued for a coordinator. If it ran embedded and no broker is set, it goes on here.
+    """
+    from trialfleet import running
+    from trialfleet.ledger.store import Ledger
+    from trialfleet.settings import Settings
+
+    settings = Settings.given(ledger, broker, lease_seconds)
+    with Ledger(settings.ledger, create=False) as store:
+        row = store.run(run)
+        if store.ask(row.id, "resume", {}) and running.continues_here(row, settings):
+            _finish(store, drive_here(store, None, row.id, settings, workers), as_json=False)
+        show(f"{row.id} is {store.run(row.id).state}.")

@@ -1,0 +1,99 @@
+"""`status`."""
+
+import json
+from dataclasses import asdict
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from trialfleet.cli.arguments import AsJson, BrokerUrl, LedgerUrl
+from trialfleet.cli.terminal import say, show, show_table
+from trialfleet_core.errors import Unreachable
+
+if TYPE_CHECKING:
+    from trialfleet.ledger.records import RunRow
+    from trialfleet_core.digests import Json
+
+_RUNS_SHOWN = 20
+
+
+def status(
+    run: Annotated[
+        str | None, typer.Argument(metavar="[RUN]", help="Without it: every run, and the fleet.")
+    ] = None,
+    as_json: AsJson = False,
+    ledger: LedgerUrl = None,
+    broker: BrokerUrl = None,
+) -> None:
+    """Show one run, or all runs, workers and queues."""
+    from trialfleet.cli.summary import show_run
+    from trialfleet.ledger.database import NoLedger
+    from trialfleet.ledger.store import Ledger
+    from trialfleet.settings import Settings
+
+    settings = Settings.given(ledger, broker)
+    try:
+        with Ledger(settings.ledger, create=False) as store:
+            if run is not None:
+                return show_run(store, store.run(run), as_json)
+            rows = store.runs()
+    except NoLedger:
+        if run is not None:
+            raise
+        rows = []
+    fleet = _fleet(settings.broker, rows) if settings.broker else {}
+    if as_json:
+        fields = ("state", "reason", "evaluations", "planned", "owner")
+        runs = [
+            {"run": row.id, **{f: getattr(row, f) for f in fields}, "waiting": row.held_up} for row in rows
+        ]
+        return print(json.dumps({"runs": runs, **fleet}))
+    _show_runs(rows)
+    return _show_fleet(fleet) if fleet else None
+
+
+def _fleet(url: str, rows: list["RunRow"]) -> "Json":
+    from trialfleet_broker.queues import queue_name
+    from trialfleet_broker.redis import RedisBroker
+    from trialfleet_core.tasks import POOLS
+
+    broker = RedisBroker(url)
+    try:
+        members = broker.members()
+        named = {queue_name("evaluate", row.controls.get("queue")) for row in rows if row.state != "finished"}
+        names = dict.fromkeys([*POOLS, *sorted(named.union(*(member.queues for member in members)))])
+        slots = {name: sum(member.slots for member in members if name in member.queues) for name in names}
+        return {
+            "broker": broker.name,
+            "coordinators": [member.name for member in members if not member.queues],
+            "workers": [asdict(member) for member in sorted(members, key=lambda m: m.name) if member.queues],
+            "queues": {name: {"depth": broker.depth(name), "slots": slots[name]} for name in names},
+        }
+    except Unreachable as error:
+        say(f"warning: {error}")
+        return {}
+
+
+def _show_runs(rows: list["RunRow"]) -> None:
+    if not rows:
+        return show("No runs yet.")
+    shown = [row for row in rows[:-_RUNS_SHOWN] if row.state in ("queued", "running")] + rows[-_RUNS_SHOWN:]
+    lines = [(r.id, r.state, f"{r.evaluations:,}/{r.planned:,}", r.reason or r.held_up or "") for r in shown]
+    show_table([("run", "state", "evaluations", ""), *lines])
+    return (
+        show(f"and {len(rows) - len(shown)} earlier runs; --json lists all")
+        if len(rows) > len(shown)
+        else None
+    )
+
+
+def _show_fleet(fleet: "Json") -> None:
+    from trialfleet.wording import count
+
+    members = f"{count(len(fleet['coordinators']), 'coordinator')}, {count(len(fleet['workers']), 'worker')}"
+    show(f"\nBroker {fleet['broker']}: {members}\n")
+    queues = [(name, str(queue["depth"]), str(queue["slots"])) for name, queue in fleet["queues"].items()]
+    show_table([("queue", "depth", "slots"), *queues])
+    if workers := [(w["name"], str(w["slots"]), ", ".join(w["queues"])) for w in fleet["workers"]]:
+        show()
+        show_table([("worker", "slots", "queues"), *workers])

@@ -1,0 +1,95 @@
+"""`init` and `check`."""
+
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from trialfleet.cli.arguments import LedgerUrl, StudyPath
+from trialfleet.cli.terminal import say, show, show_table
+from trialfleet_core.errors import BadInput
+
+if TYPE_CHECKING:
+    from trialfleet.planning import Planned
+    from trialfleet.settings import Settings
+    from trialfleet_core.options import Column
+    from trialfleet_core.study import Metric
+
+
+def init(
+    folder: Annotated[Path, typer.Argument(metavar="[DIR]", help="Where to write it.")] = Path(),
+) -> None:
+    """Write a small study that runs as it is."""
+    starter = Path(__file__).parents[1] / "starter"
+    files = {folder / name: (starter / name).read_bytes() for name in ("study.toml", "bench.py")}
+    for path, data in files.items():
+        if path.exists() and path.read_bytes() != data:
+            raise BadInput(f"{path} already exists; name another folder")
+    folder.mkdir(parents=True, exist_ok=True)
+    for path, data in files.items():
+        path.write_bytes(data)
+    show(f"Wrote {' and '.join(map(str, files))}. Next: trialfleet run {folder / 'study.toml'}")
+
+
+def planned_study(study: Path, settings: "Settings") -> "Planned":
+    from trialfleet.planning import plan_file
+    from trialfleet.running import recall
+
+    planned = plan_file(study, partial(recall, settings))
+    for warning in planned.warnings:
+        say(f"warning: {warning}")
+    return planned
+
+
+def check(study: StudyPath, ledger: LedgerUrl = None) -> None:
+    """Show how a study is read, and its cost. Runs nothing."""
+    from trialfleet.settings import Settings
+    from trialfleet.wording import count
+
+    planned = planned_study(study, Settings.given(ledger))
+    plan, space, design, estimate = planned.plan, planned.space, planned.plan.design, planned.estimate
+    show(f"{study} is valid. Its run is {plan.run_id}.\n")
+    if space.listed is None:
+        show(f"Options: not listed; each arm draws {design.candidates:,} in each round")
+    else:
+        show(f"Options: {len(space.listed):,}")
+    show_table([_column(column) for column in space.columns], "  ")
+    show("Metrics:")
+    show_table([_metric(metric, metric is plan.metrics[0]) for metric in plan.metrics], "  ")
+    show("Arms:")
+    show_table(
+        [(arm.name, f"evidence: {arm.evidence}", f"forecaster: {arm.forecaster.kind}") for arm in plan.arms],
+        "  ",
+    )
+    rounds = f"{count(design.rounds, 'round')} x {count(len(plan.arms), 'arm')} x {design.batch} picks"
+    confirming = f" + {plan.evaluations - plan.search_evaluations} to confirm" if design.confirm else ""
+    show(
+        f"\nCost: {count(design.replicates, 'replicate')} x ({design.sample} sampled + {rounds}){confirming}"
+    )
+    show(f"  at most {count(estimate.evaluations, 'evaluation')} by the {plan.evaluator.kind} evaluator")
+    if estimate.model_calls:
+        money = f", ${estimate.usd:.2f}" if estimate.usd else ""
+        calls = f"{count(estimate.model_calls, 'model call')}, {count(estimate.tokens, 'token')}"
+        show(f"  at most {calls}{money}, if no reply has to be asked for again")
+
+
+def _column(column: "Column") -> tuple[str, str, str]:
+    from trialfleet.wording import count, number
+
+    if (span := column.range) is not None:
+        scale = "".join(
+            [", log" * span.log, ", integer" * span.integer, f", step {span.step}" * bool(span.step)]
+        )
+        return column.name, "range", f"{number(span.min)} to {number(span.max)}{scale}"
+    levels = ["(missing)" if level is None else f"{level!s:.24}" for level in column.levels[:5]]
+    if len(column.levels) > 5:
+        levels[-1:] = ["...", f"{column.levels[-1]!s:.24}"]
+    described = f", {count(len(column.descriptors[0]), 'descriptor')}" if column.descriptors else ""
+    return column.name, column.kind, f"{count(len(column.levels), 'level')}{described}: {', '.join(levels)}"
+
+
+def _metric(metric: "Metric", primary: bool) -> tuple[str, str]:
+    limits = {"at least": metric.at_least, "at most": metric.at_most}
+    words = [metric.goal, *(f"{word} {limit:g}" for word, limit in limits.items() if limit is not None)]
+    return metric.name, ", ".join(words) + " (primary)" * primary

@@ -1,0 +1,121 @@
+"""Owning a run in the ledger: taking it raises the epoch, and every write is fenced by it."""
+
+import time
+from typing import Self
+
+import sqlalchemy as sa
+
+from trialfleet.ledger.records import ACTIVE, Changes, RunRow, State
+from trialfleet.ledger.schema import attempts, inbox, receipts, results, runs
+from trialfleet.ledger.store import Ledger
+from trialfleet_core.errors import TrialfleetError
+
+# A frozen coordinator may hold the row's lock in an open transaction, which would block its successor.
+_EVICT = sa.text(
+    "SELECT pg_terminate_backend(pid) FROM pg_stat_activity "
+    "WHERE backend_xid = (SELECT xmax FROM runs WHERE id = :run) AND usename = current_user"
+)
+_MINE = (runs.c.id == sa.bindparam("run_id"), runs.c.epoch == sa.bindparam("my_epoch"))
+_FENCE = sa.update(runs).where(
+    *_MINE, runs.c.head == sa.bindparam("my_head"), runs.c.writes == sa.bindparam("my_writes")
+)
+_CLOSE = sa.update(attempts).where(
+    attempts.c.run == sa.bindparam("run_id"), attempts.c.number == sa.bindparam("n")
+)
+_INSERT = {table: sa.insert(table) for table in (attempts, receipts)}
+
+
+class Fenced(TrialfleetError):
+    """Another coordinator has taken the run. Nothing of the refused write was recorded."""
+
+
+class Tenure:
+    """One coordinator's time as the owner of one run."""
+
+    def __init__(self, ledger: Ledger, row: RunRow) -> None:
+        self.ledger = ledger
+        self.row = row
+        self._head = row.head
+        self._writes = row.writes
+        self._mine = {"run_id": row.id, "my_epoch": row.epoch}
+
+    @classmethod
+    def take(cls, ledger: Ledger, run: str, owner: str, domain: str, lease_seconds: float) -> Self | None:
+        """Take an active run, given its lease in `domain`.
+
+        An owner in another domain, embedded perhaps, holds a lease that we cannot see, so it keeps
+        the run until it stops renewing `held_until`.
+        """
+
+        def work(connection: sa.Connection) -> RunRow | None:
+            now = time.time()
+            gone = runs.c.owner.is_(None) | (runs.c.lease_domain == domain) | (runs.c.held_until < now)
+            free = (runs.c.id == run, runs.c.state.in_([state.value for state in ACTIVE]), gone)
+            if connection.scalar(sa.select(runs.c.id).where(*free)) is None:
+                return None
+            if not ledger.db.is_sqlite:
+                connection.execute(_EVICT, {"run": run})
+            mine = {"owner": owner, "lease_domain": domain, "held_until": now + lease_seconds}
+            taken = (
+                sa.update(runs).where(*free).values(epoch=runs.c.epoch + 1, state=State.RUNNING.value, **mine)
+            )
+            row = connection.execute(taken.returning(runs)).mappings().first()
+            return None if row is None else RunRow(**row)
+
+        row = ledger.db.write(work)
+        return None if row is None else cls(ledger, row)
+
+    def renew(self, domain: str, lease_seconds: float) -> bool:
+        """False once the run has another owner, or none."""
+        return self._update(lease_domain=domain, held_until=time.time() + lease_seconds)
+
+    def release(self) -> None:
+        self._update(owner=None, waiting=None)
+
+    def _update(self, **values: object) -> bool:
+        update = sa.update(runs).where(*_MINE, runs.c.owner.is_not(None)).values(**values)
+        return self.ledger.db.write(lambda connection: connection.execute(update, self._mine).rowcount == 1)
+
+    def write(self, changes: Changes, after_seq: int) -> None:
+        """Record `changes` exactly once, or raise `Fenced`. `after_seq` is the last receipt before them."""
+        head = changes.receipts[-1].hash if changes.receipts else self._head
+        expected = {**self._mine, "my_head": self._head, "my_writes": self._writes}
+        values = {**changes.run, "head": head, "writes": self._writes + 1}
+
+        def work(connection: sa.Connection) -> None:
+            if connection.execute(_FENCE, {**expected, **values}).rowcount == 1:
+                return self._record(connection, changes, after_seq)
+            landed = sa.select(runs.c.id).where(
+                *_MINE, runs.c.writes == values["writes"], runs.c.head == head
+            )
+            if connection.scalar(landed, self._mine) is None:
+                raise Fenced(f"another coordinator has taken over {self.row.id}")
+            return None  # an earlier try was committed, and only its acknowledgement was lost
+
+        self.ledger.db.write(work)
+        self._head, self._writes = head, self._writes + 1
+
+    def _record(self, connection: sa.Connection, changes: Changes, after_seq: int) -> None:
+        run = self.row.id
+        self.ledger.store(connection, changes.payloads)
+        if changes.results:
+            rows = [
+                (run, r.key, r.body, r.digest, r.attempt, r.source, r.second_look, after_seq)
+                for r in changes.results
+            ]
+            self.ledger.db.insert_many(connection, results, rows)
+        if changes.receipts:
+            connection.execute(_INSERT[receipts], [{"run": run, **r.to_json()} for r in changes.receipts])
+        if changes.opened:
+            connection.execute(_INSERT[attempts], [{"run": run, **a.to_row()} for a in changes.opened])
+        if changes.closed:
+            connection.execute(_CLOSE, [{"run_id": run, "n": a.number, **a.ending()} for a in changes.closed])
+        if changes.applied:
+            connection.execute(sa.delete(inbox).where(inbox.c.id.in_(changes.applied)))
+        if (state := changes.run.get("state")) == State.FINISHED:
+            connection.execute(sa.delete(inbox).where(inbox.c.run == run))
+        elif state is not None:
+            asked = sa.exists().where(inbox.c.run == run)
+            connection.execute(
+                sa.update(runs).where(runs.c.id == run, asked).values(state=State.QUEUED.value, reason=None)
+            )

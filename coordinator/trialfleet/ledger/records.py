@@ -1,0 +1,144 @@
+"""What the ledger's rows are read into and written from."""
+
+import time
+from dataclasses import dataclass, field
+from enum import StrEnum
+from typing import Any, Self
+
+from trialfleet_core.digests import Json
+from trialfleet_core.messages import Setback
+from trialfleet_core.receipts import Receipt
+from trialfleet_core.tasks import Result
+from trialfleet_core.usage import Usage
+
+
+class State(StrEnum):
+    QUEUED = "queued"
+    RUNNING = "running"
+    PAUSED = "paused"
+    FINISHED = "finished"
+    CANCELLED = "cancelled"
+    FAILED = "failed"
+
+
+ACTIVE = (State.QUEUED, State.RUNNING)
+
+
+@dataclass(frozen=True)
+class RunRow:
+    id: str
+    name: str
+    plan: str
+    controls: Json
+    state: str
+    reason: str | None
+    waiting: str | None
+    created_at: float
+    epoch: int
+    head: str
+    writes: int
+    owner: str | None
+    lease_domain: str | None
+    held_until: float
+    forgiven: int
+    seconds: float
+    evaluations: int
+    planned: int
+    tested: bool
+
+    @property
+    def held_up(self) -> str | None:
+        """Why an active run is making no progress, if there is a known cause."""
+        if self.state not in ACTIVE:
+            return None
+        if self.owner is None:
+            return "no coordinator has taken it yet"
+        if self.held_until < time.time():
+            return f"its coordinator, {self.owner}, has gone silent, and no other has taken over"
+        return self.waiting
+
+
+class Fate(StrEnum):
+    """How an attempt ended."""
+
+    OPEN = "open"
+    REPORTED = "reported"
+    WITHDRAWN = "withdrawn"  # no worker ever claimed it
+    LOST = "lost"  # its worker or the broker went silent; it may have run, and may still report
+
+
+@dataclass
+class Attempt:
+    number: int
+    phase: str
+    arm: str | None
+    queue: str
+    tasks: list[str]
+    epoch: int
+    after_seq: int
+    sent_at: float
+    reserved: Usage
+    state: Fate = Fate.OPEN
+    spent: Usage | None = None
+    host: str | None = None
+    started_at: float | None = None
+    ended_at: float | None = None
+    setbacks: list[Setback] = field(default_factory=list)
+    models: dict[str, list[str]] = field(default_factory=dict)
+
+    @property
+    def cost(self) -> Usage:
+        """What counts against the budget. Unknown usage keeps its whole reservation."""
+        return self.reserved if self.spent is None else self.spent
+
+    def ending(self) -> Json:
+        """The columns that change when it ends."""
+        return {
+            "state": self.state.value,
+            "spent": self.spent and self.spent.to_json(),
+            "host": self.host,
+            "started_at": self.started_at,
+            "ended_at": self.ended_at,
+            "setbacks": [setback.to_json() for setback in self.setbacks],
+            "models": self.models,
+        }
+
+    def to_row(self) -> Json:
+        return {**vars(self), "reserved": self.reserved.to_json(), **self.ending()}
+
+    @classmethod
+    def from_row(cls, row: Json) -> Self:
+        parsed = {
+            "reserved": Usage.from_json(row["reserved"]),
+            "state": Fate(row["state"]),
+            "spent": None if row["spent"] is None else Usage.from_json(row["spent"]),
+            "setbacks": [Setback.from_json(setback) for setback in row["setbacks"]],
+        }
+        return cls(**{**row, **parsed})
+
+
+@dataclass(frozen=True)
+class Request:
+    """Something asked of a run by anyone but its owner: "cancel", "resume" or "tell"."""
+
+    id: int
+    kind: str
+    body: Json
+
+
+@dataclass
+class Changes:
+    """Everything that one fenced write records."""
+
+    payloads: dict[str, bytes] = field(default_factory=dict)
+    results: list[Result] = field(default_factory=list)
+    receipts: list[Receipt] = field(default_factory=list)
+    opened: list[Attempt] = field(default_factory=list)
+    closed: list[Attempt] = field(default_factory=list)
+    applied: list[int] = field(default_factory=list)
+    """Requests to take out of the inbox."""
+    run: dict[str, Any] = field(default_factory=dict)
+    """Columns of the run's own row."""
+
+    def __bool__(self) -> bool:
+        return any(vars(self).values())

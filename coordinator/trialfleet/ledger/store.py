@@ -1,0 +1,154 @@
+"""Reading the ledger, and the few writes that need no ownership of a run."""
+
+import time
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from typing import Self, TypeVar
+
+import sqlalchemy as sa
+
+from trialfleet.ledger.database import Database
+from trialfleet.ledger.records import ACTIVE, Attempt, Request, RunRow, State
+from trialfleet.ledger.schema import attempts, inbox, payloads, receipts, results, runs
+from trialfleet_core.digests import Json
+from trialfleet_core.errors import BadInput, suggestion
+from trialfleet_core.plan import Controls, Plan
+from trialfleet_core.receipts import Receipt
+from trialfleet_core.tasks import Result
+
+T = TypeVar("T")
+
+_RESULT = (results.c.key, results.c.body, results.c.digest, results.c.attempt, results.c.source)
+
+
+def chunks(items: Sequence[T], size: int = 500) -> Iterator[Sequence[T]]:
+    return (items[start : start + size] for start in range(0, len(items), size))
+
+
+class Ledger:
+    def __init__(self, url: str, create: bool = True) -> None:
+        self.db = Database(url, create)
+        self.uuid = self.db.uuid
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.db.engine.dispose()
+
+    def create(self, plan: Plan, controls: Controls, blobs: Mapping[str, bytes], first: Receipt) -> bool:
+        """Record a run, queued, with its first receipt. False if it was there already."""
+        row: Json = {
+            "id": plan.run_id,
+            "name": plan.name,
+            "plan": first.input,
+            "controls": controls.to_json(),
+        }
+        row |= {"state": State.QUEUED.value, "created_at": time.time(), "head": first.hash, "tested": False}
+        counters = dict.fromkeys(("epoch", "writes", "held_until", "forgiven", "seconds", "evaluations"), 0)
+        insert = (
+            self.db.insert_new(runs).values(**row, **counters, planned=plan.evaluations).returning(runs.c.id)
+        )
+
+        def work(connection: sa.Connection) -> bool:
+            if new := connection.scalar(insert) is not None:
+                self.store(connection, blobs)
+                connection.execute(sa.insert(receipts), {"run": plan.run_id, **first.to_json()})
+            return new
+
+        return self.db.write(work)
+
+    def store(self, connection: sa.Connection, blobs: Mapping[str, bytes]) -> None:
+        """In order of digest, so that two writers of the same payloads cannot deadlock."""
+        rows = [{"digest": digest, "body": blobs[digest]} for digest in sorted(blobs)]
+        if rows:
+            connection.execute(self.db.insert_new(payloads), rows)
+
+    def ask(self, run: str, kind: str, body: Json) -> bool:
+        """Leave a request for the run's owner, and queue the run if it is halted. False if it is finished.
+
+        The owner looks at the inbox under the same row lock when it halts, so no request is stranded.
+        """
+        unfinished = sa.update(runs).where(runs.c.id == run, runs.c.state != State.FINISHED.value)
+
+        def work(connection: sa.Connection) -> bool:
+            state = connection.scalar(unfinished.values(name=runs.c.name).returning(runs.c.state))
+            if state is None:
+                return False
+            if state not in ACTIVE:
+                connection.execute(unfinished.values(state=State.QUEUED.value, reason=None))
+            request = {"run": run, "kind": kind, "body": {**body, "halted": state not in ACTIVE}}
+            connection.execute(sa.insert(inbox), request)
+            return True
+
+        return self.db.write(work)
+
+    def requests(self, run: str) -> list[Request]:
+        query = sa.select(inbox.c.id, inbox.c.kind, inbox.c.body).where(inbox.c.run == run)
+        return [Request(*row) for row in self.db.read(query.order_by(inbox.c.id))]
+
+    def runs(self, name: str | None = None, active: bool = False) -> list[RunRow]:
+        """Oldest first."""
+        query = sa.select(runs).order_by(runs.c.created_at, runs.c.id)
+        if name is not None:
+            query = query.where(runs.c.name == name)
+        if active:
+            query = query.where(runs.c.state.in_([state.value for state in ACTIVE]))
+        return [RunRow(*row) for row in self.db.read(query)]
+
+    def run(self, reference: str) -> RunRow:
+        """The run with this id; or else the latest of this name; or else the only one whose id starts so."""
+        for row in self.db.read(sa.select(runs).where(runs.c.id == reference)):
+            return RunRow(*row)
+        if named := self.runs(reference):
+            return named[-1]
+        every = self.runs()
+        starting = [row for row in every if reference and row.id.startswith(reference)]
+        if len(starting) == 1:
+            return starting[0]
+        if starting:
+            raise BadInput(
+                f'"{reference}" is the start of several runs: {", ".join(r.id for r in starting[:10])}'
+            )
+        hint = suggestion(reference, [row.id for row in every])
+        raise BadInput(f'the ledger at {self.db.name} has no run "{reference}"{hint}')
+
+    def receipts(self, run: str, last: bool = False) -> list[Receipt]:
+        query = sa.select(*list(receipts.c)[1:]).where(receipts.c.run == run)
+        query = query.order_by(receipts.c.seq.desc()).limit(1) if last else query.order_by(receipts.c.seq)
+        return [Receipt(*row) for row in self.db.read(query)]
+
+    def payloads(self, digests: Collection[str]) -> dict[str, bytes]:
+        """Those of them that are stored."""
+        queries = (sa.select(payloads).where(payloads.c.digest.in_(some)) for some in chunks(list(digests)))
+        return {digest: body for query in queries for digest, body in self.db.read(_as_bytes(query))}
+
+    def results(self, run: str) -> list[tuple[Result, int]]:
+        """Each result, with the last receipt that was durable when it came."""
+        query = sa.select(*_RESULT, results.c.second_look, results.c.after_seq).where(results.c.run == run)
+        return [(Result(*row[:-1]), row[-1]) for row in self.db.read(_as_bytes(query))]
+
+    def reusable(self, others: Sequence[RunRow], keys: Sequence[str]) -> list[Result]:
+        """Results that other runs hold for these keys, each naming the run that made it."""
+        tested = {row.id for row in others if row.tested}
+        found: dict[str, Result] = {}
+        for some in chunks(keys):
+            query = sa.select(*_RESULT, results.c.run).where(results.c.run.in_([row.id for row in others]))
+            rows = self.db.read(query.where(results.c.key.in_(some)).order_by(results.c.run))
+            for key, body, digest, _, source, run in sorted(rows, key=lambda row: row.run in tested):
+                found[key] = Result(key, body, digest, None, source or run, run in tested)
+        return list(found.values())
+
+    def reused(self, run: str) -> dict[str, int]:
+        """How many results the run took from each other run."""
+        query = sa.select(results.c.source, sa.func.count()).where(results.c.run == run)
+        return dict(self.db.read(query.where(results.c.source.is_not(None)).group_by(results.c.source)))
+
+    def attempts(self, run: str) -> list[Attempt]:
+        query = sa.select(*list(attempts.c)[1:]).where(attempts.c.run == run).order_by(attempts.c.number)
+        return [Attempt.from_row(row._asdict()) for row in self.db.read(query)]
+
+
+def _as_bytes(query: sa.Select[*tuple[object, ...]]) -> sa.Select[*tuple[object, ...]]:
+    """SQLite hands back text if someone has edited a body as text, and `verify` must still read it."""
+    columns = [sa.cast(c, sa.LargeBinary) if c.name == "body" else c for c in query.selected_columns]
+    return query.with_only_columns(*columns)

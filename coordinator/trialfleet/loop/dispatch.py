@@ -1,0 +1,192 @@
+"""Attempts from beginning to end: what is sent next, what it may cost, and what follows when one ends."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from tempfile import gettempdir
+
+from trialfleet.ledger.records import Attempt, Changes, Fate, RunRow
+from trialfleet.loop.backlog import TRIES, Backlog
+from trialfleet.loop.flights import Flights
+from trialfleet.loop.shipping import Shipping
+from trialfleet_broker.interface import Claim, Member
+from trialfleet_broker.queues import queue_name
+from trialfleet_core.errors import Fault, FaultKind
+from trialfleet_core.messages import Item, Order, Report, Setback
+from trialfleet_core.plan import Controls
+from trialfleet_core.tasks import Task
+from trialfleet_core.usage import Usage
+from trialfleet_workers.actions import ACTIONS, context_for, load_plugin
+from trialfleet_workers.blobs import RunBlobs
+from trialfleet_workers.context import Slot
+
+_WHY_LOST = "its worker died, or lost touch with the broker"
+
+
+@dataclass(frozen=True)
+class Shipment:
+    attempt: Attempt
+    job: str
+    items: list[Item]
+
+    def order(self, ledger: str, run: str, lease_seconds: float) -> Order:
+        attempt = self.attempt
+        return Order(
+            ledger, run, attempt.number, self.job, attempt.phase, attempt.arm, lease_seconds, self.items
+        )
+
+
+class Dispatch:
+    def __init__(
+        self, row: RunRow, recorded: Sequence[Attempt], backlog: Backlog, flights: Flights, shipping: Shipping
+    ) -> None:
+        self.controls = Controls.model_validate(row.controls)
+        self.backlog, self.flights, self._shipping = backlog, flights, shipping
+        self.members: list[Member] = []
+        self.last_number = recorded[-1].number if recorded else 0
+        self.committed = sum((attempt.cost for attempt in recorded), Usage())
+        self.over_budget: str | None = None
+        """The limit that kept a task from being sent."""
+        self.trouble: str | None = None
+        """Why a task has had too many setbacks."""
+        self.last_setback = ""
+        self._epoch = row.epoch
+        self._tasks: dict[str, Task] = {}
+        self._carrier: dict[str, int] = {}
+        self._unsettled = {attempt.number: attempt for attempt in recorded if attempt.spent is None}
+        for attempt in recorded:
+            for setback in attempt.setbacks:
+                backlog.note(setback, counts=attempt.number > row.forgiven)
+            if attempt.state is Fate.OPEN:
+                flights.add(attempt, inherited=True)
+                self._carrier |= dict.fromkeys(attempt.tasks, attempt.number)
+
+    def queue_of(self, task: Task) -> str:
+        return queue_name(task.job.pool or "", self.controls.queue)
+
+    def slots(self, queue: str) -> int:
+        return sum(member.slots for member in self.members if queue in member.queues or "*" in member.queues)
+
+    def add(self, task: Task) -> None:
+        """Take on a task that is due. One that an earlier owner sent is left to the attempt that has it."""
+        self._tasks[task.key] = task
+        if (number := self._carrier.get(task.key)) is None:
+            self.backlog.add(self.queue_of(task), task)
+        else:
+            self._shipping.hold(number, task.job, [self.backlog.item(task)])
+
+    def done(self, key: str) -> None:
+        self._tasks.pop(key, None)
+
+    def steer(self, controls: Controls) -> None:
+        self.controls = controls
+        for task in self.backlog.drain():
+            self.backlog.add(self.queue_of(task), task)
+
+    def start(self, now: float, sent_at: float, after_seq: int, changes: Changes) -> list[Shipment]:
+        """Open as many attempts as the caps and the budget allow."""
+        self.over_budget = None
+        shipments = []
+        for queue in self.backlog.queues(now):
+            slots = max(self.slots(queue), 1)
+            while self._has_room(queue, slots) and (tasks := self.backlog.peek(queue, slots, now)):
+                tasks, reserved = self._affordable(tasks)
+                if not tasks:
+                    break
+                self.backlog.pop(queue, len(tasks))
+                self.last_number += 1
+                arm = tasks[0].arm if all(task.arm == tasks[0].arm for task in tasks) else None
+                keys = [task.key for task in tasks]
+                place = (tasks[0].phase, arm, queue, keys, self._epoch, after_seq, sent_at)
+                changes.opened.append(attempt := Attempt(self.last_number, *place, reserved))
+                self._open(attempt, tasks, items := [self.backlog.item(task) for task in tasks])
+                shipments.append(Shipment(attempt, tasks[0].job.digest, items))
+        return shipments
+
+    def _has_room(self, queue: str, slots: int) -> bool:
+        """A message waits behind each slot and no more, so no slot idles and no other run starves."""
+        evaluating = sum(n for name, n in self.flights.in_queue.items() if name.startswith("evaluate"))
+        if queue.startswith("evaluate") and evaluating >= (self.controls.concurrency or evaluating + 1):
+            return False
+        return self.flights.in_queue[queue] < 2 * slots + 2
+
+    def _affordable(self, tasks: list[Task]) -> tuple[list[Task], Usage]:
+        """As many of a batch as the budget covers, and their worst case."""
+        each = Usage(evaluations=int(tasks[0].job.action == "evaluate"))
+        if tasks[0].job.plugin.traits.metered:
+            try:
+                tasks, each = tasks[:1], each + self._worst_case(tasks[0])
+            except Fault as fault:
+                self.trouble = str(fault)
+                return [], each
+        if (limit := (self.committed + each).exceeds(self.controls.budget)) is not None:
+            self.over_budget = limit
+            return [], each
+        if each.evaluations and (most := self.controls.budget.evaluations) is not None:
+            tasks = tasks[: most - self.committed.evaluations]
+        return tasks, each * len(tasks)
+
+    def _worst_case(self, task: Task) -> Usage:
+        if task.job.action == "prepare":
+            return Usage()
+        blobs = RunBlobs(self._shipping.cache, self._shipping.read)
+        context = context_for(task.job, self.backlog.item(task), blobs, Slot(Path(gettempdir())))
+        request = ACTIONS[task.job.action].request(task.job, task.args, context)
+        return load_plugin(task.job).worst_case(request, context)
+
+    def _open(self, attempt: Attempt, tasks: list[Task], items: list[Item]) -> None:
+        self.flights.add(attempt)
+        self.committed += attempt.reserved
+        self._unsettled[attempt.number] = attempt
+        self._shipping.hold(attempt.number, tasks[0].job, items)
+
+    def settle(self, report: Report, now: float, changes: Changes) -> None:
+        """Close an attempt with its report, even one given up for lost. A repeated report does nothing."""
+        if (attempt := self._unsettled.pop(report.attempt, None)) is None:
+            return
+        self.committed += report.spent - attempt.reserved
+        attempt.spent, attempt.models = report.spent, report.models
+        attempt.host, attempt.started_at, attempt.ended_at = report.host, report.started, report.ended
+        if any(setback.kind is FaultKind.MISSING_BLOB for setback in report.setbacks):
+            self._shipping.emptied()
+        self._close(attempt, Fate.REPORTED, report.setbacks, now, changes)
+
+    def give_up(self, attempt: Attempt, claim: Claim, now: float, changes: Changes) -> None:
+        """Only an attempt that was withdrawn unclaimed is known to have cost nothing."""
+        if claim is Claim.OFFERED:
+            self.committed -= self._unsettled.pop(attempt.number).reserved
+            attempt.spent = Usage()
+            return self._close(attempt, Fate.WITHDRAWN, [], now, changes)
+        blamed = attempt.tasks if claim is Claim.LAPSED else []
+        setbacks = [Setback(key, FaultKind.PASSING, _WHY_LOST) for key in blamed]
+        return self._close(attempt, Fate.LOST, setbacks, now, changes, promptly=True)
+
+    def _close(
+        self,
+        attempt: Attempt,
+        fate: Fate,
+        setbacks: list[Setback],
+        now: float,
+        changes: Changes,
+        promptly: bool = False,
+    ) -> None:
+        attempt.state, attempt.setbacks = fate, setbacks
+        changes.closed.append(attempt)
+        if not self.flights.remove(attempt):
+            return  # it was given up, and its tasks have been sent again
+        self._shipping.release(attempt.number)
+        by_key = {setback.key: setback for setback in setbacks}
+        for key in reversed(attempt.tasks):
+            self._carrier.pop(key, None)
+            if (task := self._tasks.get(key)) is not None:
+                if setback := by_key.get(key):
+                    self._count(task, setback)
+                self.backlog.retry(self.queue_of(task), task, None if promptly else setback, now)
+
+    def _count(self, task: Task, setback: Setback) -> None:
+        tries = self.backlog.note(setback)
+        self.last_setback = setback.message
+        if tries >= TRIES[setback.kind] and not self.trouble:
+            self.trouble = setback.message
+            if setback.kind is not FaultKind.FATAL:
+                self.trouble = f"one {task.phase} task gave no result in {tries} attempts: {setback.message}"

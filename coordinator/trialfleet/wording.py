@@ -1,0 +1,130 @@
+"""A run's findings in plain sentences, shared by everything that shows them to people."""
+
+import json
+from collections.abc import Mapping, Sequence
+
+from trialfleet_core.digests import Json
+from trialfleet_core.plan import Plan
+from trialfleet_core.verdict import MIN_REPLICATES
+
+_VERDICTS = {
+    "helps": "Memory's picks were better on average than both the placebo's and those made without evidence.",
+    "harms": "Memory's picks were worse on average than both the placebo's and those made without evidence.",
+    "inconclusive": "Memory did not clearly beat, or lose to, both controls. More replicates may settle it.",
+}
+
+
+def number(value: float) -> str:
+    if 1e4 <= abs(value) < 1e15:
+        return f"{value:,.0f}" if value == round(value) or abs(value) >= 1e6 else f"{value:,.1f}"
+    return f"{value:.6g}"
+
+
+def count(amount: int, noun: str) -> str:
+    return f"{amount:,} {noun}{'s' * (amount != 1)}"
+
+
+def span(interval: Sequence[float]) -> str:
+    return f"{number(interval[0])} to {number(interval[1])}"
+
+
+def values(named: Mapping[str, object], most: int = 60) -> str:
+    """Parameters or metrics on one line."""
+    shown = {name: value if isinstance(value, str) else json.dumps(value) for name, value in named.items()}
+    return ", ".join(
+        f"{name} = {text if len(text) <= most else text[: most - 3] + '...'}" for name, text in shown.items()
+    )
+
+
+def metrics(named: Mapping[str, float], plan: Plan) -> str:
+    return ", ".join(f"{m.name} = {number(named[m.name])}" for m in plan.metrics if m.name in named)
+
+
+def best_sentences(best: Json | None, plan: Plan) -> list[str]:
+    """How far the best option's figures can be trusted, and whether it beats the baseline."""
+    if best is None:
+        return ["No option has succeeded within the limits."]
+    if "cases" not in best:
+        if plan.evaluator.traits.recorded:
+            return []
+        return [
+            "This is the best single measurement, so noise flatters it; design.confirm measures it again."
+        ]
+    interval = f" (90% interval {span(best['interval'])})" if best["interval"] else ""
+    if best["confirmed"]:
+        sentences = [f"Confirmed: the mean of {count(best['n'], 'fresh measurement')}{interval}."]
+    else:
+        repeats = plan.design.confirm.repeats if plan.design.confirm else 0
+        cause = (
+            f"only {best['n']} of {repeats} succeeded" if best["n"] < repeats else "their mean breaks a limit"
+        )
+        sentences = [f"Not confirmed by its fresh measurements: {cause}."]
+    if best["cases"] == "sealed":
+        sides = [metrics(best[key], plan) or "nothing" for key in ("search_metrics", "metrics")]
+        sentences.append(f"On the search cases: {sides[0]}. On the sealed cases: {sides[1]}.")
+    if "versus_baseline" in best:
+        sentences.append(_baseline_sentence(best, best["versus_baseline"], plan))
+    return sentences
+
+
+def _baseline_sentence(best: Json, versus: Json, plan: Plan) -> str:
+    if versus["option"] == best["option"]:
+        return "No change: the baseline is itself the best option."
+    if versus["interval"] is None:
+        side = "baseline" if versus["n"] < 2 else "winner"
+        return f"It cannot be compared with the baseline: too few of the {side}'s measurements succeeded."
+    gain = f"gain in {plan.metrics[0].name} {number(versus['gain'])}, 90% interval {span(versus['interval'])}"
+    if versus["better"]:
+        answer = "It beats the baseline"
+    else:
+        answer = (
+            "It is worse than the baseline"
+            if versus["interval"][1] < 0
+            else "It is not shown to beat the baseline"
+        )
+    return f"{answer} ({metrics(versus['metrics'], plan)}): {gain}."
+
+
+def verdict_sentences(verdict: Json, plan: Plan, finished: bool) -> list[str]:
+    """What the verdict means, and then what limits it."""
+    if verdict["result"] != "untested":
+        sentences = [_VERDICTS[verdict["result"]]]
+    elif not {"memory", "placebo", "neutral"} <= {arm.name for arm in plan.arms}:
+        return ["Whether memory helps can be tested only with the memory, placebo and neutral arms."]
+    else:
+        have = f"this run has {verdict['replicates']} with picks"
+        return [f"A verdict needs at least {MIN_REPLICATES} replicates, and {have}; use 10 or more."]
+    if not finished:
+        sentences.append(
+            "Exploratory: the run is unfinished, and only rounds that every arm completed count."
+        )
+    elif verdict["exploratory"]:
+        sentences.append(
+            "Exploratory: it reuses outcomes that already gave a verdict, so this is a second look."
+        )
+    if verdict["recorded_values"]:
+        sentences.append("It is about these recorded values, noise included.")
+    if verdict["notes"]:
+        sentences.append(
+            "Notes were part of the evidence; one that names its option can tell the placebo the truth."
+        )
+    return sentences
+
+
+def cost_sentences(summary: Json) -> list[str]:
+    spent, sentences = summary["spent"], []
+    if spent["model_calls"]:
+        money = f", ${spent['usd']}" if float(spent["usd"]) else ""
+        sentences.append(
+            f"Spent {count(spent['model_calls'], 'model call')}, {count(spent['tokens'], 'token')}{money}."
+        )
+    if reused := summary["reused"]:
+        sentences.append(
+            f"Reused {count(sum(reused.values()), 'recorded result')} from {', '.join(sorted(reused))}."
+        )
+    for asked, served in summary["models"].items():
+        if len(served) > 1:
+            sentences.append(
+                f"Warning: the model served for {asked} changed during the run: {', '.join(served)}."
+            )
+    return sentences

@@ -1,0 +1,100 @@
+"""A worker of a fleet: a Celery worker with one process for each slot."""
+
+import os
+import signal
+import socket
+import threading
+from collections.abc import Collection, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from billiard.process import current_process
+from celery import signals
+from celery.worker import state
+from celery.worker.consumer import Consumer
+
+from trialfleet_broker.interface import Member
+from trialfleet_broker.queues import define_tasks
+from trialfleet_broker.redis import RedisBroker
+from trialfleet_core.errors import Unreachable
+from trialfleet_workers import sandboxes
+from trialfleet_workers.attendant import Attendant
+from trialfleet_workers.blobs import BlobCache
+from trialfleet_workers.context import Slot
+from trialfleet_workers.runner import Runner
+from trialfleet_workers.scratch import scratch_folder
+
+_ANNOUNCE_SECONDS = 0.5
+
+
+@dataclass(frozen=True)
+class WorkerSettings:
+    queues: Sequence[str]
+    slots: int
+    lease_seconds: float
+    allow: Collection[str] | None = None
+    gpus: Sequence[str] = ()
+    """One for each slot, or none."""
+
+
+class _PromptConsumer(Consumer):
+    """Celery waits up to 30 s between tries to reconnect, which is longer than a lease."""
+
+    def ensure_connected(self, conn: Any) -> Any:
+        pause = {"interval_start": 0.25, "interval_step": 0, "interval_max": 0.25}
+        return conn.ensure_connection(max_retries=None, callback=state.maybe_shutdown, **pause)
+
+
+def serve(broker: RedisBroker, settings: WorkerSettings) -> int:
+    """Work until a signal comes, and return the exit code. SIGTERM lets running tasks finish first."""
+    name = f"{'+'.join(settings.queues)}-{os.getpid()}@{socket.gethostname()}"
+    member = Member(name, settings.queues, settings.slots)
+    sandboxes.sweep()
+    with scratch_folder() as scratch:
+        (scratch / "blobs").mkdir()
+        attendant = cache(lambda: _attendant(broker, settings, name, scratch))  # made after the fork
+        define_tasks(broker.app, lambda order: attendant().handle(order))
+        announcer = threading.Thread(target=_announce, args=(broker, member, settings), daemon=True)
+        signals.worker_ready.connect(lambda **_: announcer.start(), weak=False)
+        signals.worker_process_init.connect(_outlast_sigterm)
+        worker = broker.app.Worker(
+            hostname=name,
+            pool="prefork",
+            consumer_cls=_PromptConsumer,
+            concurrency=settings.slots,
+            queues=list(settings.queues),
+            loglevel="WARNING",
+            quiet=True,
+            without_mingle=True,
+            without_gossip=True,
+        )
+        worker.start()
+        with suppress(Unreachable):
+            broker.announce(member, 0)
+    return worker.exitcode or 0
+
+
+def _attendant(broker: RedisBroker, settings: WorkerSettings, name: str, scratch: Path) -> Attendant:
+    process: Any = current_process()
+    gpu = settings.gpus[process.index] if settings.gpus else None
+    return Attendant(broker, Runner(name, BlobCache(scratch / "blobs")), Slot(scratch, settings.allow, gpu))
+
+
+def _outlast_sigterm(**_: Any) -> None:
+    """A service manager signals the whole process group, and a slot must still finish its task.
+
+    A handler that does nothing, unlike an ignored signal, is not inherited by evaluated programs.
+    """
+    signal.signal(signal.SIGTERM, lambda *_: None)
+
+
+def _announce(broker: RedisBroker, member: Member, settings: WorkerSettings) -> None:
+    pause = threading.Event()
+    while True:
+        leaving = state.should_stop is not None or state.should_terminate is not None
+        with suppress(Unreachable):
+            broker.announce(member, 0 if leaving else max(settings.lease_seconds, 4 * _ANNOUNCE_SECONDS))
+        pause.wait(_ANNOUNCE_SECONDS)
