@@ -12,6 +12,7 @@ from pathlib import Path
 
 import psutil
 import pytest
+import typing_extensions
 
 import trialfleet_core
 import trialfleet_workers
@@ -84,7 +85,8 @@ def library():
     with tempfile.TemporaryDirectory(dir="/tmp") as name:
         for package in (trialfleet_core, trialfleet_workers):
             shutil.copytree(package.__path__[0], Path(name, package.__name__))
-        shutil.copy(DRIVER, name)
+        for module in (DRIVER, typing_extensions.__file__):
+            shutil.copy(module, name)
         subprocess.run(["chmod", "-R", "a+rX", name], check=True)
         yield Path(name)
 

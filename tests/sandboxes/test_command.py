@@ -114,22 +114,22 @@ def test_threads_evaluate_side_by_side_without_mixing_results(bound):
     assert len(os.listdir("/proc/self/fd")) <= descriptors + 4
 
 
-def test_a_forked_worker_does_not_share_its_parents_supervisor():
-    script = """
-import os
+def test_a_fork_of_the_worker_does_not_keep_a_dead_workers_program_alive(sleepers, until, tmp_path):
+    script = f"""
+import os, pathlib, sys
 from trialfleet_workers.sandboxes.interface import Launch
 from trialfleet_workers.sandboxes.process import Process
-from trialfleet_workers.sandboxes.workspace import scratch_workspace
-def report():
-    with scratch_workspace() as workspace:
-        Process().run(launch := Launch(["sh", "-c", "echo $PPID"], workspace))
-    print(int(launch.stdout.last_line), flush=True)
-report()
-if os.fork():
-    os.wait()
-report()"""
-    first, forked, again = subprocess.check_output([sys.executable, "-c", script]).split()
-    assert first == again != forked
+from trialfleet_workers.sandboxes.workspace import workspace_in
+with workspace_in(pathlib.Path(sys.argv[1])) as workspace:
+    Process().run(Launch(["true"], workspace))
+    if not os.fork():
+        os.read(0, 1)
+        os._exit(0)
+    Process().run(Launch({sleepers.command.split()}, workspace))"""
+    with subprocess.Popen([sys.executable, "-c", script, tmp_path], stdin=subprocess.PIPE) as worker:
+        sleepers.wait_for(1)
+        worker.kill()
+        until(lambda: not sleepers.alive())
 
 
 def test_values_fill_placeholders_and_each_stays_one_argument(bound):

@@ -2,11 +2,13 @@
 
 import subprocess
 import sys
+from dataclasses import replace
 
 import pytest
 
 from trialfleet_core.errors import BadInput, Fault, FaultKind
 from trialfleet_core.outcomes import Outcome
+from trialfleet_workers.sandboxes.workspace import File
 
 
 @pytest.fixture
@@ -83,6 +85,13 @@ def test_a_module_that_cannot_be_imported_pauses_the_run(function):
     with pytest.raises(Fault, match=r"No module named 'absent'.*files") as caught:
         function("import absent\ndef f(x): return 1")()
     assert caught.value.kind is FaultKind.FATAL
+
+
+def test_a_module_that_was_given_at_call_time_and_cannot_be_imported_has_failed(function):
+    evaluate = function("def f(x): return 1")
+    evaluator, request, context = evaluate.evaluator, evaluate.request(), evaluate.fresh_context()
+    call = replace(evaluator.call(request, context), written={"train.py": File(b"def f(")})
+    assert "SyntaxError" in evaluator.measure(call, request, context).reason
 
 
 @pytest.mark.parametrize(

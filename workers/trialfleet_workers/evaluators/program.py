@@ -23,6 +23,7 @@ from trialfleet_workers.programs.results import NoReply, Result
 from trialfleet_workers.sandboxes.interface import Cause
 
 WALL_SECONDS = "wall_seconds"
+_EMPTY = digest(b"")  # an empty file, such as __init__.py, gives nothing away
 
 
 class Git(Section):
@@ -51,7 +52,11 @@ class ProgramEvaluator(Program, Evaluator):
     def command_for(self, request: EvaluateRequest, context: Context) -> Sequence[str]: ...
 
     def evaluate(self, request: EvaluateRequest, context: Context) -> Outcome:
-        return self.outcome(self.run(self.call(request, context), context), request)
+        return self.measure(self.call(request, context), request, context)
+
+    def measure(self, call: Call, request: EvaluateRequest, context: Context) -> Outcome:
+        """`evaluate`, for a call that has been given other files, variables or sockets."""
+        return self.outcome(self.run(call, context), request)
 
     def call(self, request: EvaluateRequest, context: Context) -> Call:
         cases = {"cases": request.cases} if self.sealed else {}
@@ -95,7 +100,7 @@ class ProgramEvaluator(Program, Evaluator):
         manifest = self._committed(pinning) | super().pin(pinning)
         secrets = {file["digest"]: name for name, file in pinning.sealed.items()}
         for name, file in manifest.items():
-            if file["digest"] in secrets and file["digest"] != digest(b""):
+            if file["digest"] in secrets and file["digest"] != _EMPTY:
                 raise BadInput(
                     f'[{pinning.place}] "{name}" has the same contents as the sealed file '
                     f'"{secrets[file["digest"]]}", so the search would see it; seal it too, or leave it out'
@@ -116,8 +121,10 @@ class ProgramEvaluator(Program, Evaluator):
             raise BadInput(f'{key} needs a sandbox that confines: set isolation = "bubblewrap" or "podman"')
         if pinning.study.design.confirm is None:
             raise BadInput(f"{key} needs [design] confirm, whose final measurements alone use these files")
-        for name in pinning.seal(self.sealed):
-            pinning.answers.add(path := (pinning.folder / name).resolve())
+        for name, file in pinning.seal(self.sealed).items():
+            path = (pinning.folder / name).resolve()
+            if file["digest"] != _EMPTY:
+                pinning.answers.add(path)
             for seen in (*self.mounts, *self.sandbox.shows):
                 if path.is_relative_to(Path(seen).resolve()):
                     raise BadInput(f'{key}: "{name}" is under {seen}, which every program sees; move it')

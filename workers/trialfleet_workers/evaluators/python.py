@@ -21,6 +21,7 @@ from trialfleet_workers.context import Context
 from trialfleet_workers.evaluators.program import ProgramEvaluator
 from trialfleet_workers.pinning import Pinning
 from trialfleet_workers.plugins import EvaluateRequest
+from trialfleet_workers.programs.program import Call
 from trialfleet_workers.programs.results import NoReply, Result
 from trialfleet_workers.sandboxes.faults import cannot_start
 
@@ -98,10 +99,11 @@ class PythonEvaluator(ProgramEvaluator):
         python = context.data.get("python") or self.python or default
         return [python, "-B", "-c", _child(), *_target(self.function)]
 
-    def evaluate(self, request: EvaluateRequest, context: Context) -> Outcome:
-        """Importing does not depend on the option, so a failure there is no outcome of it."""
-        result = self.run(self.call(request, context), context)
-        if result.stdout.last_line == b'{"unloadable": true}':
+    def measure(self, call: Call, request: EvaluateRequest, context: Context) -> Outcome:
+        """A failure to import is no outcome of the option, unless the option brought files of its own."""
+        result = self.run(call, context)
+        as_pinned = call.files is None and not call.written
+        if as_pinned and result.stdout.last_line == b'{"unloadable": true}':
             remedy = "list the modules that it imports in files, or install them for its interpreter"
             raise cannot_start(self.function, result.quoting("importing it failed"), remedy)
         return self.outcome(result, request)

@@ -136,6 +136,8 @@ def _system(network: bool) -> list[str]:
 
 def _environment(launch: Launch, python: Interpreter) -> dict[str, str]:
     """Bubblewrap's own, which the program inherits, so that no value is on a command line."""
-    mounted = [path for path in os.get_exec_path() if any(map(Path(path).is_relative_to, launch.mounts))]
+    mounted = [
+        path for path in os.get_exec_path() for mount in launch.mounts if Path(path).is_relative_to(mount)
+    ]
     passed = {name: os.environ[name] for name in launch.passed}
     return {"PATH": ":".join([*python.bin, *mounted, _SYSTEM_PATH]), **passed, **launcher.environment(launch)}
