@@ -13,17 +13,36 @@ from trialfleet_core.errors import BadInput, TrialfleetError
 
 # Each command is the function of that name in the module named beside it.
 COMMANDS = {
-    "Studies": {"init": "studies", "check": "studies", "run": "runs"},
-    "Runs": {"submit": "runs", "status": "status", "wait": "runs", "cancel": "runs", "resume": "runs"},
-    "Results": {"logs": "logs", "export": "export", "verify": "verify", "replay": "replay"},
-    "Fleet": {"worker": "fleet", "coordinator": "fleet", "doctor": "doctor"},
+    "init": "studies",
+    "check": "studies",
+    "run": "runs",
+    "submit": "runs",
+    "status": "status",
+    "wait": "runs",
+    "cancel": "runs",
+    "resume": "runs",
+    "logs": "logs",
+    "report": "report",
+    "export": "export",
+    "verify": "verify",
+    "replay": "replay",
+    "ask": "lab",
+    "tell": "lab",
+    "approve": "evolve",
+    "branch": "evolve",
+    "up": "up",
+    "worker": "fleet",
+    "coordinator": "fleet",
+    "flower": "flower",
+    "doctor": "doctor",
+    "mcp": "mcp",
 }
 
 app = typer.Typer(
     name="trialfleet", no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None
 )
-for commands in COMMANDS.values():
-    for name, module in commands.items():
+for name, module in COMMANDS.items():
+    if os.path.exists(f"{os.path.dirname(__file__)}/{module}.py"):
         app.command(name)(getattr(import_module(f"trialfleet.cli.{module}"), name))
 
 
