@@ -31,6 +31,8 @@ class Order:
     arm: str | None
     lease_seconds: float
     items: list[Item]
+    parents: list[str] = field(default_factory=list)
+    """For each item, the span of its phase. Empty unless the coordinator sends traces."""
 
     @property
     def scope(self) -> str:

@@ -15,6 +15,7 @@ from trialfleet_core.errors import Unreachable
 from trialfleet_core.messages import Order, Report
 from trialfleet_workers.context import Slot
 from trialfleet_workers.runner import Runner
+from trialfleet_workers.tracing import trace_attempt
 
 T = TypeVar("T")
 
@@ -50,6 +51,7 @@ class Attendant:
         try:
             report = self._runner.run(order, partial(self._fetch, order.scope), self._slot, held.stop)
             self._recent.append((time.monotonic() + 2 * order.lease_seconds, order, report))
+            trace_attempt(order, report)
             _patiently(partial(self._broker.publish, order, report))
         finally:
             self._held.discard(held)

@@ -20,7 +20,7 @@ from trialfleet_broker.interface import Member
 from trialfleet_broker.queues import define_tasks
 from trialfleet_broker.redis import RedisBroker
 from trialfleet_core.errors import Unreachable
-from trialfleet_workers import sandboxes
+from trialfleet_workers import sandboxes, tracing
 from trialfleet_workers.attendant import Attendant
 from trialfleet_workers.blobs import BlobCache
 from trialfleet_workers.context import Slot
@@ -60,6 +60,7 @@ def serve(broker: RedisBroker, settings: WorkerSettings) -> int:
         announcer = threading.Thread(target=_announce, args=(broker, member, settings), daemon=True)
         signals.worker_ready.connect(lambda **_: announcer.start(), weak=False)
         signals.worker_process_init.connect(_outlast_sigterm)
+        signals.worker_process_shutdown.connect(lambda **_: tracing.flush(), weak=False)
         worker = broker.app.Worker(
             hostname=name,
             pool="prefork",

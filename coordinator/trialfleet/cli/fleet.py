@@ -4,16 +4,23 @@ import logging
 import signal
 import threading
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from enum import StrEnum
+from functools import partial
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from trialfleet.cli.arguments import BrokerUrl, LeaseSeconds, LedgerUrl, Workers
+from trialfleet.cli.notices import NotifyUrl
 from trialfleet.cli.terminal import plain, say
 from trialfleet_core.errors import BadInput, Unreachable
 
 if TYPE_CHECKING:
+    from trialfleet.ledger.fence import Listener
+    from trialfleet.ledger.store import Ledger
+    from trialfleet_broker.interface import Broker
     from trialfleet_broker.redis import RedisBroker
 
 
@@ -100,6 +107,13 @@ def coordinator(
     ledger: LedgerUrl = None,
     broker: BrokerUrl = None,
     lease_seconds: LeaseSeconds = None,
+    notify: NotifyUrl = None,
+    metrics_port: Annotated[
+        int | None, typer.Option(min=1, max=65535, metavar="PORT", help="Serve Prometheus metrics here.")
+    ] = None,
+    metrics_host: Annotated[
+        str, typer.Option(metavar="ADDRESS", help="The address that metrics are served on.")
+    ] = "127.0.0.1",
 ) -> None:
     """Drive submitted runs. Start several for failover.
 
@@ -107,10 +121,11 @@ def coordinator(
     """
     from trialfleet.ledger.store import Ledger
     from trialfleet.loop.service import coordinate
+    from trialfleet.notify import Notifier
     from trialfleet.running import fleet
     from trialfleet.settings import Settings
 
-    settings = Settings.given(ledger, broker, lease_seconds)
+    settings, notifier = Settings.given(ledger, broker, lease_seconds), Notifier(notify)
     remote = _await_broker(settings.broker) if settings.broker else None
     handler, log, stop = logging.StreamHandler(), logging.getLogger("trialfleet"), threading.Event()
     handler.setFormatter(_PlainFormatter("%(asctime)s %(message)s", "%Y-%m-%d %H:%M:%S"))
@@ -118,10 +133,30 @@ def coordinator(
     log.setLevel(logging.INFO)
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, lambda *_: stop.set())
-    with Ledger(settings.ledger) as store, fleet(store, remote, workers) as chosen:
+    with (
+        Ledger(settings.ledger) as store,
+        notifier,
+        fleet(store, remote, workers) as chosen,
+        _metrics(store, chosen, metrics_host, metrics_port) as listeners,
+    ):
         where = f"broker {remote.name}" if remote else "embedded workers"
         say(f"Coordinator ready: ledger {store.db.name}, {where}")
-        coordinate(store, chosen, settings.lease_seconds, stop)
+        coordinate(store, chosen, settings.lease_seconds, stop, listeners, partial(notifier.post, store))
+
+
+@contextmanager
+def _metrics(store: "Ledger", broker: "Broker", host: str, port: int | None) -> Iterator[list["Listener"]]:
+    from trialfleet_workers.tracing import NEEDS_EXTRA
+
+    if port is None:
+        yield []
+        return
+    try:
+        from trialfleet.telemetry.metrics import served_metrics
+    except ImportError:
+        raise BadInput(f"--metrics-port {NEEDS_EXTRA}") from None
+    with served_metrics(store, broker, host, port) as listener:
+        yield [listener]
 
 
 class _PlainFormatter(logging.Formatter):

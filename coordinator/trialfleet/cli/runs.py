@@ -7,8 +7,10 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from trialfleet.cli.arguments import AsJson, BrokerUrl, LeaseSeconds, LedgerUrl, RunName, StudyPath, Workers
+from trialfleet.cli.notices import NOT_STORED, NotifyUrl, noticed
 from trialfleet.cli.studies import planned_study
 from trialfleet.cli.terminal import Exit, say, show
+from trialfleet_core.errors import BadInput
 
 if TYPE_CHECKING:
     from trialfleet.ledger.records import RunRow
@@ -26,6 +28,7 @@ def run(
     ledger: LedgerUrl = None,
     broker: BrokerUrl = None,
     lease_seconds: LeaseSeconds = None,
+    notify: NotifyUrl = None,
 ) -> None:
     """Run a study, or continue it, and print what it found.
 
@@ -33,20 +36,22 @@ def run(
     """
     from trialfleet import running
     from trialfleet.ledger.store import Ledger
+    from trialfleet.notify import Notifier
     from trialfleet.settings import Settings
 
-    settings = Settings.given(ledger, broker, lease_seconds)
+    settings, notifier = Settings.given(ledger, broker, lease_seconds), Notifier(notify)
     planned = planned_study(study, settings)
     remote = running.connect(settings.broker) if settings.broker else None
     if remote and workers:
         say("warning: --workers has no effect, because a broker is set")
     with Ledger(settings.ledger) as store:
         row = running.submit(store, planned, say)
-        if row.state == "finished":
-            say(f"{row.id} is already finished.")
-        else:
-            row = drive_here(store, remote, row.id, settings, workers)
-        _finish(store, row, as_json)
+        with noticed(notifier, store, row.id):
+            if row.state == "finished":
+                say(f"{row.id} is already finished.")
+            else:
+                row = drive_here(store, remote, row.id, settings, workers)
+            _finish(store, row, as_json)
 
 
 def drive_here(
@@ -73,7 +78,11 @@ def _finish(store: "Ledger", row: "RunRow", as_json: bool) -> None:
 
 
 def submit(
-    study: StudyPath, as_json: AsJson = False, ledger: LedgerUrl = None, broker: BrokerUrl = None
+    study: StudyPath,
+    as_json: AsJson = False,
+    ledger: LedgerUrl = None,
+    broker: BrokerUrl = None,
+    notify: Annotated[str | None, typer.Option(hidden=True)] = None,
 ) -> None:
     """Record a run for a coordinator to take, and print its id."""
     from trialfleet import running
@@ -81,6 +90,8 @@ def submit(
     from trialfleet.ledger.store import Ledger
     from trialfleet.settings import Settings
 
+    if notify is not None:
+        raise BadInput(f"submit cannot take --notify: {NOT_STORED}")
     settings = Settings.given(ledger, broker)
     planned = planned_study(study, settings)
     with Ledger(settings.ledger) as store:
@@ -96,16 +107,20 @@ def wait(
     as_json: AsJson = False,
     ledger: LedgerUrl = None,
     broker: BrokerUrl = None,
+    notify: NotifyUrl = None,
 ) -> None:
     """Follow a run until it finishes, pauses or is cancelled."""
     from trialfleet import running
     from trialfleet.cli.progress import progress
     from trialfleet.ledger.store import Ledger
+    from trialfleet.notify import Notifier
     from trialfleet.settings import Settings
 
-    with Ledger(Settings.given(ledger, broker).ledger, create=False) as store:
+    notifier = Notifier(notify)
+    with Ledger(Settings.given(ledger, broker).ledger, create=False) as store, notifier:
         with progress() as watch:
             row = running.wait(store, store.run(run).id, timeout, watch)
+        notifier.post(store, row)
         if _EXITS.get(row.state) is Exit.PENDING:
             say(f"Timed out: {row.id} is still {row.state}.")
         _finish(store, row, as_json)
@@ -131,6 +146,7 @@ def resume(
     ledger: LedgerUrl = None,
     broker: BrokerUrl = None,
     lease_seconds: LeaseSeconds = None,
+    notify: NotifyUrl = None,
 ) -> None:
     """Continue a paused, cancelled or failed run.
 
@@ -138,11 +154,15 @@ def resume(
     """
     from trialfleet import running
     from trialfleet.ledger.store import Ledger
+    from trialfleet.notify import Notifier
     from trialfleet.settings import Settings
 
-    settings = Settings.given(ledger, broker, lease_seconds)
+    settings, notifier = Settings.given(ledger, broker, lease_seconds), Notifier(notify)
     with Ledger(settings.ledger, create=False) as store:
         row = store.run(run)
         if store.ask(row.id, "resume", {}) and running.continues_here(row, settings):
-            _finish(store, drive_here(store, None, row.id, settings, workers), as_json=False)
+            with noticed(notifier, store, row.id):
+                _finish(store, drive_here(store, None, row.id, settings, workers), as_json=False)
+        if notifier.wanted:
+            say(f"warning: this command posts no notice, as the run does not go on here; {NOT_STORED}")
         show(f"{row.id} is {store.run(row.id).state}.")

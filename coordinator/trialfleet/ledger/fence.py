@@ -1,6 +1,7 @@
 """Owning a run in the ledger: taking it raises the epoch, and every write is fenced by it."""
 
 import time
+from collections.abc import Callable
 from typing import Self
 
 import sqlalchemy as sa
@@ -24,6 +25,9 @@ _CLOSE = sa.update(attempts).where(
 )
 _INSERT = {table: sa.insert(table) for table in (attempts, receipts)}
 
+Listener = Callable[[Changes], None]
+"""Told of each write once it is durable. It must not raise, or wait for anything."""
+
 
 class Fenced(TrialfleetError):
     """Another coordinator has taken the run. Nothing of the refused write was recorded."""
@@ -35,6 +39,7 @@ class Tenure:
     def __init__(self, ledger: Ledger, row: RunRow) -> None:
         self.ledger = ledger
         self.row = row
+        self.listeners: list[Listener] = []
         self._head = row.head
         self._writes = row.writes
         self._mine = {"run_id": row.id, "my_epoch": row.epoch}
@@ -94,6 +99,8 @@ class Tenure:
 
         self.ledger.db.write(work)
         self._head, self._writes = head, self._writes + 1
+        for listener in self.listeners:
+            listener(changes)
 
     def _record(self, connection: sa.Connection, changes: Changes, after_seq: int) -> None:
         run = self.row.id

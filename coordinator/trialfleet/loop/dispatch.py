@@ -28,12 +28,11 @@ class Shipment:
     attempt: Attempt
     job: str
     items: list[Item]
+    tasks: Sequence[Task] = ()
 
-    def order(self, ledger: str, run: str, lease_seconds: float) -> Order:
-        attempt = self.attempt
-        return Order(
-            ledger, run, attempt.number, self.job, attempt.phase, attempt.arm, lease_seconds, self.items
-        )
+    def order(self, ledger: str, run: str, lease_seconds: float, parents: Sequence[str] = ()) -> Order:
+        number, phase, arm = self.attempt.number, self.attempt.phase, self.attempt.arm
+        return Order(ledger, run, number, self.job, phase, arm, lease_seconds, self.items, list(parents))
 
 
 class Dispatch:
@@ -100,7 +99,7 @@ class Dispatch:
                 place = (tasks[0].phase, arm, queue, keys, self._epoch, after_seq, sent_at)
                 changes.opened.append(attempt := Attempt(self.last_number, *place, reserved))
                 self._open(attempt, tasks, items := [self.backlog.item(task) for task in tasks])
-                shipments.append(Shipment(attempt, tasks[0].job.digest, items))
+                shipments.append(Shipment(attempt, tasks[0].job.digest, items, tasks))
         return shipments
 
     def _has_room(self, queue: str, slots: int) -> bool:

@@ -4,11 +4,12 @@ import logging
 import os
 import socket
 import threading
+from collections.abc import Sequence
 from contextlib import suppress
 from typing import Self
 from uuid import uuid4
 
-from trialfleet.ledger.fence import Fenced, Tenure
+from trialfleet.ledger.fence import Fenced, Listener, Tenure
 from trialfleet.ledger.records import Changes, State
 from trialfleet.ledger.store import Ledger
 from trialfleet.loop.run_loop import RunLoop
@@ -35,7 +36,14 @@ class Owner:
             threading.Thread(target=target, name=f"trialfleet-{tenure.row.id}", daemon=True).start()
 
     @classmethod
-    def take(cls, ledger: Ledger, broker: Broker, run: str, lease_seconds: float) -> Self | None:
+    def take(
+        cls,
+        ledger: Ledger,
+        broker: Broker,
+        run: str,
+        lease_seconds: float,
+        listeners: Sequence[Listener] = (),
+    ) -> Self | None:
         """Start to drive an active run, unless it has a live owner."""
         lease = broker.lease(scope_of(ledger.uuid, run), uuid4().hex, lease_seconds)
         if (domain := lease.hold()) is None:
@@ -46,7 +54,10 @@ class Owner:
         finally:
             if tenure is None:
                 lease.release()
-        return None if tenure is None else cls(tenure, lease, broker, lease_seconds)
+        if tenure is None:
+            return None
+        tenure.listeners += listeners
+        return cls(tenure, lease, broker, lease_seconds)
 
     def interrupt(self) -> None:
         """Stop the run's programs and pause it."""

@@ -14,10 +14,11 @@ from trialfleet.loop.dispatch import Dispatch, Shipment
 from trialfleet.loop.flights import Flights
 from trialfleet.loop.reasons import budget_reason, people_reason, waiting_reason
 from trialfleet.loop.shipping import Shipping
+from trialfleet.telemetry.traces import trace_run
 from trialfleet_broker.interface import Broker, Claim
 from trialfleet_core.digests import Json, encode
 from trialfleet_core.errors import Corrupt, Unreachable
-from trialfleet_core.messages import Report, scope_of
+from trialfleet_core.messages import Order, Report, scope_of
 from trialfleet_core.plan import Controls, Plan
 from trialfleet_core.protocol.machine import Protocol
 from trialfleet_core.protocol.trial import trial
@@ -60,8 +61,10 @@ class RunLoop:
         if not receipts or receipts[-1].hash != row.head:
             raise Corrupt("the chain of receipts does not end at the run's head")
         self._last = receipts[-1]
+        plan = Plan.decode(self._read(row.plan))
+        self._trace = trace_run(tenure, plan, receipts)
         self._protocol = Protocol(
-            trial(Plan.decode(self._read(row.plan)), self._read),
+            trial(plan, self._read),
             (result for result, _ in ledger.results(row.id)),
             receipts,
         )
@@ -257,16 +260,17 @@ class RunLoop:
         self._tenure.write(changes, self._last.seq)
         self._last = changes.receipts[-1] if changes.receipts else self._last
 
+    def _order(self, shipment: Shipment) -> Order:
+        parents = self._trace.parents(shipment.tasks) if self._trace else ()
+        return shipment.order(self._tenure.ledger.uuid, self._run, self._lease_seconds, parents)
+
     def _tell_broker(self, entries: list[str], changes: Changes, shipments: list[Shipment]) -> None:
         """An order that fails to go out here is found missing later, and its tasks are sent again."""
-        ledger = self._tenure.ledger.uuid
         try:
             if not self._outage:
                 self._shipping.ship()
             if shipments and not self.over:
-                self._broker.send(
-                    [(s.attempt.queue, s.order(ledger, self._run, self._lease_seconds)) for s in shipments]
-                )
+                self._broker.send([(one.attempt.queue, self._order(one)) for one in shipments])
             ended = [a.number for a in changes.closed if not (self.over and a.spent is None)]
             if entries or ended:
                 self._broker.forget(self._scope, entries, ended, self._shipping.take_spent())
