@@ -32,6 +32,9 @@ def _plan_changes(old: Plan, new: Plan, read: Callable[[str], bytes]) -> Iterato
         yield from _plugin_changes(
             "forecaster", forecasters.get(arm.name, arm.forecaster), arm.forecaster, read
         )
+    if old.evolve and new.evolve:
+        yield from _changed("evolve.", {"commit": old.evolve.commit[:8]}, {"commit": new.evolve.commit[:8]})
+        yield from _plugin_changes("proposer", old.evolve.proposer, new.evolve.proposer, read)
     yield from _plugin_changes("allocator", old.allocator, new.allocator, read)
     yield from _plugin_changes("evaluator", old.evaluator, new.evaluator, read)
 

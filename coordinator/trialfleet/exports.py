@@ -1,5 +1,6 @@
 """A run's evaluations as lines of JSON, and as the rows of a table."""
 
+import json
 from collections.abc import Sequence
 
 from trialfleet.history import History
@@ -11,7 +12,11 @@ _PLACE = ("phase", "replicate", "round", "arm", "option")
 
 
 def evaluation_lines(history: History) -> list[Json]:
-    lines = [one.to_json() for one in history.evaluations]
+    """A line for each pick that has an outcome, and for every proposal."""
+    lines = [one.to_json() for one in history.picks if one.outcome or not one.key]
+    if history.plan.evolve:
+        for line in lines:
+            line.setdefault("decision", None)
     if len(history.plan.metrics) > 1:
         front = {member["option"] for member in history.findings["pareto"]}
         for line in lines:
@@ -36,6 +41,7 @@ def flattened(plan: Plan, lines: Sequence[Json]) -> tuple[list[str], list[Json]]
     metrics = columns("metrics", [metric.name for metric in plan.metrics])
     rows = [
         line
+        | {key: json.dumps(line[key]) for key in others if isinstance(line.get(key), dict)}
         | {params[name]: value for name, value in line["params"].items()}
         | {metrics[name]: value for name, value in line["metrics"].items()}
         for line in lines

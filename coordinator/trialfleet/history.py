@@ -23,7 +23,7 @@ from trialfleet_core.tasks import Job, Result, Task
 from trialfleet_core.usage import Usage
 
 # Their outputs can be large, and hold no picks.
-_WITHOUT_PICKS = ("study", "reflect", "forecast", "evaluate", "confirm", "verdict")
+_WITHOUT_PICKS = ("study", "reflect", "forecast", "propose", "evaluate", "retest", "confirm", "verdict")
 
 
 class Source(Protocol):
@@ -101,14 +101,19 @@ class History:
         """Every committed pick, by replicate and then as picked, whether it has an outcome or not."""
         receipts = [receipt for receipt in self.receipts if receipt.phase not in _WITHOUT_PICKS]
         lanes: dict[int | None, list[Evaluation]] = defaultdict(list)
+        decided: dict[str, Json] = {}
         for receipt, made in zip(receipts, self.payloads([r.output for r in receipts]), strict=True):
             output = json.loads(made)
+            decided |= {extra["candidate"]: extra for extra in output.get("decisions", ())}
             if receipt.phase == "sample":  # a sample that is measured again replaces the one before
                 lanes[receipt.replicate].clear()
             lanes[receipt.replicate] += (
                 self._pick(receipt, output["for"], p) for p in output.get("picks", ())
             )
-        return [one for lane in sorted(lanes, key=lambda lane: (lane is None, lane)) for one in lanes[lane]]
+        picks = [one for lane in sorted(lanes, key=lambda lane: (lane is None, lane)) for one in lanes[lane]]
+        for one in picks if decided else ():
+            one.extra = decided.get(one.extra.get("candidate", ""), one.extra)
+        return picks
 
     def _pick(self, receipt: Receipt, phase: str, pick: Json) -> Evaluation:
         result = self.results.get(pick["key"])
@@ -181,16 +186,20 @@ class History:
 def _accounts(attempts: Sequence[Attempt]) -> Json:
     """What the run itself spent, in all and for each arm, and which models answered."""
     by_arm: dict[str | None, Usage] = defaultdict(Usage)
+    by_phase: dict[str, Usage] = defaultdict(Usage)
     invalid: Counter[str | None] = Counter()
     models: dict[str, dict[str, Any]] = defaultdict(dict)
     for attempt in attempts:
         by_arm[attempt.arm] += attempt.cost
+        by_phase[attempt.phase] += attempt.cost
         invalid[attempt.arm] += sum(setback.kind == "invalid" for setback in attempt.setbacks)
         for asked, served in attempt.models.items():
             models[asked] |= dict.fromkeys(served)
+    phases = sorted(phase for phase, usage in by_phase.items() if usage != Usage())
     arms = sorted(arm for arm in by_arm if arm and (by_arm[arm].model_calls or invalid[arm]))
     return {
         "spent": _shown(sum(by_arm.values(), Usage())),
+        "spent_by_phase": {phase: _shown(by_phase[phase]) for phase in phases},
         "spent_by_arm": {arm: {**_shown(by_arm[arm]), "invalid_replies": invalid[arm]} for arm in arms},
         "models": {asked: list(served) for asked, served in models.items()},
         "model_changed": any(len(served) > 1 for served in models.values()),

@@ -1,28 +1,26 @@
 """Turning a study into a plan: read its options, bind its plug-ins, pin its files. Nothing is recorded."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 
-from trialfleet_core.digests import Json, digest, encode
+from trialfleet.binding import CONTROLS, Binder
+from trialfleet.evolve.planning import COLUMNS, bind_evolution, repository
+from trialfleet_core.digests import Json, encode
 from trialfleet_core.errors import BadInput
+from trialfleet_core.evolve.trees import START
 from trialfleet_core.options import fold
 from trialfleet_core.outcomes import Observation, Outcome
-from trialfleet_core.plan import PROTOCOL, ArmPlan, Binding, Controls, Plan
+from trialfleet_core.plan import PROTOCOL, Controls, Plan
 from trialfleet_core.space import Space
-from trialfleet_core.study import STANDARD_ARMS, Arm, Confirm, Memory, Study
+from trialfleet_core.study import Confirm, Memory, Study
 from trialfleet_core.study_file import load_study
 from trialfleet_core.tables.options import add_descriptors, read_options
 from trialfleet_core.tables.results import read_results
 from trialfleet_core.usage import Usage
-from trialfleet_workers.pinning import Pinning
-from trialfleet_workers.plugins import Plugin, find
 
 Recall = Callable[[str], Sequence[Observation]]
 """Gives the observations of an earlier run, for `[memory] runs`."""
-
-_DEFAULT_KINDS = {"forecaster": "gp", "allocator": "improvement"}
-_CONTROLS = ("queue", "concurrency")
 
 
 @dataclass(frozen=True)
@@ -30,7 +28,7 @@ class Planned:
     plan: Plan
     controls: Controls
     blobs: dict[str, bytes]
-    space: Space
+    space: Space | None
     estimate: Usage
     """The evaluations that the design needs, and at most what its models cost if nothing is tried twice."""
     warnings: list[str]
@@ -39,26 +37,50 @@ class Planned:
 def plan_file(path: Path, recall: Recall) -> Planned:
     study = load_study(path)
     try:
-        return plan_study(study, path.parent, recall)
+        return plan_study(study, path.parent, recall, path)
     except BadInput as error:
         raise BadInput(f"{path}: {error}") from None
 
 
-def plan_study(study: Study, folder: Path, recall: Recall) -> Planned:
-    if study.options.baseline is not None and study.design.confirm is None:
-        study = study.model_copy(update={"design": study.design.model_copy(update={"confirm": Confirm()})})
-    warnings: list[str] = []
-    planner = _Planner(study, folder, _read_space(study, folder, warnings), warnings)
-    plan = planner.plan(recall)
+def plan_study(study: Study, folder: Path, recall: Recall, file: Path | None = None) -> Planned:
+    """`file` is where the study was read from, if anywhere."""
+    study, warnings = _with_implied(study), list[str]()
+    space = None if study.evolve else _read_space(study, folder, warnings)
+    columns, listed = (space.columns, space.listed) if space else (COLUMNS, None)
+    binder = Binder(study, folder, columns, listed, warnings)
+    if study.evolve:
+        evolve, evaluator = bind_evolution(binder, study.evolve, file)
+        searched: Json = {"evolve": evolve, "evaluator": evaluator, "baseline": START.params}
+    else:
+        assert space
+        searched = _searched(binder, space, recall)
+    plan = Plan(
+        protocol=PROTOCOL,
+        name=study.name,
+        seed=study.seed,
+        metrics=tuple(study.metrics.values()),
+        design=study.design.model_copy(update={"arms": None}),
+        arms=binder.arms(),
+        allocator=binder.bind("allocator", study.allocator),
+        **searched,
+    )
     if study.gateway is not None and not any("gateway" in plugin.traits.data for _, plugin in plan.plugins):
         raise BadInput(
-            f'[gateway] is for programs, and the evaluator of kind "{plan.evaluator.kind}" runs none'
+            f'[gateway] is for programs, and an evaluator of kind "{plan.evaluator.kind}" runs none'
         )
-    estimate = planner.estimate(plan)
-    warnings += _design_warnings(study, planner.space, estimate)
+    estimate = _estimate(plan, space, binder)
+    warnings += _design_warnings(study, space, estimate)
     return Planned(
-        plan, _controls(study), planner.blobs, planner.space, estimate, list(dict.fromkeys(warnings))
+        plan, _controls(study, folder), binder.blobs, space, estimate, list(dict.fromkeys(warnings))
     )
+
+
+def _with_implied(study: Study) -> Study:
+    """A baseline, or a starting tree, is there to be compared with, which is done in `confirm`."""
+    implied: Json = {"sample": 1} if study.evolve else {}
+    if study.design.confirm is None and (study.evolve or study.options.baseline is not None):
+        implied["confirm"] = Confirm()
+    return study.model_copy(update={"design": study.design.model_copy(update=implied)})
 
 
 def _read_space(study: Study, folder: Path, warnings: list[str]) -> Space:
@@ -78,125 +100,58 @@ def _read_space(study: Study, folder: Path, warnings: list[str]) -> Space:
     return space
 
 
-def _controls(study: Study) -> Controls:
-    steering = {key: study.evaluator[key] for key in _CONTROLS if key in study.evaluator}
-    return Controls.parse({**steering, "budget": study.budget}, "evaluator")
-
-
-@dataclass
-class _Planner:
-    study: Study
-    folder: Path
-    space: Space
-    warnings: list[str]
-    blobs: dict[str, bytes] = field(default_factory=dict)
-    _costs: dict[bytes, Usage] = field(default_factory=dict)
-    _answers: dict[str, str] = field(default_factory=dict)
-
-    def plan(self, recall: Recall) -> Plan:
-        study, baseline = self.study, self.study.options.baseline
-        space = self._keep(self.space.encode())
-        evaluator = self._bind("evaluator", {k: v for k, v in study.evaluator.items() if k not in _CONTROLS})
-        return Plan(
-            protocol=PROTOCOL,
-            name=study.name,
-            seed=study.seed,
-            metrics=tuple(study.metrics.values()),
-            design=study.design.model_copy(update={"arms": None}),
-            arms=self._arms(),
-            allocator=self._bind("allocator", study.allocator),
-            evaluator=evaluator,
-            space=space,
-            catalogue=None if self.space.listed is None else space,
-            baseline=None
-            if baseline is None
-            else dict(self.space.option(baseline, "[options] baseline").params),
-            memory=study.memory and self._memory(study.memory, recall),
-        )
-
-    def estimate(self, plan: Plan) -> Usage:
-        design = plan.design
-        each_round = sum((self._costs[arm.forecaster.encode()] for arm in plan.arms), Usage())
-        evaluations = plan.evaluations
-        if design.reuse != "per-arm" and self.space.size is not None:
-            most = self.space.size * (1 if design.reuse == "per-run" else design.replicates)
-            evaluations -= max(plan.search_evaluations - most, 0)
-        each_evaluation = self._costs[plan.evaluator.encode()] + Usage(evaluations=1)
-        return each_round * (design.rounds * design.replicates) + each_evaluation * evaluations
-
-    def _keep(self, payload: bytes) -> str:
-        self.blobs[name := digest(payload)] = payload
-        return name
-
-    def _arms(self) -> tuple[ArmPlan, ...]:
-        shared = self._bind("forecaster", self.study.forecaster)
-        arms = []
-        for name in self.study.arm_names:
-            arm = self.study.arms.get(name) or Arm(evidence=STANDARD_ARMS[name])
-            own = arm.forecaster is not None and self._bind(
-                "forecaster", arm.forecaster, f"arms.{name}.forecaster"
-            )
-            arms.append(ArmPlan(name=name, evidence=arm.evidence, forecaster=own or shared))
-        return tuple(arms)
-
-    def _bind(self, role: str, table: Json, place: str | None = None) -> Binding:
-        place = place or role
-        kind = table.get("kind", _DEFAULT_KINDS.get(role))
-        if not isinstance(kind, str):
-            raise BadInput(f'[{place}] needs the key "kind", such as kind = "command"')
-        plugin: Plugin = find(role, kind).parse({k: v for k, v in table.items() if k != "kind"}, place)
-        pinning = Pinning(self.study, self.folder, place, self.space.columns, self.space.listed)
-        traits = plugin.bind(pinning)
-        if role == "evaluator":
-            self._answers = _answers(pinning)
-        elif leaked := sorted(self._answers[name] for name in pinning.blobs if name in self._answers):
-            raise BadInput(
-                f"[{place}] pins {leaked[0]}, which holds outcomes or sealed cases that it must not see"
-            )
-        self.blobs |= pinning.blobs | pinning.sealed_blobs
-        self.warnings += pinning.warnings
-        binding = Binding(
-            kind=kind,
-            version=plugin.version,
-            settings=plugin.model_dump(mode="json", exclude_defaults=True),
-            traits=traits,
-            needs=tuple(sorted(pinning.blobs)),
-            sealed=pinning.sealed,
-        )
-        self._costs[binding.encode()] = plugin.estimate(traits, pinning)
-        return binding
-
-    def _memory(self, memory: Memory, recall: Recall) -> str:
-        names = list(self.study.metrics)
-        found = []
-        if memory.file is not None:
-            found += read_results(memory, self.folder, "memory", self.space.columns, names, self.warnings)
-        for run in memory.runs:
-            for one in recall(run):
-                outcome = one.outcome
-                if outcome.status == "ok":
-                    outcome = Outcome.measured(outcome.metrics, names, outcome.notes)
-                    if outcome.status != "ok":
-                        raise BadInput(f"[memory] runs: in {run}, {outcome.reason}")
-                found.append(
-                    Observation(self.space.option(dict(one.option.params), f"[memory] run {run}"), outcome)
-                )
-        return self._keep(encode([one.to_json() for one in found]))
-
-
-def _answers(pinning: Pinning) -> dict[str, str]:
-    """The names, by digest, of files that no forecaster or allocator may pin."""
-    study = pinning.study
-    tables = [study.memory and study.memory.file, study.options.file]
-    paths = pinning.answers | {pinning.folder / name for name in tables if name}
-    names = {digest(path.read_bytes()): path.name for path in paths if path.is_file()}
-    sealed = {
-        file["digest"]: name for name, file in pinning.sealed.items() if pinning.sealed_blobs[file["digest"]]
+def _searched(binder: Binder, space: Space, recall: Recall) -> Json:
+    """The fields of a plan that searches a space."""
+    study, digest = binder.study, binder.keep(space.encode())
+    baseline = study.options.baseline
+    return {
+        "evaluator": binder.evaluator(),
+        "space": digest,
+        "catalogue": None if space.listed is None else digest,
+        "baseline": None if baseline is None else space.option(baseline, "[options] baseline").params,
+        "memory": study.memory and binder.keep(_memory(study.memory, binder, space, recall)),
     }
-    return names | sealed
 
 
-def _design_warnings(study: Study, space: Space, estimate: Usage) -> list[str]:
+def _memory(memory: Memory, binder: Binder, space: Space, recall: Recall) -> bytes:
+    names = list(binder.study.metrics)
+    found = []
+    if memory.file is not None:
+        found += read_results(memory, binder.folder, "memory", space.columns, names, binder.warnings)
+    for run in memory.runs:
+        for one in recall(run):
+            outcome = one.outcome
+            if outcome.status == "ok":
+                outcome = Outcome.measured(outcome.metrics, names, outcome.notes)
+                if outcome.status != "ok":
+                    raise BadInput(f"[memory] runs: in {run}, {outcome.reason}")
+            found.append(Observation(space.option(dict(one.option.params), f"[memory] run {run}"), outcome))
+    return encode([one.to_json() for one in found])
+
+
+def _controls(study: Study, folder: Path) -> Controls:
+    steering = {key: study.evaluator[key] for key in CONTROLS if key in study.evaluator}
+    repo = study.evolve and str(repository(study.evolve, folder))
+    return Controls.parse({**steering, "budget": study.budget, "repo": repo}, "evaluator")
+
+
+def _estimate(plan: Plan, space: Space | None, binder: Binder) -> Usage:
+    """Of an evolved repository, it leaves out the retests, whose number depends on what is proposed."""
+    design, evaluations = plan.design, plan.evaluations
+    rounds = design.rounds * design.replicates
+    each_round = sum((binder.cost(arm.forecaster) for arm in plan.arms), Usage())
+    if plan.evolve:
+        proposals = design.proposals or design.batch
+        each_round *= proposals > design.batch
+        each_round += binder.cost(plan.evolve.proposer) * (proposals * len(plan.arms))
+        evaluations += rounds * len(plan.arms)  # the incumbents
+    elif design.reuse != "per-arm" and space and space.size is not None:
+        most = space.size * (1 if design.reuse == "per-run" else design.replicates)
+        evaluations -= max(plan.search_evaluations - most, 0)
+    return each_round * rounds + (binder.cost(plan.evaluator) + Usage(evaluations=1)) * evaluations
+
+
+def _design_warnings(study: Study, space: Space | None, estimate: Usage) -> list[str]:
     warnings = []
     if limit := estimate.exceeds(study.budget):
         verb = "needs" if limit == "evaluations" else "may need"
@@ -205,7 +160,7 @@ def _design_warnings(study: Study, space: Space, estimate: Usage) -> list[str]:
             f"{getattr(study.budget, limit)}; the run will pause if it gets there"
         )
     design = study.design
-    if space.listed is not None:
+    if space and space.listed is not None:
         if estimate.evaluations > len(space.listed) and study.evaluator.get("kind") != "table":
             warnings.append(
                 f"the design makes {estimate.evaluations:,} evaluations, which costs more than measuring "

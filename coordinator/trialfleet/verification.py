@@ -22,12 +22,18 @@ _FOLLOWS: dict[str, dict[str | None, int]] = {
     "study": {None: 0},
     "prepare": {"study": 0},
     "sample": {None: 0, "hold": 0},
-    "evaluate": {"sample": 0, "allocate": 0},
+    "evaluate": {"sample": 0, "allocate": 0, "select": 0},
     "hold": {"evaluate": 0},
-    "reflect": {"evaluate": 1},
-    "forecast": {"evaluate": 1, "reflect": 0},
+    "reflect": {"evaluate": 1, "propose": 0},
+    "forecast": {"evaluate": 1, "reflect": 0, "propose": 0},
     "allocate": {"forecast": 0},
-    "finalists": {"study": 0, "prepare": 0},
+    "propose": {"evaluate": 1, "decide": 1},
+    "select": {"propose": 0, "allocate": 0},
+    "challenge": {"evaluate": 0, "retest": 0},
+    "retest": {"challenge": 0},
+    "decide": {"evaluate": 0, "retest": 0},
+    "review": {"study": 0, "prepare": 0},
+    "finalists": {"study": 0, "prepare": 0, "review": 0},
     "choose": {"confirm": 0},
     "confirm": {"finalists": 0, "choose": 0},
     "verdict": {"study": 0, "prepare": 0, "confirm": 0},
@@ -141,8 +147,8 @@ class _Audit:
             key = task_key(job, slot, args)
             self._check_result(receipt, key, bound)
             self._check_task(receipt, key, job)
-        for pick in made.get("picks", ()):
-            self._picked.setdefault(pick["key"], receipt.seq)
+        for key in [*(pick["key"] for pick in made.get("picks", ())), *made.get("retests", ())]:
+            self._picked.setdefault(key, receipt.seq)
         self._chosen |= receipt.phase == "choose"
         return None
 

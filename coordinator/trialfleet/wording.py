@@ -45,7 +45,7 @@ def best_sentences(best: Json | None, plan: Plan) -> list[str]:
     if best is None:
         return ["No option has succeeded within the limits."]
     if "cases" not in best:
-        if plan.evaluator.traits.recorded:
+        if plan.evaluator.traits.recorded or plan.evolve:
             return []
         return [
             "This is the best single measurement, so noise flatters it; design.confirm measures it again."
@@ -68,27 +68,26 @@ def best_sentences(best: Json | None, plan: Plan) -> list[str]:
 
 
 def _baseline_sentence(best: Json, versus: Json, plan: Plan) -> str:
+    baseline = "the starting tree" if plan.evolve else "the baseline"
     if versus["option"] == best["option"]:
-        return "No change: the baseline is itself the best option."
+        return f"No change: {baseline} is itself the best option."
     if versus["interval"] is None:
-        side = "baseline" if versus["n"] < 2 else "winner"
-        return f"It cannot be compared with the baseline: too few of the {side}'s measurements succeeded."
+        side = baseline if versus["n"] < 2 else "the winner"
+        return f"It cannot be compared with {baseline}: too few measurements of {side} succeeded."
     gain = f"gain in {plan.metrics[0].name} {number(versus['gain'])}, 90% interval {span(versus['interval'])}"
+    comparison = f"{baseline} ({metrics(versus['metrics'], plan)}): {gain}."
     if versus["better"]:
-        answer = "It beats the baseline"
-    else:
-        answer = (
-            "It is worse than the baseline"
-            if versus["interval"][1] < 0
-            else "It is not shown to beat the baseline"
-        )
-    return f"{answer} ({metrics(versus['metrics'], plan)}): {gain}."
+        return f"It beats {comparison}"
+    answer = "It is worse than" if versus["interval"][1] < 0 else "It is not shown to beat"
+    return f"{answer} {comparison} The advice is no change."
 
 
 def verdict_sentences(verdict: Json, plan: Plan, finished: bool) -> list[str]:
     """What the verdict means, and then what limits it."""
     if verdict["result"] != "untested":
         sentences = [_VERDICTS[verdict["result"]]]
+        if plan.evolve:
+            sentences.append("Every arm keeps its gains, so this is what feedback adds to selection alone.")
     elif not {"memory", "placebo", "neutral"} <= {arm.name for arm in plan.arms}:
         return ["Whether memory helps can be tested only with the memory, placebo and neutral arms."]
     else:
@@ -111,13 +110,18 @@ def verdict_sentences(verdict: Json, plan: Plan, finished: bool) -> list[str]:
     return sentences
 
 
+def _bill(spent: Json) -> str:
+    money = f", ${spent['usd']}" if float(spent["usd"]) else ""
+    return f"{count(spent['model_calls'], 'model call')}, {count(spent['tokens'], 'token')}{money}"
+
+
 def cost_sentences(summary: Json) -> list[str]:
     spent, sentences = summary["spent"], []
     if spent["model_calls"]:
-        money = f", ${spent['usd']}" if float(spent["usd"]) else ""
-        sentences.append(
-            f"Spent {count(spent['model_calls'], 'model call')}, {count(spent['tokens'], 'token')}{money}."
-        )
+        sentences.append(f"Spent {_bill(spent)}.")
+        phases = summary["spent_by_phase"]
+        if len(paid := [phase for phase in phases if phases[phase]["model_calls"]]) > 1:
+            sentences.append(f"By phase: {'; '.join(f'{phase} {_bill(phases[phase])}' for phase in paid)}.")
     if reused := summary["reused"]:
         sentences.append(
             f"Reused {count(sum(reused.values()), 'recorded result')} from {', '.join(sorted(reused))}."

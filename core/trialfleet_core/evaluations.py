@@ -18,7 +18,8 @@ class Evaluation:
     arm: str | None
     option: Option
     key: str
-    """The key of the task that measures it. Under wider reuse several evaluations share one."""
+    """The key of the task that measures it. Under wider reuse several evaluations share one.
+    It is empty for a proposal that is not measured."""
     outcome: Outcome | None = None
     extra: Json = field(default_factory=dict)
     """Further fields of its line in an export."""

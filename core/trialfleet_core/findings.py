@@ -7,6 +7,7 @@ import numpy as np
 
 from trialfleet_core.digests import Json, digest, encode
 from trialfleet_core.evaluations import Evaluation, average, by_option
+from trialfleet_core.evolve.lineage import retested, tips
 from trialfleet_core.inference import difference_interval, mean_interval
 from trialfleet_core.options import Option
 from trialfleet_core.outcomes import Outcome
@@ -22,9 +23,10 @@ def conclude(plan: Plan, evaluations: Sequence[Evaluation], exploratory: bool) -
     verdict = judge(plan, evaluations, exploratory)
     findings: Json = {
         "evaluations": len(measured),
-        "best": _confirmed(evaluations, plan.metrics) or _best_seen(measured, plan.metrics),
+        "best": _confirmed(evaluations, plan.metrics)
+        or (_incumbent if plan.evolve else _best_seen)(measured, plan.metrics),
         "verdict": verdict,
-        "result_digest": _result_digest(measured, plan.metrics, verdict),
+        "result_digest": _result_digest(evaluations, plan.metrics, verdict),
     }
     if len(plan.metrics) > 1:
         findings["pareto"] = [_shown(*member) for member in pareto_set(measured, plan.metrics)]
@@ -68,6 +70,14 @@ def _best_seen(measured: Sequence[Evaluation], metrics: Sequence[Metric]) -> Jso
     primary = metrics[0]
     best = min(feasible, key=lambda pair: (-primary.sign * pair[1].metrics[primary.name], pair[0].id))
     return {**_shown(*best), "confirmed": False, "n": 1, "interval": None}
+
+
+def _incumbent(measured: Sequence[Evaluation], metrics: Sequence[Metric]) -> Json | None:
+    """The best tree that has been kept, or else the starting one. No other candidate is ever the best."""
+    for line in tips(measured, metrics):
+        unconfirmed = {"confirmed": False, "n": line.extra["retest"]["n"], "interval": None}
+        return {**_shown(line.option, retested(line)), **unconfirmed}
+    return _best_seen([one for one in measured if one.round == 0], metrics)
 
 
 def _confirmed(evaluations: Sequence[Evaluation], metrics: Sequence[Metric]) -> Json | None:
@@ -124,7 +134,7 @@ def _versus(
     }
 
 
-def _result_digest(measured: Sequence[Evaluation], metrics: Sequence[Metric], verdict: Json) -> str:
+def _result_digest(evaluations: Sequence[Evaluation], metrics: Sequence[Metric], verdict: Json) -> str:
     """Picks, statuses, metrics and verdict. No name of a column is in it, and no sign of reuse."""
     lines = sorted(
         (
@@ -136,7 +146,8 @@ def _result_digest(measured: Sequence[Evaluation], metrics: Sequence[Metric], ve
             one.outcome.status,
             [one.outcome.metrics[metric.name] for metric in metrics if one.outcome.metrics],
         )
-        for one in measured
+        for one in evaluations
         if one.outcome
     )
-    return digest(encode([lines, verdict["result"], verdict["comparisons"]]))
+    decisions = [one.extra["decision"] for one in evaluations if "candidate" in one.extra]
+    return digest(encode([lines, verdict["result"], verdict["comparisons"], *decisions]))

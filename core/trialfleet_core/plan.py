@@ -71,6 +71,13 @@ class ArmPlan(Record):
     forecaster: Binding
 
 
+class EvolvePlan(Record):
+    commit: str
+    tree: str
+    """The digest of the starting tree's manifest, which has no sealed file."""
+    proposer: Binding
+
+
 class Plan(Record):
     protocol: int
     name: str
@@ -80,8 +87,9 @@ class Plan(Record):
     arms: tuple[ArmPlan, ...]
     allocator: Binding
     evaluator: Binding
-    space: str
-    """The digest of the search space."""
+    space: str | None = None
+    """The digest of the search space, unless options are proposed."""
+    evolve: EvolvePlan | None = None
     catalogue: str | None = None
     """The digest of its options, if they are listed. They hold no metric column."""
     baseline: Json | None = None
@@ -96,7 +104,13 @@ class Plan(Record):
     def plugins(self) -> list[tuple[str, Binding]]:
         """Each plug-in with its role."""
         forecasters = [("forecaster", arm.forecaster) for arm in self.arms]
-        return [*forecasters, ("allocator", self.allocator), ("evaluator", self.evaluator)]
+        proposer = [("proposer", self.evolve.proposer)] if self.evolve else []
+        return [*forecasters, ("allocator", self.allocator), *proposer, ("evaluator", self.evaluator)]
+
+    @property
+    def confined(self) -> bool:
+        """Whether neither a proposer nor a candidate could have reached outside its sandbox."""
+        return self.evaluator.traits.confined and (not self.evolve or self.evolve.proposer.traits.confined)
 
     @property
     def search_evaluations(self) -> int:
@@ -106,8 +120,10 @@ class Plan(Record):
     @property
     def evaluations(self) -> int:
         """How many the design asks for. A run makes fewer if it runs out of options."""
-        confirm, finals = self.design.confirm, 1 if self.baseline is None else 2
-        return self.search_evaluations + (confirm.repeats * (confirm.top + finals) if confirm else 0)
+        if (confirm := self.design.confirm) is None:
+            return self.search_evaluations
+        finalists = min(confirm.top, self.design.replicates * len(self.arms)) if self.evolve else confirm.top
+        return self.search_evaluations + confirm.repeats * (finalists + (1 if self.baseline is None else 2))
 
 
 class Controls(Record, Section):
@@ -116,3 +132,5 @@ class Controls(Record, Section):
     budget: Budget = Budget()
     queue: str | None = Field(None, pattern=r"^[A-Za-z0-9][\w.-]{0,63}$")
     concurrency: int | None = Field(None, ge=1)
+    repo: str | None = None
+    """Where the branch of an evolved repository goes."""

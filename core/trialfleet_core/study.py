@@ -99,6 +99,9 @@ class Design(Section):
     notes: bool = False
     candidates: int = Field(2000, ge=1, le=1_000_000)
     confirm: Confirm | None = None
+    proposals: int | None = Field(None, ge=1, le=10_000)
+    plateau: int | None = Field(None, ge=1)
+    retests: int = Field(12, ge=2, le=1000)
 
 
 class Arm(Section):
@@ -135,12 +138,24 @@ class Memory(TableFile):
         return self
 
 
+class Evolve(Section):
+    """A repository to improve. Patterns are relative to `repo`; what is not editable is protected."""
+
+    repo: str = "."
+    commit: str = "HEAD"
+    editable: Names = Field(min_length=1)
+    hidden: Names = ()
+    disjoint: Names = ()
+
+
 class Study(Section):
     """A whole study file. Plug-in tables stay raw here; each plug-in validates its own."""
 
     name: str
     seed: int = 1
-    options: Options
+    options: Options = Options.model_construct()
+    evolve: Evolve | None = None
+    proposer: Json | None = None
     metrics: dict[str, Metric] = Field(min_length=1, max_length=MAX_METRICS)
     design: Design = Design()
     forecaster: Json = {}
@@ -167,6 +182,23 @@ class Study(Section):
             name: {**(value if isinstance(value, Mapping) else {"goal": value}), "name": name}
             for name, value in metrics.items()
         }
+
+    @model_validator(mode="after")
+    def _listed_or_proposed(self) -> Self:
+        given, design = self.model_fields_set, self.design
+        if self.evolve is None:
+            if "options" not in given:
+                raise ValueError('needs the key "options", or [evolve] to improve a repository')
+            keys = sorted(design.model_fields_set & {"proposals", "plateau", "retests"})
+            if extra := [f"[design] {key}" for key in keys] + ["[proposer]"] * (self.proposer is not None):
+                raise ValueError(f"has {extra[0]}, which needs [evolve]")
+        elif self.proposer is None:
+            raise ValueError("has [evolve], which needs [proposer]")
+        elif "options" in given or self.memory or design.reuse != "per-arm":
+            raise ValueError("has [evolve], which cannot be used with [options], [memory] or [design] reuse")
+        elif (design.proposals or design.batch) < design.batch:
+            raise ValueError("has [design] proposals below batch")
+        return self
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:

@@ -10,7 +10,12 @@ from trialfleet_core.plan import Binding, Record
 from trialfleet_core.study import Metric
 
 POOLS = ("forecast", "allocate", "evaluate")
-_POOL_OF_ROLE = {"forecaster": "forecast", "allocator": "allocate", "evaluator": "evaluate"}
+_POOL_OF_ROLE = {
+    "forecaster": "forecast",
+    "proposer": "forecast",
+    "allocator": "allocate",
+    "evaluator": "evaluate",
+}
 
 
 class Job(Record):

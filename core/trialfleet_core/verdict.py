@@ -2,12 +2,14 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
+from dataclasses import replace
 from itertools import combinations, groupby
 from statistics import fmean, mean
 
 from trialfleet_core.digests import Json
 from trialfleet_core.evaluations import Evaluation
 from trialfleet_core.inference import ALPHA, SignFlip, holm, sign_flip
+from trialfleet_core.outcomes import Outcome
 from trialfleet_core.plan import Plan
 from trialfleet_core.study import STANDARD_ARMS, Metric
 
@@ -39,8 +41,15 @@ def judge(plan: Plan, evaluations: Sequence[Evaluation], exploratory: bool) -> J
 
 
 def completed(evaluations: Sequence[Evaluation]) -> list[Evaluation]:
-    """The search's evaluations, less any round that some arm has yet to complete."""
-    search = [one for one in evaluations if one.phase == "evaluate"]
+    """The search's evaluations, less any round that some arm has yet to complete.
+
+    A proposal that was not worth measuring counts as unsuccessful, unless a forecaster passed it over.
+    """
+    search = [
+        one if one.key else replace(one, outcome=Outcome("failed"))
+        for one in evaluations
+        if one.phase == "evaluate" and one.extra.get("chosen", True)
+    ]
     open_rounds = {(one.replicate, one.round) for one in search if one.outcome is None}
     return [one for one in search if (one.replicate, one.round) not in open_rounds]
 

@@ -25,6 +25,7 @@ from trialfleet_workers.plugins import (
     ReflectRequest,
     find,
 )
+from trialfleet_workers.proposers.patches import propose, propose_request
 
 
 @dataclass(frozen=True)
@@ -100,8 +101,8 @@ def _allocate(plugin: Allocator, request: AllocateRequest, context: Context) -> 
 
 
 def _evaluate_request(job: Job, args: Json, context: Context) -> EvaluateRequest:
-    option = Option(args["option"], args["params"])
-    return EvaluateRequest(option, job.metric_names, args["seed"], "sealed" if context.sealed else "search")
+    option, seed, changes = Option(args["option"], args["params"]), args["seed"], args.get("changes")
+    return EvaluateRequest(option, job.metric_names, seed, "sealed" if context.sealed else "search", changes)
 
 
 def _evaluate(plugin: Evaluator, request: EvaluateRequest, context: Context) -> Json:
@@ -117,5 +118,6 @@ ACTIONS = {
     "reflect": Action(_reflect_request, _reflect),
     "forecast": Action(_forecast_request, _forecast),
     "allocate": Action(_allocate_request, _allocate),
+    "propose": Action(propose_request, propose),
     "evaluate": Action(_evaluate_request, _evaluate),
 }

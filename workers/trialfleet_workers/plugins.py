@@ -9,6 +9,7 @@ from typing import Any, ClassVar, Literal
 
 from trialfleet_core.digests import Json
 from trialfleet_core.errors import BadInput, suggestion
+from trialfleet_core.evolve.trees import Changes
 from trialfleet_core.forecasts import Forecast
 from trialfleet_core.options import Catalogue, Option
 from trialfleet_core.outcomes import Observation, Outcome
@@ -68,6 +69,8 @@ class EvaluateRequest:
     metrics: Sequence[str]
     seed: int
     cases: Literal["search", "sealed"] = "search"
+    changes: Changes | None = None
+    """How a proposed option's files differ from the pinned ones."""
 
 
 class Plugin(Section):

@@ -22,7 +22,7 @@ def logs(
     ledger: LedgerUrl = None,
 ) -> None:
     """Show programs' output, cards, and attempts that failed."""
-    streams = ("stdout", "stderr", "calls") if calls else ("stdout", "stderr")
+    streams = ("stdout", "stderr", "patch", *(("calls", "gateway") if calls else ()))
     with opened(run, ledger) as history:
         for one in history.evaluations:
             if one.option.id.startswith(option or "") and not (
@@ -66,11 +66,11 @@ def _evaluation(history: "History", one: "Evaluation", streams: tuple[str, ...])
 
 
 def _guidance(history: "History", streams: tuple[str, ...]) -> None:
-    for _, task in history.tasks("reflect", "forecast"):
+    for _, task in history.tasks("reflect", "forecast", "propose"):
         value = history.results[task.key].value
         blobs = {name: digest for name, digest in value.get("blobs", {}).items() if name in streams}
         if value.get("cards") or blobs:
-            show(f"== {_place(*task.slot)}")
+            show(f"== {_place(*task.slot[:4])}" + f", candidate {task.key[:12]}" * ("hypothesis" in value))
             for card in value.get("cards", ()):
                 show(f"   card {card['id']}: {one_line(card['text'])} (cites {', '.join(card['cites'])})")
             _attachments(history, blobs, streams)
@@ -91,7 +91,7 @@ def _attachments(history: "History", blobs: Mapping[str, str], streams: tuple[st
     for name in streams:
         if name in blobs:
             text = history.payload(blobs[name]).decode(errors="replace")
-            if name == "calls":
+            if name in ("calls", "gateway"):
                 text = json.dumps(json.loads(text), indent=1, ensure_ascii=False)
             for line in text.splitlines():
                 show(f"   {name} | {line}")

@@ -1,5 +1,6 @@
 """`init` and `check`."""
 
+import json
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -46,15 +47,24 @@ def check(study: StudyPath, ledger: LedgerUrl = None) -> None:
     """Show how a study is read, and its cost. Runs nothing."""
     from trialfleet.settings import Settings
     from trialfleet.wording import count
+    from trialfleet_core.evolve.trees import matches
 
     planned = planned_study(study, Settings.given(ledger))
     plan, space, design, estimate = planned.plan, planned.space, planned.plan.design, planned.estimate
     show(f"{study} is valid. Its run is {plan.run_id}.\n")
-    if space.listed is None:
-        show(f"Options: not listed; each arm draws {design.candidates:,} in each round")
-    else:
-        show(f"Options: {len(space.listed):,}")
-    show_table([_column(column) for column in space.columns], "  ")
+    if plan.evolve:
+        rules = plan.evolve.proposer.traits.data["evolve"]
+        seen = json.loads(planned.blobs[rules["tree"]])
+        editable = [name for name in seen if matches(name, rules["editable"])]
+        show(f"Starting tree: commit {plan.evolve.commit[:12]}")
+        groups = {"editable": editable, "protected": seen.keys() - editable, "unseen": rules["closed"]}
+        show_table(
+            [(kind, count(len(names), "file"), _few(sorted(names))) for kind, names in groups.items()], "  "
+        )
+    elif space:
+        unlisted = f"not listed; each arm draws {design.candidates:,} in each round"
+        show(f"Options: {unlisted if space.listed is None else format(len(space.listed), ',')}")
+        show_table([_column(column) for column in space.columns], "  ")
     show("Metrics:")
     show_table([_metric(metric, metric is plan.metrics[0]) for metric in plan.metrics], "  ")
     show("Arms:")
@@ -68,10 +78,18 @@ def check(study: StudyPath, ledger: LedgerUrl = None) -> None:
         f"\nCost: {count(design.replicates, 'replicate')} x ({design.sample} sampled + {rounds}){confirming}"
     )
     show(f"  at most {count(estimate.evaluations, 'evaluation')} by the {plan.evaluator.kind} evaluator")
+    if plan.evolve:
+        show(
+            f"  with the incumbent's each round; and up to {2 * design.retests} more for each apparent gain"
+        )
     if estimate.model_calls:
         money = f", ${estimate.usd:.2f}" if estimate.usd else ""
         calls = f"{count(estimate.model_calls, 'model call')}, {count(estimate.tokens, 'token')}"
         show(f"  at most {calls}{money}, if no reply has to be asked for again")
+
+
+def _few(names: list[str]) -> str:
+    return ", ".join(names if len(names) <= 6 else [*names[:4], "...", names[-1]])
 
 
 def _column(column: "Column") -> tuple[str, str, str]:
@@ -82,11 +100,9 @@ def _column(column: "Column") -> tuple[str, str, str]:
             [", log" * span.log, ", integer" * span.integer, f", step {span.step}" * bool(span.step)]
         )
         return column.name, "range", f"{number(span.min)} to {number(span.max)}{scale}"
-    levels = ["(missing)" if level is None else f"{level!s:.24}" for level in column.levels[:5]]
-    if len(column.levels) > 5:
-        levels[-1:] = ["...", f"{column.levels[-1]!s:.24}"]
+    levels = _few(["(missing)" if level is None else f"{level!s:.24}" for level in column.levels])
     described = f", {count(len(column.descriptors[0]), 'descriptor')}" if column.descriptors else ""
-    return column.name, column.kind, f"{count(len(column.levels), 'level')}{described}: {', '.join(levels)}"
+    return column.name, column.kind, f"{count(len(column.levels), 'level')}{described}: {levels}"
 
 
 def _metric(metric: "Metric", primary: bool) -> tuple[str, str]:

@@ -2,12 +2,16 @@
 
 import json
 import textwrap
+from collections import Counter
 
 from trialfleet import wording
 from trialfleet.cli.terminal import one_line, show, show_table
+from trialfleet.evolve.branch import branch_name, kept
 from trialfleet.history import History, Source
 from trialfleet.ledger.records import RunRow
 from trialfleet_core.digests import Json
+from trialfleet_core.evolve.decisions import Decision
+from trialfleet_core.evolve.lineage import retested
 from trialfleet_core.plan import Plan
 
 _PARETO_SHOWN = 10
@@ -26,6 +30,8 @@ def show_run(source: Source, row: RunRow, as_json: bool) -> None:
         show(f"{'Reason' if row.reason else 'Waiting'}: {cause}")
     if summary["evaluations"]:
         _best(summary, plan, finished)
+        if plan.evolve:
+            _lineage(history)
     if (verdict := summary["verdict"]) and len(plan.arms) > 1:
         _arms(verdict, summary["spent_by_arm"], plan)
         show(f"\nVerdict: {verdict['result']}")
@@ -45,7 +51,7 @@ def _best(summary: Json, plan: Plan, finished: bool) -> None:
     best = summary["best"]
     measured = wording.metrics(best["metrics"], plan) if best else "none"
     show(f"\nBest option{'' if finished else ' so far'}: {measured}")
-    if best:
+    if best and not plan.evolve:
         show(f"  {one_line(wording.values(best['params']))}")
     for sentence in wording.best_sentences(best, plan):
         _paragraph(sentence)
@@ -54,6 +60,17 @@ def _best(summary: Json, plan: Plan, finished: bool) -> None:
         show(f"\nPareto set: {wording.count(len(pareto), 'option')}{cut}")
         rows = [(wording.metrics(one["metrics"], plan), wording.values(one["params"], 24)) for one in pareto]
         show_table(rows[:_PARETO_SHOWN], "  ")
+
+
+def _lineage(history: History) -> None:
+    decided = Counter(line.extra["decision"] for line in history.picks if line.extra.get("decision"))
+    tally = ", ".join(f"{decided[decision]} {decision}" for decision in Decision if decided[decision])
+    show(f"\nCandidates: {tally or 'none decided yet'}")
+    if keeps := kept(history):
+        show(f"Kept on the branch {branch_name(history.row.id)}:")
+        measured = [wording.metrics(retested(line).metrics, history.plan) for line in keeps]
+        rows = zip(keeps, measured, strict=True)
+        show_table([(f"round {k.round}", text, f"{k.extra['hypothesis']:.70}") for k, text in rows], "  ")
 
 
 def _arms(verdict: Json, spent: Json, plan: Plan) -> None:

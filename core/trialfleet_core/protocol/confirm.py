@@ -2,8 +2,10 @@
 
 from collections.abc import Sequence
 
-from trialfleet_core.digests import derive_seed, shuffled
+from trialfleet_core.digests import Json, derive_seed, shuffled
 from trialfleet_core.evaluations import Evaluation
+from trialfleet_core.evolve.lineage import tips
+from trialfleet_core.evolve.trees import START
 from trialfleet_core.findings import ranked
 from trialfleet_core.options import Option
 from trialfleet_core.plan import Plan
@@ -16,8 +18,7 @@ def confirm(
     plan: Plan, design: Confirm, jobs: Jobs, lane: Lane, search: Sequence[Evaluation]
 ) -> Steps[list[Evaluation]]:
     """The measurements that choose the winner flatter it, so its reported value comes from later ones."""
-    feasible = {one.option.id for one in search if one.outcome and one.outcome.feasible(plan.metrics)}
-    finalists = [option for option in ranked(search, plan.metrics) if option.id in feasible][: design.top]
+    finalists = _finalists(plan, search)[: design.top]
     if not finalists:
         return []
     picks = _interleaved(plan, design, jobs, [("finalist", option) for option in finalists])
@@ -32,6 +33,14 @@ def confirm(
     return again + (yield from lane.measure("confirm", None, picks))
 
 
+def _finalists(plan: Plan, search: Sequence[Evaluation]) -> list[Option]:
+    """Best first. Of an evolved repository, only the lineages' final trees."""
+    if plan.evolve:
+        return list({line.option.id: line.option for line in tips(search, plan.metrics)}.values()) or [START]
+    feasible = {one.option.id for one in search if one.outcome and one.outcome.feasible(plan.metrics)}
+    return [option for option in ranked(search, plan.metrics) if option.id in feasible]
+
+
 def _interleaved(plan: Plan, design: Confirm, jobs: Jobs, contenders: Sequence[tuple[str, Option]]) -> Picks:
     """Every contender once, in a seeded order, `repeats` times over: drift then touches all alike.
 
@@ -44,6 +53,6 @@ def _interleaved(plan: Plan, design: Confirm, jobs: Jobs, contenders: Sequence[t
         ):
             final = role != "finalist"
             task = jobs.evaluation(option, ["confirm", "final" if final else role, repeat], final=final)
-            extra = {"role": role, "cases": "sealed" if task.job.plugin.sealed else "search"}
+            extra: Json = {"role": role, "cases": "sealed" if task.job.plugin.sealed else "search"}
             picks.append((Evaluation("confirm", None, None, None, option, task.key, extra=extra), task))
     return picks

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from trialfleet_core.digests import Json, derive_seed
+from trialfleet_core.evolve.trees import START, Changes, blobs_of
 from trialfleet_core.options import Option
 from trialfleet_core.plan import Binding, Plan
 from trialfleet_core.tasks import Job, Task
@@ -17,6 +18,8 @@ class Jobs:
     def __init__(self, plan: Plan, prepared: Mapping[str, Json]) -> None:
         """`prepared` holds what each `prepare_job` gave, by its digest."""
         self._seed = plan.seed
+        self.trees: dict[str, Changes] = {START.id: {}} if plan.evolve else {}
+        """The tree that each proposed option stands for."""
 
         def job(role: str, action: str, plugin: Binding, **fields: Any) -> Job:
             found = prepared.get(prepare_job(role, plugin).digest, {})
@@ -30,6 +33,9 @@ class Jobs:
             self._by_arm["forecast", arm.name] = job("forecaster", "forecast", arm.forecaster, **seen)
             if arm.forecaster.traits.reflects:
                 self._by_arm["reflect", arm.name] = job("forecaster", "reflect", arm.forecaster, **seen)
+            if plan.evolve:
+                proposer = plan.evolve.proposer
+                self._by_arm["propose", arm.name] = job("proposer", "propose", proposer, metrics=plan.metrics)
         names = tuple(metric.name for metric in plan.metrics)
         self._search = job("evaluator", "evaluate", _unsealed(plan.evaluator), metric_names=names)
         self._final = job("evaluator", "evaluate", plan.evaluator, metric_names=names)
@@ -41,14 +47,13 @@ class Jobs:
         self, option: Option, slot: list[Any], arm: str | None = None, retake: int = 0, final: bool = False
     ) -> Task:
         """Its seed follows its slot. Only a `final` one may read sealed files."""
-        args = {
-            "option": option.id,
-            "params": option.params,
-            "seed": derive_seed(self._seed, *slot, option.id),
-        }
-        return Task(
-            self._final if final else self._search, [*slot, retake] if retake else slot, args, (), arm
-        )
+        seed = derive_seed(self._seed, *slot, option.id)
+        args: Json = {"option": option.id, "params": option.params, "seed": seed}
+        needs: tuple[str, ...] = ()
+        if changes := self.trees.get(option.id):
+            args["changes"], needs = changes, blobs_of(changes)
+        job = self._final if final else self._search
+        return Task(job, [*slot, retake] if retake else slot, args, needs, arm)
 
 
 def _unsealed(plugin: Binding) -> Binding:

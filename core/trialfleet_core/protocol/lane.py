@@ -88,7 +88,7 @@ class Lane:
     ) -> Steps[list[Evaluation]]:
         """Measure picks that an earlier receipt holds, sending their tasks in `order`."""
         tasks = order(list({task.key: task for _, task in picks}.values()))
-        results = yield from self.work(tasks, [task.key for _, task in picks])
+        results = yield from self.work(tasks, [one.key for one, _ in picks if one.phase != "retest"])
         yield from self.commit(phase, round, {}, tasks, results)
         self.second_look |= any(result.second_look for result in results)
         outcomes = {result.key: Outcome.from_json(result.value) for result in results}

@@ -7,9 +7,12 @@ from trialfleet_core.errors import TrialfleetError
 from trialfleet_core.findings import conclude
 from trialfleet_core.plan import PROTOCOL, Plan
 from trialfleet_core.protocol.confirm import confirm
+from trialfleet_core.protocol.evolution import Evolution
 from trialfleet_core.protocol.jobs import Jobs, prepare_job
 from trialfleet_core.protocol.lane import Commit, Fork, Lane, Steps
-from trialfleet_core.protocol.search import Search
+from trialfleet_core.protocol.replicate import Replicate
+from trialfleet_core.protocol.review import settle_reviews
+from trialfleet_core.protocol.search import search
 from trialfleet_core.protocol.views import read_evidence
 from trialfleet_core.receipts import Entry
 from trialfleet_core.space import Space
@@ -18,7 +21,9 @@ from trialfleet_core.tasks import Task
 
 def study_commit(plan: Plan) -> Commit:
     """The first receipt: its input is the plan, and its output lists everything that was pinned."""
-    pinned = {name for name in (plan.space, plan.catalogue, plan.memory) if name}
+    pinned = {
+        name for name in (plan.space, plan.catalogue, plan.memory, plan.evolve and plan.evolve.tree) if name
+    }
     pinned.update(name for _, plugin in plan.plugins for name in plugin.needs)
     sealed = {file["digest"] for file in plan.evaluator.sealed.values()} - pinned
     given, made = plan.encode(), encode({"payloads": sorted(pinned), "sealed": sorted(sealed)})
@@ -33,14 +38,20 @@ def trial(plan: Plan, read: Callable[[str], bytes]) -> Steps[None]:
     first = study_commit(plan)
     yield first
     lane = Lane(None, [first.entry.output])
-    space = Space.decode(read(plan.space))
-    memory = read_evidence(read(plan.memory)) if plan.memory else []
     jobs = Jobs(plan, (yield from _prepare(plan, lane)))
 
     lanes = [Lane(replicate, lane.after) for replicate in range(plan.design.replicates)]
-    found = yield Fork([Search(plan, space, jobs, memory, each).steps() for each in lanes])
+    if plan.space:
+        space, memory = (
+            Space.decode(read(plan.space)),
+            read_evidence(read(plan.memory)) if plan.memory else [],
+        )
+        found = yield Fork([search(Replicate(plan, jobs, each), space, memory) for each in lanes])
+    else:
+        found = yield Fork([Evolution(plan, jobs, each).steps() for each in lanes])
     evaluations = [evaluation for replicate in found for evaluation in replicate]
     lane.after = [output for each in lanes for output in each.after]
+    yield from settle_reviews(lane, evaluations, plan.metrics)
     if plan.design.confirm:
         evaluations += yield from confirm(plan, plan.design.confirm, jobs, lane, evaluations)
     exploratory = any(each.second_look for each in lanes)

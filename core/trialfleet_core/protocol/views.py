@@ -55,15 +55,33 @@ def arm_view(
     plan: Plan, space: Space, arm: ArmPlan, evidence: Sequence[Observation], taken: Sequence[str], seed: int
 ) -> View:
     """All of it follows from the arm's own evidence, so what is eligible tells the placebo nothing."""
-    eligible: Json = {"without": taken}
-    drawn: tuple[bytes, ...] = ()
-    if (catalogue := space.listed) is None:
-        good = [one for one in evidence if one.outcome.status == "ok"]
-        good.sort(key=lambda one: one.outcome.standing(plan.metrics), reverse=True)
-        count = max(plan.design.candidates, plan.design.batch)
-        catalogue = space.draw(count, seed, [one.option for one in good], set(taken))
-        drawn = (catalogue.encode(),)
-        eligible = {"catalogue": digest(drawn[0]), "without": []}
+    if space.listed is not None:
+        return _view(plan, arm, evidence, space.listed, {"without": taken}, (), seed)
+    good = [one for one in evidence if one.outcome.status == "ok"]
+    good.sort(key=lambda one: one.outcome.standing(plan.metrics), reverse=True)
+    count = max(plan.design.candidates, plan.design.batch)
+    return drawn_view(
+        plan, arm, evidence, space.draw(count, seed, [one.option for one in good], set(taken)), seed
+    )
+
+
+def drawn_view(
+    plan: Plan, arm: ArmPlan, evidence: Sequence[Observation], drawn: Catalogue, seed: int
+) -> View:
+    """A view of options that were drawn or proposed for this arm and round alone."""
+    payload = drawn.encode()
+    return _view(plan, arm, evidence, drawn, {"catalogue": digest(payload), "without": []}, (payload,), seed)
+
+
+def _view(
+    plan: Plan,
+    arm: ArmPlan,
+    evidence: Sequence[Observation],
+    catalogue: Catalogue,
+    eligible: Json,
+    drawn: tuple[bytes, ...],
+    seed: int,
+) -> View:
     rows = catalogue.rows_without(eligible["without"])
     traits = arm.forecaster.traits
     if traits.shortlist or traits.chunk:

@@ -10,6 +10,7 @@ from pydantic import Field, field_validator
 
 from trialfleet_core.digests import Json, digest
 from trialfleet_core.errors import BadInput, suggestion
+from trialfleet_core.evolve.trees import changed
 from trialfleet_core.files import Manifest
 from trialfleet_core.git import read_tree
 from trialfleet_core.outcomes import Outcome
@@ -63,6 +64,7 @@ class ProgramEvaluator(Program, Evaluator):
         return Call(
             self.command_for(request, context),
             {"params": dict(request.option.params), "seed": request.seed, **cases},
+            files=changed(self.pinned(context), request.changes) if request.changes else None,
             patterns={name: re.compile(pattern, re.MULTILINE) for name, pattern in self.patterns.items()},
             sealed=request.cases == "sealed",
         )
@@ -97,7 +99,7 @@ class ProgramEvaluator(Program, Evaluator):
         self._check_patterns(pinning)
         if self.sealed:
             self._seal(pinning)
-        manifest = self._committed(pinning) | super().pin(pinning)
+        manifest = self._committed(pinning) | super().pin(pinning) | pinning.starting_tree()
         secrets = {file["digest"]: name for name, file in pinning.sealed.items()}
         for name, file in manifest.items():
             if file["digest"] in secrets and file["digest"] != _EMPTY:
@@ -121,9 +123,9 @@ class ProgramEvaluator(Program, Evaluator):
             raise BadInput(f'{key} needs a sandbox that confines: set isolation = "bubblewrap" or "podman"')
         if pinning.study.design.confirm is None:
             raise BadInput(f"{key} needs [design] confirm, whose final measurements alone use these files")
-        for name, file in pinning.seal(self.sealed).items():
-            path = (pinning.folder / name).resolve()
-            if file["digest"] != _EMPTY:
+        for name, link in pinning.seal(self.sealed).items():
+            path = link.resolve()
+            if pinning.sealed[name]["digest"] != _EMPTY:
                 pinning.answers.add(path)
             for seen in (*self.mounts, *self.sandbox.shows):
                 if path.is_relative_to(Path(seen).resolve()):

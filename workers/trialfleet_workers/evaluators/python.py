@@ -3,6 +3,7 @@
 import os
 import re
 import sys
+from abc import abstractmethod
 from collections.abc import Sequence
 from functools import cache
 from glob import escape
@@ -59,20 +60,16 @@ def _child() -> str:
     return files("trialfleet_workers.evaluators").joinpath("python_child.py").read_text()
 
 
-class PythonEvaluator(ProgramEvaluator):
-    version = "1"
-
-    function: str
+class InterpretedEvaluator(ProgramEvaluator):
     python: str | None = Field(None, pattern=r"^[^\x00]+$")
 
-    @field_validator("function")
-    @classmethod
-    def _names_a_function(cls, function: str) -> str:
-        _target(function)
-        return function
+    @property
+    @abstractmethod
+    def target(self) -> str:
+        """The function to call, as "module:name" or "file.py:name"."""
 
     def patterns_to_pin(self, pinning: Pinning) -> Sequence[str]:
-        target = _target(self.function)
+        target = _target(self.target)
         own = [name for name in target.sources + target.packages if (pinning.folder / name).is_file()]
         return [*self.files, *(() if self.git else map(escape, own))]
 
@@ -84,20 +81,20 @@ class PythonEvaluator(ProgramEvaluator):
         return {}
 
     def _require_module(self, manifest: Manifest, pinning: Pinning) -> None:
-        target = _target(self.function)
+        target = _target(self.target)
         for source in target.sources:
             if source in manifest:
                 _require_name(target, source, pinning.blobs[manifest[source]["digest"]], pinning.place)
                 return
         is_ours = self.python is None and not self.sandbox.uses_image
-        if _FILE.fullmatch(self.function) or (is_ours and not _installed(target.module.partition(".")[0])):
+        if _FILE.fullmatch(self.target) or (is_ours and not _installed(target.module.partition(".")[0])):
             hint = suggestion(target.sources[0], sorted(path.name for path in pinning.folder.glob("*.py")))
             raise BadInput(f'[{pinning.place}] function: there is no file "{target.sources[0]}" to pin{hint}')
 
     def command_for(self, request: EvaluateRequest, context: Context) -> Sequence[str]:
         default = "python3" if self.sandbox.uses_image else sys.executable
         python = context.data.get("python") or self.python or default
-        return [python, "-B", "-c", _child(), *_target(self.function)]
+        return [python, "-B", "-c", _child(), *_target(self.target), context.data.get("program", "")]
 
     def measure(self, call: Call, request: EvaluateRequest, context: Context) -> Outcome:
         """A failure to import is no outcome of the option, unless the option brought files of its own."""
@@ -105,7 +102,7 @@ class PythonEvaluator(ProgramEvaluator):
         as_pinned = call.files is None and not call.written
         if as_pinned and result.stdout.last_line == b'{"unloadable": true}':
             remedy = "list the modules that it imports in files, or install them for its interpreter"
-            raise cannot_start(self.function, result.quoting("importing it failed"), remedy)
+            raise cannot_start(self.target, result.quoting("importing it failed"), remedy)
         return self.outcome(result, request)
 
     def reply(self, result: Result, request: EvaluateRequest) -> Json:
@@ -119,6 +116,22 @@ class PythonEvaluator(ProgramEvaluator):
         if len(numbers) > len(names) > 0:
             raise NoReply(f"the function returned {len(numbers):,} values for {', '.join(names)}")
         return dict(zip(names, numbers, strict=False))
+
+
+class PythonEvaluator(InterpretedEvaluator):
+    version = "1"
+
+    function: str
+
+    @field_validator("function")
+    @classmethod
+    def _names_a_function(cls, function: str) -> str:
+        _target(function)
+        return function
+
+    @property
+    def target(self) -> str:
+        return self.function
 
 
 def _installed(module: str) -> bool:

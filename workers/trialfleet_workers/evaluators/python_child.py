@@ -50,7 +50,7 @@ def main() -> None:
     replies = os.fdopen(os.dup(1), "w")
     os.dup2(2, 1)
     sys.stdout = sys.stderr
-    target = sys.argv[1:]
+    *target, program = sys.argv[1:]
     del sys.argv[1:]
     try:
         function = load(*target)
@@ -58,7 +58,11 @@ def main() -> None:
         traceback.print_exc()
         print(json.dumps({"unloadable": True}), file=replies, flush=True)
         sys.exit(1)
-    returned = call(function, request)
+    if program:  # OpenEvolve's contract
+        returned = function(os.path.abspath(program))
+        returned = getattr(returned, "metrics", returned)
+    else:
+        returned = call(function, request)
     if hasattr(returned, "keys"):
         returned = {key: returned[key] for key in returned.keys() if isinstance(key, str)}  # noqa: SIM118
     print(json.dumps({"returned": returned}, default=plain, skipkeys=True), file=replies, flush=True)

@@ -159,7 +159,8 @@ class Program(Confinement, Plugin):
     def _warn_of_unpinned(self, manifest: Manifest, pinning: Pinning) -> None:
         for argument in self.arguments():
             name = os.path.normpath(argument.partition("=")[2] if argument.startswith("-") else argument)
-            known = name in manifest or name in pinning.sealed or os.path.isabs(name)
+            committed = pinning.start.files if pinning.start else {}
+            known = name in manifest or name in committed or name in pinning.sealed or os.path.isabs(name)
             if not known and os.path.isfile(pinning.folder / name):
                 pinning.warnings.append(
                     f'[{pinning.place}] command names "{name}", which is not pinned, so the program will '

@@ -1,0 +1,100 @@
+"""`approve` and `branch`."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from trialfleet.cli.arguments import BrokerUrl, LedgerUrl, RunName, Workers, opened
+from trialfleet.cli.terminal import one_line, show, show_table
+from trialfleet_core.errors import BadInput, suggestion
+
+if TYPE_CHECKING:
+    from trialfleet.history import History
+    from trialfleet_core.evaluations import Evaluation
+
+
+def approve(
+    run: RunName,
+    candidate: Annotated[
+        str | None, typer.Argument(metavar="[CANDIDATE]", help="Without it: show what awaits review.")
+    ] = None,
+    none: Annotated[bool, typer.Option("--none", help="Decline every candidate.")] = False,
+    workers: Workers = None,
+    ledger: LedgerUrl = None,
+    broker: BrokerUrl = None,
+) -> None:
+    """Settle the reviews of a run that evolves a repository.
+
+    The candidate becomes its lineage's final tree, with those that it was built on. The others are declined.
+    """
+    from trialfleet import running
+    from trialfleet.cli.runs import drive_here
+    from trialfleet.cli.summary import show_run
+    from trialfleet.history import History
+    from trialfleet.ledger.store import Ledger
+    from trialfleet.settings import Settings
+    from trialfleet_core.evolve.lineage import open_reviews
+    from trialfleet_core.protocol.review import review_task
+
+    settings = Settings.given(ledger, broker)
+    with Ledger(settings.ledger, create=False) as store:
+        history = History(store, row := store.run(run))
+        reviews = open_reviews(history.picks, history.plan.metrics)
+        if not reviews:
+            raise BadInput(f"{row.id} has nothing that awaits review")
+        if candidate is None and not none:
+            return _show_reviews(history, reviews)
+        task = review_task(reviews)
+        if row.state != "paused" or row.reason != task.args["reason"].replace("{run}", row.id):
+            raise BadInput(
+                f"{row.id} is {row.state}; reviews are settled when it has paused after its last round"
+            )
+        answer = {"approved": _chosen(candidate, none, reviews)}
+        store.ask(row.id, "tell", {"results": {task.key: answer}})
+        if running.continues_here(row, settings):
+            return show_run(store, drive_here(store, None, row.id, settings, workers), as_json=False)
+        return show(f"Settled. {row.id} is queued, for a coordinator to confirm its final tree.")
+
+
+def _chosen(candidate: str | None, none: bool, reviews: list["Evaluation"]) -> str | None:
+    if candidate is None or none:
+        if candidate is not None:
+            raise BadInput("give a candidate or --none, not both")
+        return None
+    for line in reviews:
+        if candidate in (line.extra["candidate"], line.option.id):
+            return str(line.extra["candidate"])
+    names = [line.extra["candidate"] for line in reviews]
+    raise BadInput(f'no candidate "{candidate}" awaits review{suggestion(candidate, names)}')
+
+
+def _show_reviews(history: "History", reviews: list["Evaluation"]) -> None:
+    from trialfleet import wording
+
+    for line in reversed(reviews):
+        extra, retest = line.extra, line.extra["retest"]
+        show(f"== {extra['candidate']}, round {line.round}, {line.arm}: {one_line(extra['hypothesis'])}")
+        measured = [wording.metrics(retest[side], history.plan) for side in ("incumbent", "metrics")]
+        rows = [("review", extra["why"]), ("built on", extra["parent"] or "the starting tree")]
+        show_table([*rows, ("before", measured[0]), ("after", measured[1])], "   ")
+        show(history.payload(extra["patch"]).decode())
+    run, best = history.row.id, reviews[0].extra["candidate"]
+    show(f"To keep the best of them: trialfleet approve {run} {best}")
+    show(f"To decline them all:      trialfleet approve {run} --none")
+
+
+def branch(
+    run: RunName,
+    repo: Annotated[
+        Path | None, typer.Option(help="A git repository. Default: the one that was evolved.")
+    ] = None,
+    ledger: LedgerUrl = None,
+) -> None:
+    """Write the branch of a run's keeps again, from the ledger."""
+    from trialfleet.evolve.branch import branch_name, write_branch
+    from trialfleet.wording import count
+
+    with opened(run, ledger) as history:
+        keeps = write_branch(history, repo or Path(history.row.controls.get("repo", ".")))
+    show(f"{branch_name(history.row.id)} has {count(keeps, 'keep')}.")
