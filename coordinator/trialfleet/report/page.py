@@ -1,0 +1,91 @@
+"""Putting the sections together."""
+
+from base64 import b64encode
+from collections.abc import Callable
+from datetime import datetime
+from functools import cache
+from hashlib import sha256
+
+from jinja2 import Environment, PackageLoader, StrictUndefined
+from markupsafe import Markup
+
+from trialfleet import wording
+from trialfleet.cli.terminal import plain
+from trialfleet.history import History
+from trialfleet.report import text
+from trialfleet.report.reading import Reading, Section, direction
+from trialfleet.report.sections import (
+    answer,
+    arms,
+    calibration,
+    cards,
+    failures,
+    parameters,
+    pareto,
+    progress,
+    record,
+    timeline,
+)
+
+# In the order of the page. Each gives `None` when the run has nothing for it.
+SECTIONS: tuple[Callable[[Reading], Section | None], ...] = (
+    answer.section,
+    progress.section,
+    arms.section,
+    calibration.section,
+    parameters.section,
+    pareto.section,
+    timeline.section,
+    cards.section,
+    failures.section,
+    record.section,
+)
+
+
+def render(history: History) -> str:
+    """The whole page. It holds no clock reading, so a finished run always gives the same one."""
+    run, templates = Reading(history), _templates()
+    sections = [section for build in SECTIONS if (section := build(run))]
+    bodies = [
+        Markup(templates.get_template(f"{section.name}.html").render(section.content, run=run))
+        for section in sections
+    ]
+    style = templates.get_template("style.css").render()
+    return templates.get_template("page.html").render(
+        run=run,
+        sections=list(zip(sections, bodies, strict=True)),
+        recorded=datetime.fromisoformat(history.receipts[-1].at).strftime("%Y-%m-%d %H:%M UTC"),
+        style=Markup(style),
+        style_hash=b64encode(sha256(style.encode()).digest()).decode(),
+    )
+
+
+@cache
+def _templates() -> Environment:
+    templates = Environment(
+        loader=PackageLoader("trialfleet.report"),
+        autoescape=True,
+        undefined=StrictUndefined,
+        finalize=_visible,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    templates.filters |= {
+        "clipped": text.clipped,
+        "counted": wording.count,
+        "direction": direction,
+        "duration": text.duration,
+        "grouped": "{:,}".format,
+        "number": wording.number,
+        "p_value": text.p_value,
+        "percent": text.percent,
+        "place": "{:.1%}".format,
+        "setting": text.setting,
+        "span": wording.span,
+    }
+    return templates
+
+
+def _visible(value: object) -> object:
+    """Control and direction characters are spelled out, or a name could reorder the words around it."""
+    return plain(value) if isinstance(value, str) and not isinstance(value, Markup) else value

@@ -1,0 +1,122 @@
+"""Panels: the marks of one picture, as SVG that a strict Content-Security-Policy lets through.
+
+Matplotlib is never given text. Titles and tick labels are set by the template, so no name can be read as
+mathematics, and they keep their size on a narrow screen.
+"""
+
+import io
+import re
+from dataclasses import dataclass
+from hashlib import sha256
+from xml.etree import ElementTree
+
+import numpy as np
+from markupsafe import Markup
+from matplotlib.backends.backend_svg import FigureCanvasSVG
+from matplotlib.collections import PolyCollection
+from matplotlib.figure import Figure
+from matplotlib.lines import Line2D
+from numpy.typing import ArrayLike
+
+from trialfleet.report.scales import Scale
+
+_INCHES = {"box": (5, 3.2), "square": (3.6, 3.2), "strip": (10, 1.2)}
+_LONG_DECIMALS = re.compile(r"(\.\d\d)\d+")
+
+
+@dataclass(frozen=True)
+class Picture:
+    """What the `picture` macro shows."""
+
+    title: str
+    note: str
+    across: str
+    up: str
+    shape: str
+    x_ticks: list[tuple[float, str]]
+    y_ticks: list[tuple[float, str]]
+    marks: Markup
+
+
+class Panel:
+    """Marks are given in the units of the scales. Its size follows theirs, so callers bound their number."""
+
+    def __init__(self, x: Scale, y: Scale, shape: str = "box") -> None:
+        self._x, self._y, self._shape = x, y, shape
+        self._figure = Figure(_INCHES[shape], frameon=False, layout="none")
+
+    def line(
+        self,
+        x: ArrayLike,
+        y: ArrayLike,
+        colour: str,
+        width: float = 2,
+        *,
+        stroke: str = "-",
+        faint: bool = False,
+    ) -> None:
+        """It breaks wherever a value is not finite."""
+        line = Line2D(self._x.place(x), self._y.place(y), color=colour, linewidth=width, marker="")
+        line.set(linestyle=stroke, alpha=0.25 if faint else None)
+        self._add(line)
+
+    def segments(
+        self, x: tuple[ArrayLike, ArrayLike], y: tuple[ArrayLike, ArrayLike], colour: str, width: float = 1
+    ) -> None:
+        """Faint strokes, each from a first pair of coordinates to a second."""
+        xs, ys = (np.column_stack(np.broadcast_arrays(*ends, np.nan)).ravel() for ends in (x, y))
+        self.line(xs, ys, colour, width, faint=True)
+
+    def dots(self, x: ArrayLike, y: ArrayLike, colour: str, size: float = 5, alpha: float = 1) -> None:
+        dots = Line2D(
+            self._x.place(x), self._y.place(y), linestyle="", color=colour, marker="o", markersize=size
+        )
+        dots.set(markerfacecolor=colour, markeredgewidth=0, alpha=alpha)
+        self._add(dots)
+
+    def band(self, x: ArrayLike, low: ArrayLike, high: ArrayLike, colour: str, alpha: float = 0.15) -> None:
+        points = np.column_stack([self._x.place(x), self._y.place(low), self._y.place(high)])
+        points = points[np.isfinite(points).all(axis=1)]
+        if len(points):
+            outline = np.concatenate([points[:, [0, 1]], points[::-1, [0, 2]]])
+            self._add(PolyCollection([outline], facecolors=colour, linewidths=0, alpha=alpha))
+
+    def _add(self, marks: Line2D | PolyCollection) -> None:
+        marks.set(transform=self._figure.transFigure, zorder=len(self._figure.artists))
+        self._figure.add_artist(marks)
+
+    def picture(self, title: str, across: str, up: str, note: str = "") -> Picture:
+        drawn = io.StringIO()
+        FigureCanvasSVG(self._figure).print_svg(drawn)  # type: ignore[no-untyped-call]
+        across, up = (name + ", log scale" * scale.log for name, scale in ((across, self._x), (up, self._y)))
+        x_ticks = self._x.ticks(6)
+        if sum(len(label) + 2 for _, label in x_ticks) > 36:
+            x_ticks = self._x.ticks(3)
+        y_ticks = self._y.ticks(3 if self._shape == "strip" else 6)
+        marks = _inline(drawn.getvalue(), sha256(ascii((title, across, up)).encode()).hexdigest()[:8])
+        return Picture(title, note, across, up, self._shape, x_ticks, y_ticks, marks)
+
+
+def shape_for(pictures: int) -> str:
+    """The shape with which this many fill their rows."""
+    return "box" if pictures in (1, 2, 4) else "square"
+
+
+def _inline(svg: str, prefix: str) -> Markup:
+    """Styles become attributes, and the ids in use, which Matplotlib draws at random, become fixed."""
+    root, ids = ElementTree.fromstring(svg), dict[str, str]()
+    for element in list(root.iter()):
+        element.tag = element.tag.rpartition("}")[2]
+        element[:] = [child for child in element if not child.tag.endswith(("}metadata", "}style"))]
+        element.text = element.tail = None
+        given = {name.rpartition("}")[2]: value for name, value in element.attrib.items()}
+        given |= dict(rule.split(": ") for rule in given.pop("style", "").split("; ") if rule)
+        if (name := given.pop("id", None)) and element.tag == "path":
+            given["id"] = ids.setdefault(name, f"m{prefix}-{len(ids)}")
+        if "href" in given:
+            given["href"] = "#" + ids[given["href"][1:]]
+        element.attrib = {
+            name: _LONG_DECIMALS.sub(r"\1", " ".join(value.split())) for name, value in given.items()
+        }
+    root.attrib = {"viewBox": root.attrib["viewBox"], "preserveAspectRatio": "none"}
+    return Markup(ElementTree.tostring(root, encoding="unicode"))

@@ -1,0 +1,60 @@
+"""What every section starts from, and what it hands back."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import cycle
+
+from trialfleet.history import History
+from trialfleet.ledger.records import State
+from trialfleet_core.evaluations import Evaluation, average, by_option
+from trialfleet_core.options import Option
+from trialfleet_core.outcomes import Outcome
+from trialfleet_core.study import Metric
+from trialfleet_core.verdict import Scores, completed, replicate_scores
+
+# Mid-tones, which show on a light page and on a dark one.
+BLUE, ORANGE, GREY, GREEN = "#2b74d9", "#e08214", "#8a9099", "#14997a"
+FURTHER = (GREEN, "#c65ba6", "#7d62d9", "#b59a10", "#d6504a", "#2fa8c9", "#9a6a44")
+_STANDARD = {"memory": BLUE, "placebo": ORANGE, "neutral": GREY}
+
+
+@dataclass(frozen=True)
+class Section:
+    """`name` is its anchor and its template, which sees the keys of `content`."""
+
+    name: str
+    title: str
+    content: Mapping[str, object]
+
+
+class Reading:
+    """A run, with whatever several sections need worked out once."""
+
+    def __init__(self, history: History) -> None:
+        self.history = history
+        self.plan = history.plan
+        self.summary = history.summary()
+        self.finished = history.row.state == State.FINISHED
+        self.primary = self.plan.metrics[0]
+        further = cycle(FURTHER)
+        self.colours = {arm.name: _STANDARD.get(arm.name) or next(further) for arm in self.plan.arms}
+
+    @cached_property
+    def compared(self) -> list[Evaluation]:
+        """The search's evaluations, in the rounds that every arm has completed."""
+        return completed(self.history.picks)
+
+    @cached_property
+    def scores(self) -> Scores:
+        return replicate_scores(self.compared, self.plan.metrics, list(self.colours))
+
+    @cached_property
+    def options(self) -> list[tuple[Option, Outcome]]:
+        """Each option that the search measured, once, with its mean outcome."""
+        search = [one for one in self.history.picks if one.phase == "evaluate"]
+        return [(option, average(outcomes, self.plan.metrics)) for option, outcomes in by_option(search)]
+
+
+def direction(metric: Metric) -> str:
+    return f"{'higher' if metric.goal == 'max' else 'lower'} is better"

@@ -1,0 +1,85 @@
+"""Scales: where a value stands along an axis, and which values are marked."""
+
+import math
+from dataclasses import dataclass
+from typing import Self
+
+import numpy as np
+from matplotlib.ticker import MaxNLocator
+from numpy.typing import ArrayLike, NDArray
+
+Numbers = NDArray[np.float64]
+
+_FARTHEST = 1e300  # programs give the largest float as a penalty, and a margin around that would overflow
+_LOG_RATIO = 300
+_MARGIN = 0.05
+
+
+@dataclass(frozen=True)
+class Scale:
+    """On a log scale, `low` and `high` are exponents."""
+
+    low: float
+    high: float
+    log: bool = False
+    whole: bool = False
+
+    @classmethod
+    def around(cls, values: ArrayLike, whole: bool = False) -> Self:
+        """A scale with room for every finite value: logarithmic if they span orders of magnitude."""
+        numbers = np.asarray(values, dtype=np.float64)
+        finite = numbers[np.isfinite(numbers)].clip(-_FARTHEST, _FARTHEST)
+        low, high = (float(finite.min()), float(finite.max())) if finite.size else (0.0, 0.0)
+        log = not whole and low > 0 and high > low * _LOG_RATIO and np.median(finite) < high / 20
+        if log:
+            low, high = math.log10(low), math.log10(high)
+        alike = high - low <= max(abs(high) * 1e-9, 1 / _FARTHEST)
+        margin = (
+            max(abs(high) * _MARGIN, whole, 1 / _FARTHEST if high else 1) if alike else (high - low) * _MARGIN
+        )
+        return cls(low - margin, high + margin, bool(log), whole)
+
+    @property
+    def ends(self) -> list[float]:
+        return [10 ** min(end, 308) if self.log else end for end in (self.low, self.high)]
+
+    def place(self, values: ArrayLike) -> Numbers:
+        """From 0 to 1. A value beyond the scale stands at its end, and one that is not finite nowhere."""
+        numbers = np.asarray(values, dtype=np.float64)
+        numbers = np.where(np.isfinite(numbers), numbers, np.nan)
+        if self.log:
+            numbers = np.log10(numbers.clip(np.finfo(np.float64).tiny))
+        return (numbers.clip(self.low, self.high) - self.low) / (self.high - self.low)
+
+    def ticks(self, most: int) -> list[tuple[float, str]]:
+        """The place and label of some round values."""
+        locator = MaxNLocator(
+            most, steps=[1, 2, 5, 10], integer=self.whole or self.log, min_n_ticks=1 if self.whole else 2
+        )
+        marks = [float(mark) for mark in locator.tick_values(self.low, self.high)]
+        step = marks[1] - marks[0]
+        inside = [0.0 if abs(mark) < step / 1e6 else mark for mark in marks if self.low <= mark <= self.high]
+        values = [10**mark for mark in inside if mark < 308] if self.log else inside
+        return [(float(self.place(value)), _label(value)) for value in values]
+
+
+def _label(value: float) -> str:
+    if value and not 1e-4 <= abs(value) < 1e7:
+        return (
+            np.format_float_scientific(value, precision=9, trim="-", exp_digits=1)
+            .replace(".e", "e")
+            .replace("+", "")
+        )
+    return f"{value:,.11g}"
+
+
+def quartiles(values: ArrayLike) -> Numbers:
+    """By halves rather than by NumPy's interpolation, which overflows, and makes nothing of an infinity."""
+    ordered = np.sort(np.asarray(values, dtype=np.float64))
+    places = np.array([0.25, 0.5, 0.75]) * (len(ordered) - 1)
+    return ordered[np.floor(places).astype(int)] / 2 + ordered[np.ceil(places).astype(int)] / 2
+
+
+def spread(total: int, most: int) -> NDArray[np.intp]:
+    """At most `most` of `total` places, evenly apart, with the first and the last."""
+    return np.linspace(0, total - 1, min(total, most)).round().astype(np.intp)

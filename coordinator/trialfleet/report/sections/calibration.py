@@ -1,0 +1,89 @@
+"""Forecast against outcome, for the options that each arm picked."""
+
+from collections import defaultdict
+from dataclasses import dataclass
+
+import numpy as np
+
+from trialfleet.report.panels import Panel, Picture, shape_for
+from trialfleet.report.reading import GREY, Reading, Section
+from trialfleet.report.scales import Numbers, Scale, spread
+from trialfleet.wording import count
+from trialfleet_core.outcomes import Outcome
+
+_PICKS_DRAWN = 250
+
+
+@dataclass(frozen=True)
+class Record:
+    """An arm's successful picks: `quantiles[pick, metric]` is the forecast of `outcomes[pick, metric]`."""
+
+    quantiles: Numbers
+    outcomes: Numbers
+
+    @property
+    def coverage(self) -> list[float]:
+        """For each metric. Forecasts are stored in single precision, so an end counts give or take that."""
+        low, high = self.quantiles[..., 0], self.quantiles[..., 2]
+        slack = high * 1e-6 - low * 1e-6
+        with np.errstate(over="ignore"):
+            inside = (low - slack <= self.outcomes) & (self.outcomes <= high + slack)
+        return [float(share) for share in inside.mean(axis=0)]
+
+    @property
+    def flat(self) -> bool:
+        """Whether one forecast of the first metric stood for every pick."""
+        return len(self.outcomes) > 1 and bool((self.quantiles[:, 0] == self.quantiles[0, 0]).all())
+
+
+def section(run: Reading) -> Section | None:
+    if not (found := records(run)):
+        return None
+    drawn = {arm: record for arm, record in found.items() if not record.flat}
+    values = [
+        side for record in drawn.values() for side in (record.outcomes[:, 0], record.quantiles[:, 0, 1])
+    ]
+    scale = Scale.around(np.concatenate([[], *values]))
+    content = {
+        "records": found,
+        "pictures": [
+            _picture(run, arm, record, scale, shape_for(len(drawn))) for arm, record in drawn.items()
+        ],
+        "flat": [arm for arm in found if arm not in drawn],
+    }
+    return Section("calibration", "Forecast against outcome", content)
+
+
+def records(run: Reading) -> dict[str, Record]:
+    picked: dict[tuple[int | None, int | None, str | None], dict[int, Outcome]] = defaultdict(dict)
+    for one in run.history.picks:
+        if one.phase == "evaluate" and one.arm and one.outcome and one.outcome.status == "ok":
+            picked[one.replicate, one.round, one.arm][int(one.option.id, 16)] = one.outcome
+    quantiles, outcomes = defaultdict(list), defaultdict[str, list[list[float]]](list)
+    for told in run.history.forecasts():
+        if own := picked.get((told.replicate, told.round, told.arm)):
+            rows = np.flatnonzero(np.isin(told.options.ids, np.array(list(own), dtype=np.uint64)))
+            quantiles[told.arm].append(told.forecast.quantiles[rows])
+            outcomes[told.arm] += (
+                [own[id].metrics[metric.name] for metric in run.plan.metrics]
+                for id in told.options.ids[rows].tolist()
+            )
+    return {
+        arm: Record(np.concatenate(quantiles[arm]), np.array(outcomes[arm]))
+        for arm in run.colours
+        if outcomes[arm]
+    }
+
+
+def _picture(run: Reading, arm: str, record: Record, scale: Scale, shape: str) -> Picture:
+    total, name, colour = len(record.outcomes), run.primary.name, run.colours[arm]
+    shown = spread(total, _PICKS_DRAWN)
+    (low, middle, high), outcomes = record.quantiles[shown, 0].T, record.outcomes[shown, 0]
+    panel = Panel(scale, scale, shape)
+    panel.segments((low, high), (outcomes, outcomes), colour, 1 if len(shown) < 100 else 0.6)
+    panel.line(scale.ends, scale.ends, GREY, 1.25, stroke="--")
+    panel.dots(middle, outcomes, colour, 4.5, 0.7)
+    note = (
+        f"{len(shown):,} of {total:,} picks drawn" if total > len(shown) else count(total, "successful pick")
+    )
+    return panel.picture(arm, f"forecast {name}", f"measured {name}", note)

@@ -1,0 +1,65 @@
+"""Failures grouped by cause: evaluations that did not succeed, and attempts that gave no result."""
+
+import re
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from trialfleet.ledger.records import Fate
+from trialfleet.report.reading import Reading, Section
+from trialfleet_core.options import Params
+
+_CAUSES_SHOWN = 12
+_DIGIT = re.compile(r"\d")
+
+
+@dataclass(frozen=True)
+class Cause:
+    """`message` is the first of its kind, and `shared` the values that all its options have."""
+
+    kind: str
+    message: str
+    times: int
+    example: Params
+    shared: Params
+
+
+def section(run: Reading) -> Section | None:
+    failed = causes(
+        [
+            (one.outcome.status, one.outcome.reason or "no reason was recorded", one.option.params)
+            for one in run.history.picks
+            if one.outcome and one.outcome.status != "ok"
+        ]
+    )
+    setbacks: list[tuple[str, str, Params]] = []
+    for attempt in run.history.attempts:
+        setbacks += ((setback.kind.value, setback.message, {}) for setback in attempt.setbacks)
+        if attempt.state == Fate.LOST:
+            setbacks.append(("lost", "its worker or the broker went silent", {}))
+    if not (run.summary["evaluations"] or setbacks):
+        return None
+    content = {"failed": failed, "setbacks": causes(setbacks), "most": _CAUSES_SHOWN}
+    return Section("failures", "Failures", content)
+
+
+def causes(failures: Sequence[tuple[str, str, Params]]) -> list[Cause]:
+    """Commonest first. A message's own words precede its colon; in what it quotes, numbers do not count."""
+    groups = defaultdict(list)
+    for kind, message, params in failures:
+        own, _, quoted = message.partition(": ")
+        groups[kind, own, tuple("0" if _DIGIT.search(word) else word for word in quoted.split())].append(
+            (message, params)
+        )
+    found = []
+    for (kind, _, _), members in groups.items():
+        message, example = members[0]
+        shared = {
+            name: value
+            for name, value in example.items()
+            if all(params.get(name) == value for _, params in members)
+        }
+        found.append(
+            Cause(kind, message, len(members), example, shared if len(shared) < len(example) else {})
+        )
+    return sorted(found, key=lambda cause: -cause.times)

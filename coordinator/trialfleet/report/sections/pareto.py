@@ -1,0 +1,69 @@
+"""The Pareto front: the first metric against each of the others."""
+
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+
+from trialfleet.report.panels import Panel, Picture
+from trialfleet.report.reading import BLUE, GREY, ORANGE, Reading, Section, direction
+from trialfleet.report.scales import Numbers, Scale, spread
+from trialfleet_core.study import Metric
+
+_OPTIONS_DRAWN = 800
+_METRICS_DRAWN = 6
+_MEMBERS_LISTED = 30
+
+
+def section(run: Reading) -> Section | None:
+    measured = [outcome.metrics for _, outcome in run.options if outcome.status == "ok"]
+    if len(run.plan.metrics) < 2 or not measured:
+        return None
+    members = run.summary["pareto"]
+    front = [member["metrics"] for member in members]
+    content = {
+        "pictures": [
+            _picture(run, other, measured, front) for other in run.plan.metrics[1 : _METRICS_DRAWN + 1]
+        ],
+        "members": len(members),
+        "listed": [members[place] for place in spread(len(members), _MEMBERS_LISTED)],
+        "colours": {"on the front": BLUE, "other options": GREY}
+        | ({"a limit": ORANGE} if any(map(_limits, run.plan.metrics)) else {}),
+    }
+    return Section("pareto", "The Pareto front", content)
+
+
+def _limits(metric: Metric) -> list[float]:
+    return [limit for limit in (metric.at_least, metric.at_most) if limit is not None]
+
+
+def _points(options: Sequence[Mapping[str, float]], *metrics: Metric) -> list[Numbers]:
+    shown = spread(len(options), _OPTIONS_DRAWN)
+    return [np.array([options[place][metric.name] for place in shown]) for metric in metrics]
+
+
+def _picture(
+    run: Reading, other: Metric, measured: Sequence[Mapping[str, float]], front: Sequence[Mapping[str, float]]
+) -> Picture:
+    pair = (other, run.primary)
+    cloud, edge = _points(measured, *pair), _points(front, *pair)
+    x, y = (
+        Scale.around([*all, *best, *_limits(metric)])
+        for all, best, metric in zip(cloud, edge, pair, strict=True)
+    )
+    panel = Panel(x, y)
+    panel.dots(cloud[0], cloud[1], GREY, 3.5, 0.45)
+    for limit in _limits(other):
+        panel.line([limit, limit], y.ends, ORANGE, 1.5, stroke="--")
+    for limit in _limits(run.primary):
+        panel.line(x.ends, [limit, limit], ORANGE, 1.5, stroke="--")
+    if len(run.plan.metrics) == 2:  # with more, the front is a surface and no line joins it
+        panel.line(edge[0].repeat(2)[1:], edge[1].repeat(2)[:-1], BLUE, 1.25)
+    panel.dots(edge[0], edge[1], BLUE, 6)
+    corner = (
+        f"{'top' if run.primary.goal == 'max' else 'bottom'} {'right' if other.goal == 'max' else 'left'}"
+    )
+    note = f"the best corner is {corner}"
+    if len(measured) > _OPTIONS_DRAWN:
+        note += f"; {_OPTIONS_DRAWN:,} of {len(measured):,} options drawn"
+    across, up = (f"{metric.name} ({direction(metric)})" for metric in pair)
+    return panel.picture(f"{run.primary.name} against {other.name}", across, up, note)

@@ -1,0 +1,133 @@
+"""Progress: each arm's best so far, and its typical pick, against the evaluations that it has made."""
+
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from trialfleet.report.panels import Panel, Picture
+from trialfleet.report.reading import GREY, Reading, Section, direction
+from trialfleet.report.scales import Numbers, Scale, quartiles, spread
+from trialfleet_core.evaluations import Evaluation
+
+_POINTS = 150
+_STROKES = ("-", "--", ":", "-.")
+
+
+@dataclass(frozen=True)
+class Curve:
+    """Quartiles in the metric's own units. One that is a failure is infinite, and runs off the picture."""
+
+    x: Numbers
+    worse: Numbers
+    median: Numbers
+    better: Numbers
+
+
+Draw = Callable[[Panel, Curve, str, int, int], None]
+
+
+def section(run: Reading) -> Section | None:
+    best, typical = best_so_far(run), typical_picks(run)
+    if not any(np.isfinite(curve.median).any() for curve in best.values()):
+        return None
+    name, colours = f"{run.primary.name} ({direction(run.primary)})", dict.fromkeys(best, GREY) | run.colours
+    pictures = _pictures("Best so far", best, colours, "evaluations made by an arm", name, _steps)
+    if any(np.isfinite(curve.median).any() for curve in typical.values()):
+        pictures += _pictures(
+            "Typical pick", typical, colours, "round (0 is the blind sample)", name, _ranges
+        )
+    content = {
+        "pictures": pictures,
+        "colours": {arm: colours[arm] for arm in best},
+        "replicates": len({one.replicate for one in run.compared}),
+        "picked": bool(typical),
+    }
+    return Section("progress", "Progress", content)
+
+
+def _merit(run: Reading, one: Evaluation) -> float:
+    """More is better. What failed or broke a limit is worse than any number."""
+    if one.outcome and one.outcome.feasible(run.plan.metrics):
+        return run.primary.sign * one.outcome.metrics[run.primary.name]
+    return -np.inf
+
+
+def _curve(run: Reading, x: Sequence[int], merits: Sequence[Sequence[float] | Numbers]) -> Curve:
+    return Curve(
+        np.array(x, dtype=np.float64), *(run.primary.sign * np.array([quartiles(some) for some in merits]).T)
+    )
+
+
+def best_so_far(run: Reading) -> dict[str, Curve]:
+    """From the end of the sample, which all arms share. Until an arm has picked, the sample's own curve."""
+    lanes: dict[str | None, dict[int | None, list[float]]] = defaultdict(lambda: defaultdict(list))
+    for one in run.compared:
+        lanes[one.arm][one.replicate].append(_merit(run, one))
+    samples = lanes.pop(None, {})
+    if not lanes:
+        return {"sample": _climb(run, list(samples.values()), 1)} if samples else {}
+    start = max(map(len, samples.values()), default=0)
+    opening = {replicate: max(merits) for replicate, merits in samples.items()}
+    return {
+        arm: _climb(
+            run, [[opening.get(replicate, -np.inf), *own] for replicate, own in lanes[arm].items()], start
+        )
+        for arm in run.colours
+        if arm in lanes
+    }
+
+
+def _climb(run: Reading, replicates: Sequence[Sequence[float]], start: int) -> Curve:
+    """Each point is over the replicates that have come so far."""
+    climbs = [np.maximum.accumulate(merits) for merits in replicates]
+    places = spread(max(map(len, climbs)), _POINTS).tolist()
+    reached = [[climb[place] for climb in climbs if place < len(climb)] for place in places]
+    return _curve(run, [start + place for place in places], reached)
+
+
+def typical_picks(run: Reading) -> dict[str, Curve]:
+    rounds: dict[str | None, dict[int, list[float]]] = defaultdict(lambda: defaultdict(list))
+    for one in run.compared:
+        rounds[one.arm][one.round or 0].append(_merit(run, one))
+    curves = {}
+    for arm in (arm for arm in run.colours if arm in rounds):
+        own = sorted((rounds[None] | rounds[arm]).items())
+        shown = [own[place] for place in spread(len(own), _POINTS)]
+        curves[arm] = _curve(run, [round for round, _ in shown], [merits for _, merits in shown])
+    return curves
+
+
+def _pictures(
+    title: str, curves: dict[str, Curve], colours: dict[str, str], across: str, up: str, draw: Draw
+) -> list[Picture]:
+    """Many arms get a picture each, on the same scales, since their bands would hide one another."""
+    x = Scale.around(np.concatenate([curve.x for curve in curves.values()]), whole=True)
+    y = Scale.around(np.concatenate([(c.worse, c.median, c.better) for c in curves.values()], axis=None))
+    together = len(curves) <= len(_STROKES)
+    groups = {title: list(curves)} if together else {f"{title}: {arm}": [arm] for arm in curves}
+    pictures = []
+    for name, arms in groups.items():
+        panel = Panel(x, y, "box" if together else "square")
+        for place, arm in enumerate(arms):
+            draw(panel, curves[arm], colours[arm], place, len(arms))
+        pictures.append(panel.picture(name, across, up))
+    return pictures
+
+
+def _steps(panel: Panel, curve: Curve, colour: str, place: int, among: int) -> None:
+    """Each later line is more broken, so that arms which tie all show."""
+    x = curve.x.repeat(2)[1:]
+    worse, median, better = (row.repeat(2)[:-1] for row in (curve.worse, curve.median, curve.better))
+    panel.band(x, np.nan_to_num(worse), better, colour, 0.16 if among == 1 else 0.11)
+    panel.line(x, median, colour, 2.25, stroke=_STROKES[place])
+    panel.dots(curve.x[-1:], curve.median[-1:], colour, 6)
+
+
+def _ranges(panel: Panel, curve: Curve, colour: str, place: int, among: int) -> None:
+    """Arms stand side by side within a round."""
+    x, few = curve.x + (place - (among - 1) / 2) * min(0.15, np.ptp(curve.x) / 45), len(curve.x) <= 20
+    panel.segments((x, x), (np.nan_to_num(curve.worse), curve.better), colour, 4 if few else 1)
+    panel.line(x, curve.median, colour, 1.75)
+    panel.dots(x, curve.median, colour, 6.5 if few else 3)
