@@ -5,6 +5,7 @@ import logging
 import threading
 import time
 from base64 import b64encode
+from contextlib import suppress
 from dataclasses import dataclass, field
 from http.client import HTTPException
 from typing import Self
@@ -15,7 +16,7 @@ from urllib.request import HTTPRedirectHandler, Request, build_opener
 from pydantic import AnyHttpUrl, ValidationError
 
 from trialfleet.history import History
-from trialfleet.ledger.records import ACTIVE, RunRow
+from trialfleet.ledger.records import ACTIVE, RunRow, State
 from trialfleet.ledger.store import Ledger
 from trialfleet_core.digests import Json, digest, encode
 from trialfleet_core.errors import BadInput, TrialfleetError
@@ -103,18 +104,21 @@ def _deliver(webhook: _Webhook, ledger: Ledger, row: RunRow) -> None:
 
 
 def _notice(ledger: Ledger, row: RunRow) -> Json:
-    text = f"{row.id} is {row.state}{f': {row.reason}' if row.reason else ''}"
-    known = {
+    """Findings only if they are recorded: working them out for a large run could outlast the process."""
+    findings: Json = {}
+    if row.state == State.FINISHED:
+        with suppress(TrialfleetError):  # the news matters more than its details
+            findings = History(ledger, row).findings
+    return {
         "event": f"run.{row.state}",
-        "text": text,
+        "text": f"{row.id} is {row.state}.",  # chat services read markup here, so no program's words
         "run": row.id,
         "state": row.state,
         "reason": row.reason,
+        "evaluations": row.evaluations,
+        **{key: findings.get(key) for key in ("best", "verdict", "result_digest")},
+        "head": row.head,
     }
-    try:
-        return known | History(ledger, row).summary()
-    except TrialfleetError:  # a run that failed over a damaged record is the one most worth a notice
-        return known
 
 
 def _try(request: Request) -> tuple[str | None, bool]:

@@ -35,7 +35,7 @@ class _Lane:
 
     phases: int = 0
     """How many have ended, which is the position of the one under way."""
-    since: float | None = None
+    since: float = 0
     round: int | None = None
     round_since: float = 0
     waiting: tuple[str, int | None] | None = None
@@ -77,10 +77,10 @@ class RunTrace:
     def _parent(self, task: Task) -> str:
         if task.phase == "evaluate" and self.reuse == "per-run":  # it serves every replicate
             return span_id(self._scope)
-        replicate = task.slot[1] if len(task.slot) > 1 and isinstance(task.slot[1], int) else None
+        replicate, round = (part if isinstance(part, int) else None for part in [*task.slot, None, None][1:3])
         lane = self._lanes[replicate]
-        round = lane.round if task.phase == "evaluate" or replicate is None else task.slot[2]
-        lane.waiting = (task.phase, round)
+        # A shared evaluation's slot has no round. Its picks were committed in the one that it belongs to.
+        lane.waiting = (task.phase, lane.round if task.phase == "evaluate" or replicate is None else round)
         return span_id(self._scope, "phase", replicate, lane.phases)
 
     def _ended_by(self, receipt: Receipt) -> Iterator[Span]:
@@ -103,11 +103,11 @@ class RunTrace:
     def _start_of(self, replicate: int | None) -> float:
         """A phase begins when the last of those that it follows has ended."""
         before = self._lanes.values() if replicate is None else (self._lanes[replicate], self._lanes[None])
-        return max((lane.since for lane in before if lane.since), default=self.row.created_at)
+        return max(self.row.created_at, *(lane.since for lane in before))
 
     def _end_round(self, replicate: int | None, lane: _Lane) -> Iterator[Span]:
         round, lane.round = lane.round, None
-        if round is not None and lane.since:
+        if round is not None:
             where = {"trialfleet.replicate": replicate, "trialfleet.round": round}
             yield self._span("round", ("round", replicate, round), (), lane.round_since, lane.since, where)
 

@@ -1,0 +1,45 @@
+"""`mcp`."""
+
+import signal
+import threading
+from functools import partial
+
+from trialfleet.cli.arguments import BrokerUrl, LeaseSeconds, LedgerUrl, Workers
+from trialfleet.cli.notices import NOT_STORED, NotifyUrl
+from trialfleet.cli.terminal import say
+from trialfleet_core.errors import BadInput
+
+
+def mcp(
+    workers: Workers = None,
+    ledger: LedgerUrl = None,
+    broker: BrokerUrl = None,
+    lease_seconds: LeaseSeconds = None,
+    notify: NotifyUrl = None,
+) -> None:
+    """Serve an agent by the Model Context Protocol, on standard input and output.
+
+    Unless a broker is set, this process also coordinates, with embedded workers.
+    """
+    try:
+        from trialfleet.mcp_server.server import serving
+    except ImportError:
+        raise BadInput('mcp needs more packages: pip install "trialfleet[mcp]"') from None
+    from trialfleet.ledger.store import Ledger
+    from trialfleet.loop.service import coordinate
+    from trialfleet.notify import Notifier
+    from trialfleet.running import fleet
+    from trialfleet.settings import Settings
+
+    settings, notifier = Settings.given(ledger, broker, lease_seconds), Notifier(notify)
+    if settings.broker and notifier.wanted:
+        say(f"warning: this command posts no notice, as a broker is set; {NOT_STORED}")
+    stop = threading.Event()
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, lambda *_: stop.set())
+    with Ledger(settings.ledger) as store, serving(store, settings, stop), notifier:
+        if settings.broker:
+            stop.wait()
+            return
+        with fleet(store, None, workers) as local:
+            coordinate(store, local, settings.lease_seconds, stop, released=partial(notifier.post, store))

@@ -1,0 +1,1 @@
+"""The tools that `trialfleet mcp` gives an agent."""
