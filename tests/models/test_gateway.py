@@ -342,3 +342,13 @@ def test_a_replay_says_where_a_request_differs_from_the_record(server, bind):
 def test_a_gateway_that_cannot_work_is_refused_when_the_study_is_read(bind, keys, words):
     with pytest.raises(BadInput, match=words):
         bind(**keys)
+
+
+@pytest.mark.parametrize(("cap", "warned"), [(5, False), (6, True)])
+def test_caps_that_no_budget_could_reserve_are_warned_of(server, tmp_path, cap, warned):
+    gateway = {"models": {"m": {"base_url": server.url}}, "model_calls": cap}
+    pinning = pinning_for(tmp_path, gateway=gateway, budget={"model_calls": 5})
+    with_gateway(Traits(confined=True), Confinement(isolation="bubblewrap"), pinning)
+    assert ["lower cap in [gateway] model_calls" in warning for warning in pinning.warnings] == [
+        True
+    ] * warned

@@ -14,9 +14,12 @@ from trialfleet_core.evolve.trees import changed
 from trialfleet_core.files import Manifest
 from trialfleet_core.git import read_tree
 from trialfleet_core.outcomes import Outcome
+from trialfleet_core.plan import Traits
 from trialfleet_core.sections import Section
 from trialfleet_core.study import Names
+from trialfleet_core.usage import Usage
 from trialfleet_workers.context import Context
+from trialfleet_workers.gateway.settings import most_spent, with_gateway
 from trialfleet_workers.pinning import Pinning
 from trialfleet_workers.plugins import EvaluateRequest, Evaluator
 from trialfleet_workers.programs.program import Call, Program
@@ -52,8 +55,21 @@ class ProgramEvaluator(Program, Evaluator):
     @abstractmethod
     def command_for(self, request: EvaluateRequest, context: Context) -> Sequence[str]: ...
 
+    def bind(self, pinning: Pinning) -> Traits:
+        return with_gateway(super().bind(pinning), self, pinning)
+
+    def worst_case(self, request: object, context: Context) -> Usage:
+        return most_spent(context.data)
+
+    def estimate(self, traits: Traits, pinning: Pinning) -> Usage:
+        return most_spent(traits.data)
+
     def evaluate(self, request: EvaluateRequest, context: Context) -> Outcome:
-        return self.measure(self.call(request, context), request, context)
+        if "gateway" not in context.data:
+            return self.measure(self.call(request, context), request, context)
+        from trialfleet_workers.gateway.evaluation import through_gateway
+
+        return through_gateway(self.measure, self.call(request, context), request, context)
 
     def measure(self, call: Call, request: EvaluateRequest, context: Context) -> Outcome:
         """`evaluate`, for a call that has been given other files, variables or sockets."""

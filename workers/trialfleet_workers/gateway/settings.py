@@ -83,6 +83,11 @@ def with_gateway(traits: Traits, program: Confinement, pinning: Pinning) -> Trai
             '[gateway] caps bind only a program that keeps to the gateway while isolation = "process", '
             'which confines nothing; use "bubblewrap" or "podman"'
         )
+    if limit := settings.most.exceeds(pinning.study.budget):
+        pinning.warnings.append(
+            f"no evaluation can start: each reserves {limit} = {getattr(settings.most, limit)}, which is "
+            f"more than the budget; set a lower cap in [gateway] {limit}"
+        )
     data = {
         "settings": settings.model_dump(mode="json", exclude_defaults=True),
         "tools": {name: tool.data for name, tool in tools.items()},
