@@ -43,7 +43,8 @@ class Panel:
 
     def __init__(self, x: Scale, y: Scale, shape: str = "box") -> None:
         self._x, self._y, self._shape = x, y, shape
-        self._figure = Figure(_INCHES[shape], frameon=False, layout="none")
+        self._figure = Figure(_INCHES[shape], frameon=False)
+        self._figure.set_layout_engine("none")
 
     def line(
         self,

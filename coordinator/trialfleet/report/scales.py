@@ -49,7 +49,7 @@ class Scale:
         numbers = np.where(np.isfinite(numbers), numbers, np.nan)
         if self.log:
             numbers = np.log10(numbers.clip(np.finfo(np.float64).tiny))
-        return (numbers.clip(self.low, self.high) - self.low) / (self.high - self.low)
+        return np.asarray((numbers.clip(self.low, self.high) - self.low) / (self.high - self.low))
 
     def ticks(self, most: int) -> list[tuple[float, str]]:
         """The place and label of some round values."""
@@ -77,7 +77,8 @@ def quartiles(values: ArrayLike) -> Numbers:
     """By halves rather than by NumPy's interpolation, which overflows, and makes nothing of an infinity."""
     ordered = np.sort(np.asarray(values, dtype=np.float64))
     places = np.array([0.25, 0.5, 0.75]) * (len(ordered) - 1)
-    return ordered[np.floor(places).astype(int)] / 2 + ordered[np.ceil(places).astype(int)] / 2
+    below, above = ordered[np.floor(places).astype(int)], ordered[np.ceil(places).astype(int)]
+    return np.asarray(below / 2 + above / 2)
 
 
 def spread(total: int, most: int) -> NDArray[np.intp]:

@@ -72,7 +72,7 @@ def _baseline(run: Reading, sentence: str | None) -> Reply:
     versus = best["versus_baseline"]
     if versus["option"] == best["option"]:
         return Reply(question, "No change", "none", [sentence])
-    sentences = [sentence, f"The baseline is {setting(versus['params'])}."]
+    sentences = [sentence] if run.plan.evolve else [sentence, f"Baseline: {setting(versus['params'])}."]
     if versus["interval"] is None:
         return Reply(question, "Not compared", "none", sentences)
     if versus["better"]:
@@ -113,6 +113,6 @@ def _cost(run: Reading) -> Reply:
         headline = f"${usd:,.2f} and {headline}" if usd >= Decimal("0.01") else f"${usd:f} and {headline}"
     sentences = [f"It {'took' if run.finished else 'has run for'} {duration(seconds)}."] if seconds else []
     if summary["evaluations"] and not summary["spent"]["model_calls"]:
-        sentences.append("trialfleet called no model.")
+        sentences.append("No model calls were recorded.")
     question = "What did it cost?" if run.finished else "What has it cost so far?"
     return Reply(question, headline, "plain", sentences + wording.cost_sentences(summary))

@@ -63,5 +63,7 @@ def _picture(run: Reading, row: Json, leads: Numbers, y: Scale, shape: str) -> P
     ):
         panel.segments((x[side], x[side]), (0, drawn[side]), colour)
         panel.dots(x[side], drawn[side], colour, 7 if len(x) <= 30 else 4.5)
-    note = f"{row['arm']} was ahead in {int((leads > _TIE).sum()):,} of {count(len(leads), 'replicate')}"
+    note = f"ahead in {int((leads > _TIE).sum()):,} of {count(len(leads), 'replicate')}"
+    if ties := int((abs(leads) <= _TIE).sum()):
+        note += f", level in {ties:,}"
     return panel.picture(f"{row['arm']} against {row['against']}", "replicate", "lead in mean rank", note)

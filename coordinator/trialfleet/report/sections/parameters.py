@@ -60,7 +60,7 @@ def influences(run: Reading) -> list[Influence]:
         if 2 <= len(groups) <= len(ranks) / 2:
             share = explained(ranks, [rows for _, rows in groups])
             if not ordered:
-                groups.sort(key=lambda group: -ranks[group[1]].mean())
+                groups.sort(key=lambda group: -np.median(ranks[group[1]]))
             hidden = max(0, len(groups) - _LEVELS_DRAWN)
             del groups[_LEVELS_DRAWN // 2 : _LEVELS_DRAWN // 2 + hidden]
             found.append(
@@ -106,7 +106,7 @@ def _groups(values: Sequence[Value]) -> tuple[list[tuple[str, list[int]]], bool]
 
 def _range(numbers: Sequence[float]) -> str:
     ends = dict.fromkeys((numbers[0], numbers[-1]))
-    return " to ".join(f"{end:,.0f}" if 1000 <= abs(end) < 1e12 else f"{end:.3g}" for end in ends)
+    return " to ".join(f"{end:,.0f}" if 1000 <= abs(end) < 1e12 else f"{end:.4g}" for end in ends)
 
 
 def _level(label: str, measured: Numbers) -> Level:

@@ -47,8 +47,8 @@ def _picture(
     pair = (other, run.primary)
     cloud, edge = _points(measured, *pair), _points(front, *pair)
     x, y = (
-        Scale.around([*all, *best, *_limits(metric)])
-        for all, best, metric in zip(cloud, edge, pair, strict=True)
+        Scale.around([*rest, *best, *_limits(metric)])
+        for rest, best, metric in zip(cloud, edge, pair, strict=True)
     )
     panel = Panel(x, y)
     panel.dots(cloud[0], cloud[1], GREY, 3.5, 0.45)
@@ -57,7 +57,7 @@ def _picture(
     for limit in _limits(run.primary):
         panel.line(x.ends, [limit, limit], ORANGE, 1.5, stroke="--")
     if len(run.plan.metrics) == 2:  # with more, the front is a surface and no line joins it
-        panel.line(edge[0].repeat(2)[1:], edge[1].repeat(2)[:-1], BLUE, 1.25)
+        panel.line(edge[0].repeat(2)[:-1], edge[1].repeat(2)[1:], BLUE, 1.25)
     panel.dots(edge[0], edge[1], BLUE, 6)
     corner = (
         f"{'top' if run.primary.goal == 'max' else 'bottom'} {'right' if other.goal == 'max' else 'left'}"

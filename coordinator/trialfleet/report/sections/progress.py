@@ -43,6 +43,7 @@ def section(run: Reading) -> Section | None:
         "colours": {arm: colours[arm] for arm in best},
         "replicates": len({one.replicate for one in run.compared}),
         "picked": bool(typical),
+        "failing": any(_merit(run, one) == -np.inf for one in run.compared),
     }
     return Section("progress", "Progress", content)
 

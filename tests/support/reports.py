@@ -1,0 +1,112 @@
+"""Opening a report in Chromium with no network, and making up runs too large or too odd to run in a test."""
+
+import json
+import random
+import shutil
+from contextlib import contextmanager
+from dataclasses import replace
+
+import numpy as np
+from playwright.sync_api import sync_playwright
+
+from trialfleet.history import ArmForecast, History
+from trialfleet.ledger.records import Attempt, Fate, State
+from trialfleet_core.evaluations import Evaluation
+from trialfleet_core.findings import conclude
+from trialfleet_core.forecasts import Forecast
+from trialfleet_core.options import Catalogue, Option
+from trialfleet_core.outcomes import Outcome
+from trialfleet_core.usage import Usage
+
+_QUIET = ["--disable-background-networking", "--disable-component-update", "--disable-sync", "--disable-quic"]
+_SPILLING = """() => [...document.querySelectorAll('body *:not(svg *), svg text')]
+    .map(one => [one, one.getBoundingClientRect()])
+    .filter(([, box]) => box.width && (box.left < -1 || box.right > innerWidth + 1))
+    .map(([one]) => one.outerHTML.slice(0, 200))"""
+
+
+@contextmanager
+def chromium():
+    path = shutil.which("chromium")
+    assert path, "the report's tests need chromium on PATH"
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=path, args=_QUIET)
+
+
+def opened(page, path):
+    """Show a report, and insist that it asks for nothing, logs nothing, and fits wide and narrow screens."""
+    requests, complaints = [], []
+    page.on("request", lambda request: requests.append(request.url))
+    for event in ("console", "pageerror", "dialog"):
+        page.on(event, lambda what: complaints.append(str(what)))
+    page.goto(path.as_uri())
+    page.evaluate("document.querySelectorAll('details').forEach(one => one.open = true)")
+    for width in (340, 780, 1200):
+        page.set_viewport_size({"width": width, "height": 800})
+        assert page.evaluate(_SPILLING) == []
+        assert page.evaluate("document.documentElement.scrollWidth") <= width
+    assert (requests, complaints) == ([path.as_uri()], [])
+    return page
+
+
+class MadeUp(History):
+    """A real run's plan and receipts with other picks, and a forecast and an attempt to go with each."""
+
+    def __init__(self, real, picks, **plan):
+        super().__init__(real.source, replace(real.row, state=State.FINISHED))
+        self.plan, self.picks = real.plan.model_copy(update=plan), picks
+        self.findings = conclude(self.plan, picks, exploratory=False)
+        self.attempts = [
+            Attempt(
+                n,
+                "evaluate",
+                one.arm,
+                "",
+                [],
+                1,
+                0,
+                0,
+                Usage(),
+                Fate.REPORTED,
+                None,
+                f"w{n % 40}",
+                n + 1,
+                n + 9,
+            )
+            for n, one in enumerate(picks)
+        ]
+
+    def forecasts(self):
+        """Each says 1, 2, 3 of every metric, moved a little by its row."""
+        batches = {}
+        for one in self.picks:
+            batches.setdefault((one.replicate, one.round, one.arm), []).append(int(one.option.id, 16))
+        for place, ids in batches.items():
+            options = Catalogue((), np.empty((len(ids), 0), np.uint32), np.array(ids, np.uint64))
+            quantiles = np.tile([1.0, 2.0, 3.0], (len(ids), len(self.plan.metrics), 1))
+            quantiles[:, :, 1] += np.linspace(0, 0.5, len(ids))[:, None]
+            yield ArmForecast(*place, options, Forecast(np.ones(len(ids)), quantiles))
+
+
+def pick(replicate, round, arm, params, outcome, **extra):
+    """`outcome` may be a score, for short."""
+    if isinstance(outcome, int | float):
+        outcome = Outcome("ok", {"score": float(outcome)})
+    key = json.dumps([replicate, round, arm, params])
+    return Evaluation("evaluate", replicate, round, arm, Option.of(params), key, outcome, extra)
+
+
+def many_picks(arms, metrics, replicates, rounds, batch):
+    """All different, and a tenth failing for reasons that are all different too."""
+    dice, picks = random.Random(1), []
+    places = [(0, None), *((round, arm) for round in range(1, rounds + 1) for arm in arms)]
+    for replicate in range(replicates):
+        for round, arm in places * batch:
+            word = "".join(dice.choices("abcdefgh", k=12))
+            outcome = Outcome("ok", {name: dice.uniform(0, 4) for name in metrics})
+            if dice.random() < 0.1:
+                outcome = Outcome("failed", reason=word)
+            picks.append(
+                pick(replicate, round, arm, {"x": dice.random(), "kind": word[:2], "text": word}, outcome)
+            )
+    return picks
