@@ -1,27 +1,35 @@
 """Settings: flags first, then `TRIALFLEET_*` variables, then a fleet that `up` runs in this folder."""
 
+import json
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Self
+from tempfile import NamedTemporaryFile
+from typing import Any, Self
 
 from filelock import FileLock, Timeout
 from pydantic import Field, ValidationError
-from pydantic_settings import BaseSettings, SettingsConfigDict
+from pydantic_settings import BaseSettings, InitSettingsSource, SettingsConfigDict
 
 from trialfleet_core.errors import BadInput
 
 HOME = Path(".trialfleet")
-_FLEET_URL, _FLEET_LOCK = HOME / "fleet.url", HOME / "fleet.lock"
+_FLEET, _FLEET_LOCK = HOME / "fleet.json", HOME / "fleet.lock"
 
 
 class Settings(BaseSettings):
     model_config = SettingsConfigDict(env_prefix="TRIALFLEET_", env_ignore_empty=True, frozen=True)
 
     ledger: str = Field(f"sqlite:///{HOME}/ledger.db", repr=False)
-    broker: str | None = Field(default_factory=lambda: _local_fleet(), repr=False)
+    broker: str | None = Field(None, repr=False)
     lease_seconds: float = Field(10, ge=0.5, le=3600)
+
+    @classmethod
+    def settings_customise_sources(
+        cls, settings_cls: type[BaseSettings], init_settings: Any, env_settings: Any, *_: Any, **__: Any
+    ) -> tuple[Any, ...]:
+        return init_settings, env_settings, InitSettingsSource(settings_cls, _local_fleet())
 
     @classmethod
     def given(
@@ -50,29 +58,37 @@ def default_slots() -> int:
 
 
 @contextmanager
-def advertised(broker: str) -> Iterator[None]:
-    """Make `broker` the default in this folder while the block, and this process, last."""
+def advertised(settings: Settings) -> Iterator[None]:
+    """Make these settings the defaults in this folder while the block, and this process, last."""
     HOME.mkdir(exist_ok=True)
     lock = FileLock(_FLEET_LOCK)
     try:
         lock.acquire(timeout=1)
     except Timeout:
-        raise BadInput("a fleet is already up in this folder") from None
+        raise BadInput(
+            "a fleet is already up in this folder; submit to it, or stop it with Ctrl-C in its terminal"
+        ) from None
     try:
-        _FLEET_URL.touch(0o600)
-        _FLEET_URL.write_text(broker)
+        write_secret(_FLEET, settings.model_dump_json())
         yield
     finally:
-        _FLEET_URL.unlink(missing_ok=True)
+        _FLEET.unlink(missing_ok=True)
         lock.release()
 
 
-def _local_fleet() -> str | None:
+def write_secret(path: Path, text: str) -> None:
+    """Only this user can ever read the file, and nobody sees it half written."""
+    with NamedTemporaryFile("w", encoding="utf-8", dir=path.parent, delete=False) as file:
+        file.write(text)
+    os.replace(file.name, path)
+
+
+def _local_fleet() -> dict[str, Any]:
     with suppress(OSError):
-        url = _FLEET_URL.read_text()
-        try:
-            with FileLock(_FLEET_LOCK, blocking=False):
-                _FLEET_URL.unlink()  # its fleet was killed
-        except Timeout:
-            return url or None
-    return None
+        if _FLEET.exists():
+            try:
+                with FileLock(_FLEET_LOCK, blocking=False):
+                    _FLEET.unlink()  # its fleet was killed
+            except Timeout:
+                return dict(json.loads(_FLEET.read_bytes()))
+    return {}

@@ -1,0 +1,71 @@
+"""`up`."""
+
+import os
+import signal
+import sys
+from typing import Annotated
+
+import typer
+
+from trialfleet.cli.arguments import LeaseSeconds, LedgerUrl
+from trialfleet.cli.flower import PORT
+from trialfleet.cli.terminal import Exit, say, show
+
+
+def up(
+    workers: Annotated[
+        int | None,
+        typer.Option(min=1, max=1024, help="Evaluations at once. Default: one for each core, up to 8."),
+    ] = None,
+    flower_port: Annotated[
+        int | None, typer.Option(min=0, max=65535, help=f"Default: {PORT}, or another if that is in use.")
+    ] = None,
+    ledger: LedgerUrl = None,
+    lease_seconds: LeaseSeconds = None,
+) -> None:
+    """Run a whole fleet here: a private Redis, a coordinator, the three pools and Flower.
+
+    Other terminals in this folder can submit to it with no settings. Ctrl-C stops it; its runs continue
+    when it is started again.
+    """
+    from trialfleet.operating.local_fleet import LocalFleet, find_redis, private_broker
+    from trialfleet.settings import Settings, advertised, default_slots
+    from trialfleet.wording import count
+    from trialfleet_broker.urls import masked
+
+    redis, slots, signals = find_redis(), workers or default_slots(), _stop_requests()
+    settings = Settings.given(ledger, private_broker(), lease_seconds)
+    with advertised(settings):
+        port = _flower_port(flower_port)
+        if os.environ.get("TRIALFLEET_BROKER"):
+            say("warning: this fleet has its own Redis; unset TRIALFLEET_BROKER in the terminals that use it")
+        fleet = LocalFleet(settings, port, signals, say)
+        with fleet.started(redis, slots):
+            if not signals:
+                show(f"Flower: http://127.0.0.1:{port}\nLedger: {masked(settings.ledger)}")
+                show(f"Fleet ready, with {count(slots, 'slot')} for evaluations. Ctrl-C stops it.")
+                show("In another terminal in this folder: trialfleet submit study.toml")
+                sys.stdout.flush()
+            fleet.keep_alive()
+            say("Stopping. Unfinished runs continue at the next `trialfleet up`.")
+    raise typer.Exit(Exit.INTERRUPTED if signals[0] == signal.SIGINT else Exit.DONE)
+
+
+def _stop_requests() -> list[int]:
+    """A list to which each signal that asks us to stop is added."""
+    received: list[int] = []
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, lambda number, _: received.append(number))
+    return received
+
+
+def _flower_port(given: int | None) -> int:
+    from trialfleet.operating.ports import LOOPBACK, free_port, refusal
+
+    try:
+        return free_port(PORT if given is None else given)
+    except OSError as error:
+        if given is not None:
+            raise refusal(LOOPBACK, given, "--flower-port", error) from None
+        say(f"warning: port {PORT} is in use, so Flower takes another")
+        return free_port()

@@ -1,0 +1,1 @@
+"""Operating a fleet: a whole one on this machine, and Flower for any."""
