@@ -1,1 +1,31 @@
 """Find the best option with few expensive evaluations, and test whether the guidance really learned."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+from trialfleet_core.errors import BadInput, Corrupt, TrialfleetError, Unreachable
+
+__all__ = [
+    "BadInput",
+    "Corrupt",
+    "Run",
+    "Study",
+    "TrialfleetError",
+    "Unreachable",
+    "open_run",
+    "run",
+    "submit",
+]
+
+if TYPE_CHECKING:
+    from trialfleet.api.runs import Run, open_run, run, submit
+    from trialfleet.api.study import Study
+else:
+    # The command line imports this package even to print its help, so the libraries load on first use.
+    def __getattr__(name: str) -> object:
+        if name not in __all__:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        return getattr(import_module(f"trialfleet.api.{'study' if name == 'Study' else 'runs'}"), name)
+
+    def __dir__() -> list[str]:
+        return sorted({*globals(), *__all__})

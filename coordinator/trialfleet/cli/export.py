@@ -1,15 +1,18 @@
 """`export`."""
 
+import io
 import json
 import sys
-from contextlib import nullcontext
+from collections.abc import Iterator
+from contextlib import contextmanager
 from enum import StrEnum
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, BinaryIO
 
 import typer
 
 from trialfleet.cli.arguments import LedgerUrl, RunName, opened
+from trialfleet.cli.terminal import say, show
 from trialfleet_core.errors import BadInput
 
 
@@ -22,14 +25,21 @@ class Format(StrEnum):
 def export(
     run: RunName,
     receipts: Annotated[bool, typer.Option("--receipts", help="The receipts, not the evaluations.")] = False,
+    bundle: Annotated[
+        bool, typer.Option("--bundle", help="The whole record, as a zip file that `verify` can check.")
+    ] = False,
     format: Annotated[Format | None, typer.Option(help="Default: by the file's name, or else csv.")] = None,
     output: Annotated[Path | None, typer.Option("--output", "-o", help="Default: standard output.")] = None,
     ledger: LedgerUrl = None,
 ) -> None:
-    """Write a run's evaluations or receipts."""
+    """Write a run's evaluations, its receipts, or a bundle for audit."""
     from trialfleet.exports import evaluation_lines, flattened
     from trialfleet_core.tables.writer import write_table
 
+    if bundle:
+        if output is None or receipts or format:
+            raise BadInput("--bundle needs a file, such as -o run.zip, and takes no --receipts or --format")
+        return _bundle(run, output, ledger)
     format = format or next(
         (one for one in Format if output and output.suffix.lower() == f".{one}"), Format.CSV
     )
@@ -37,10 +47,32 @@ def export(
         raise BadInput("Parquet is not text; name a file with -o")
     with opened(run, ledger) as history:
         lines = [receipt.to_json() for receipt in history.receipts] if receipts else evaluation_lines(history)
-        with output.open("wb") if output else nullcontext(sys.stdout.buffer) as out:
+        with destination(output) as out:
             if format is Format.JSONL:
                 out.writelines(json.dumps(line).encode() + b"\n" for line in lines)
             else:
                 names, rows = (list(lines[0]), lines) if receipts else flattened(history.plan, lines)
                 write_table(rows, names, "csv" if format is Format.CSV else "parquet", out)
-            out.flush()
+    return None
+
+
+def _bundle(run: str, output: Path, ledger: str | None) -> None:
+    from trialfleet.bundle import write_bundle
+
+    with opened(run, ledger) as history:
+        head = write_bundle(history, output)
+    say(f"Wrote {output}. To check it anywhere: trialfleet verify {output} --head {head}")
+
+
+@contextmanager
+def destination(output: Path | None) -> Iterator[BinaryIO]:
+    """A file, or else standard output. On a terminal, a cell's control characters are shown, not obeyed."""
+    if output:
+        with output.open("wb") as out:
+            yield out
+    elif sys.stdout.isatty():
+        yield (text := io.BytesIO())
+        show(text.getvalue().decode().replace("\r\n", "\n").removesuffix("\n"))
+    else:
+        yield sys.stdout.buffer
+        sys.stdout.buffer.flush()

@@ -1,32 +1,72 @@
 """`verify`."""
 
-from typing import Annotated
+from contextlib import AbstractContextManager
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from trialfleet.cli.arguments import LedgerUrl, RunName, opened
-from trialfleet.cli.terminal import show
+from trialfleet.cli.arguments import LedgerUrl, opened
+from trialfleet.cli.terminal import one_line, show
+
+if TYPE_CHECKING:
+    from trialfleet.history import History
+    from trialfleet.recompute import Recomputed
 
 
 def verify(
-    run: RunName,
+    run: Annotated[
+        str, typer.Argument(metavar="RUN|FILE", help="A run's id, a study's name, or a bundle's file.")
+    ],
     head: Annotated[str | None, typer.Option(metavar="HASH", help="A head that you kept earlier.")] = None,
+    recompute: Annotated[
+        bool, typer.Option("--recompute", help="Also derive samples, picks and verdict again.")
+    ] = False,
     ledger: LedgerUrl = None,
 ) -> None:
-    """Check a run's chain, payloads, phase order and firewall."""
+    """Check the chain, payloads, phase order and firewall of a run or a bundle."""
     from trialfleet import verification
+    from trialfleet.bundle import read_bundle
     from trialfleet.wording import count
 
     kept = None if head is None else head.strip().lower()
-    with opened(run, ledger) as history:
-        found = verification.verify(history, kept)
+    bundled = Path(run).is_file() or "/" in run or run.endswith(".zip")
+    source: AbstractContextManager[History] = read_bundle(Path(run)) if bundled else opened(run, ledger)
+    with source as history:
+        found = verification.verify(history, kept, sealed=not bundled)
+        derived = _recomputed(history) if recompute else None
+        sealed = len(history.plan.evaluator.sealed) if bundled else 0
     counts = [
         count(found.receipts, "receipt"),
         count(found.payloads, "payload"),
         count(found.results, "result"),
     ]
-    show(f"{history.row.id} verifies: {', '.join(counts)}; phases are in order, and the firewall held.")
+    name = one_line(history.row.id)
+    show(f"{name} verifies: {', '.join(counts)}; phases are in order, and the firewall held.")
+    if history.receipts[-1].phase != "verdict":
+        show("The run is unfinished: its chain has no verdict.")
+    if sealed:
+        show(f"The bundle has {count(sealed, 'sealed file')} by digest only.")
+    if derived:
+        _show_derived(derived)
     show(
         f"Head: {found.head}"
         + " (the run has gone on since the head that you kept)" * (kept not in (None, found.head))
     )
+
+
+def _recomputed(history: "History") -> "Recomputed":
+    from trialfleet.recompute import recompute
+
+    return recompute(history)
+
+
+def _show_derived(derived: "Recomputed") -> None:
+    from trialfleet.wording import count
+
+    if derived.receipts:
+        parts = [count(derived.samples, "sample"), count(derived.allocations, "allocation")]
+        among = ", ".join(parts) + " and the verdict" * derived.verdict
+        show(f"Derived again, and the same: {count(derived.receipts, 'receipt')}, with {among}.")
+    for gap in derived.gaps:
+        show(f"Not derived again: {one_line(gap)}.")

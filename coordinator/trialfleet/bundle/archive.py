@@ -1,0 +1,84 @@
+"""A bundle's zip file, read within limits. It comes from someone else, so nothing in it is trusted."""
+
+import io
+from pathlib import Path
+from zipfile import ZIP_DEFLATED, ZIP_STORED, ZipFile
+
+from trialfleet_core.errors import BadInput, Corrupt
+
+FORMAT = 1
+MANIFEST, RECEIPTS, RESULTS, ATTEMPTS = "bundle.json", "receipts.jsonl", "results.jsonl", "attempts.jsonl"
+PAYLOADS = "payloads/"
+
+MAX_BYTES = 16 * 2**30
+MAX_MEMBER_BYTES = 2**30
+MAX_INFLATED_BYTES = 2 * 2**20
+"""Larger members are stored as they are, so a small file can never ask for much memory."""
+MAX_DIRECTORY_BYTES = 128 * 2**20
+
+
+class _File(io.BufferedReader):
+    """zipfile reads the whole list of members in one call, before any of them can be counted."""
+
+    listing = True
+
+    def read(self, size: int | None = -1) -> bytes:
+        if self.listing and (size or 0) > MAX_DIRECTORY_BYTES:
+            raise BadInput(f"a bundle's list of members is limited to {MAX_DIRECTORY_BYTES >> 20} MB")
+        return super().read(size)
+
+
+class Archive:
+    def __init__(self, path: Path) -> None:
+        if not path.is_file():
+            raise BadInput("no such file; `trialfleet export RUN --bundle -o FILE` writes a bundle")
+        if (size := path.stat().st_size) > MAX_BYTES:
+            raise BadInput(f"a bundle is limited to {MAX_BYTES >> 30} GB")
+        self._file = _File(io.FileIO(path))
+        try:
+            self._zip = self._listed()
+            self._check(size)
+        except BaseException:
+            self.close()
+            raise
+        self.names = frozenset(self._zip.namelist())
+
+    def close(self) -> None:
+        self._file.close()
+
+    def read(self, name: str) -> bytes:
+        if name not in self.names:
+            raise Corrupt(f"is not a whole bundle: it lacks {name}")
+        try:
+            with self._zip.open(name) as member:  # with a size, no more than that is ever inflated
+                return member.read(self._zip.getinfo(name).file_size + 1)
+        except Exception as error:  # damage can surface in zipfile, zlib or struct
+            raise Corrupt(f"is damaged: {name} cannot be unpacked ({error!s:.100})") from None
+
+    def _listed(self) -> ZipFile:
+        try:
+            return ZipFile(self._file)
+        except BadInput:
+            raise
+        except Exception:
+            raise Corrupt("is not a bundle, or is damaged or cut short: it is no whole zip file") from None
+        finally:
+            self._file.listing = False
+
+    def _check(self, size: int) -> None:
+        members = self._zip.infolist()
+        for member in members:
+            most = {ZIP_STORED: MAX_MEMBER_BYTES, ZIP_DEFLATED: MAX_INFLATED_BYTES}.get(member.compress_type)
+            if most is None:
+                raise Corrupt(f"is damaged: {member.filename:.100} is neither stored nor deflated")
+            if member.file_size > most:
+                raise BadInput(
+                    f"{member.filename:.100} has {member.file_size:,} bytes; a member of a bundle is limited "
+                    f"to {MAX_MEMBER_BYTES >> 20} MB, and to {MAX_INFLATED_BYTES >> 20} MB if compressed"
+                )
+        if sum(member.file_size for member in members) > MAX_BYTES:
+            raise BadInput(f"a bundle is limited to {MAX_BYTES >> 30} GB, unpacked too")
+        if sum(member.compress_size for member in members) > size:
+            raise Corrupt("is damaged: its members overlap, or are larger than the file")
+        if len({member.filename for member in members}) < len(members):
+            raise Corrupt("is damaged: two of its members have the same name")

@@ -1,0 +1,130 @@
+"""`ask` and `tell`."""
+
+import io
+from itertools import count as numbers
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Literal
+
+import typer
+
+from trialfleet.cli.arguments import BrokerUrl, LeaseSeconds, LedgerUrl, RunName, Workers
+from trialfleet.cli.export import destination
+from trialfleet.cli.terminal import Exit, say, show
+from trialfleet_core.errors import BadInput
+
+if TYPE_CHECKING:
+    from trialfleet.lab.bench import Bench, Telling
+
+_FORMATS: dict[str, Literal["csv", "tsv", "xlsx"]] = {".csv": "csv", ".tsv": "tsv", ".xlsx": "xlsx"}
+
+
+def ask(
+    run: RunName,
+    output: Annotated[
+        Path | None,
+        typer.Option("--output", "-o", help="A .csv, .tsv or .xlsx file. Default: standard output."),
+    ] = None,
+    ledger: LedgerUrl = None,
+) -> None:
+    """Write a sheet of what to measure by hand."""
+    from trialfleet.lab.bench import Bench
+    from trialfleet.ledger.store import Ledger
+    from trialfleet.settings import Settings
+    from trialfleet.wording import count
+    from trialfleet_core.tables.writer import write_table
+
+    if (format := _FORMATS.get(output.suffix.lower()) if output else "csv") is None:
+        raise BadInput(f"{output}: a sheet's name must end in .csv, .tsv or .xlsx")
+    with Ledger(Settings.given(ledger).ledger, create=False) as store:
+        bench = Bench(store, run)
+    row, wanted = bench.row, bench.wanted()
+    write_table(wanted, bench.columns.headings, format, sheet := io.BytesIO())
+    if output:
+        _keep_untold(output, bench)
+    with destination(output) as out:
+        out.write(sheet.getvalue())
+    if wanted:
+        say(f"{count(len(wanted), 'measurement')} to make. Then: trialfleet tell {row.id} {output or 'FILE'}")
+    else:
+        cause = row.reason or row.held_up
+        say(f"Nothing to measure: {row.id} is {row.state}{f' ({cause})' if cause else ''}.")
+
+
+def _keep_untold(path: Path, bench: "Bench") -> None:
+    """The file that is about to be replaced may be the only record of a day's measurements."""
+    from trialfleet.lab.sheets import read_sheet
+    from trialfleet_core.study import TableFile
+
+    if not (path.is_file() and path.stat().st_size):
+        return
+    try:
+        rows = read_sheet(TableFile(file=str(path)), bench.columns, [])
+        telling = bench.compare(rows)
+        if not (telling.news or telling.late_notes):
+            return
+    except BadInput:
+        pass
+    aside = next(one for n in numbers(1) if not (one := path.with_stem(f"{path.stem}-untold-{n}")).exists())
+    path.rename(aside)
+    say(f"warning: {path} may have held results that have not been told, so it was kept as {aside}")
+
+
+def tell(
+    run: RunName,
+    file: Annotated[Path, typer.Argument(metavar="FILE", help="The sheet, filled in wholly or in part.")],
+    encoding: Annotated[str | None, typer.Option(help="Such as cp1252. Default: UTF-8.")] = None,
+    sheet: Annotated[str | None, typer.Option(help="Which sheet of a workbook.")] = None,
+    separator: Annotated[str | None, typer.Option(help="The character between cells.")] = None,
+    decimal: Annotated[str | None, typer.Option(help='The decimal mark: "." or ",".')] = None,
+    header_row: Annotated[int | None, typer.Option(help="The row with the column names.")] = None,
+    workers: Workers = None,
+    ledger: LedgerUrl = None,
+    broker: BrokerUrl = None,
+    lease_seconds: LeaseSeconds = None,
+) -> None:
+    """Take results that were measured by hand.
+
+    If the run ran embedded and no broker is set, it goes on here until it needs more.
+    """
+    from trialfleet import running
+    from trialfleet.cli.runs import drive_here
+    from trialfleet.cli.summary import show_run
+    from trialfleet.lab import bench as benches
+    from trialfleet.lab.sheets import read_sheet, sheet_file
+    from trialfleet.ledger.records import ACTIVE, State
+    from trialfleet.ledger.store import Ledger
+    from trialfleet.settings import Settings
+
+    settings = Settings.given(ledger, broker, lease_seconds)
+    spec = sheet_file(
+        file, encoding=encoding, sheet=sheet, separator=separator, decimal=decimal, header_row=header_row
+    )
+    with Ledger(settings.ledger, create=False) as store:
+        bench = benches.Bench(store, run)
+        warnings: list[str] = []
+        try:
+            telling = benches.tell(store, bench, read_sheet(spec, bench.columns, warnings))
+        except BadInput as error:
+            raise BadInput(f"{error}. Nothing was recorded.") from None
+        _account(telling, warnings)
+        row = store.run(bench.row.id)
+        if row.state in ACTIVE and running.continues_here(row, settings):
+            row = drive_here(store, None, row.id, settings, workers)
+        if row.state in ACTIVE:
+            return show(
+                f"{row.id} is {row.state}; a coordinator goes on with it. `trialfleet wait` follows it."
+            )
+        show_run(store, row, as_json=False)
+    raise typer.Exit(Exit.FAILED if row.state == State.FAILED else Exit.DONE)
+
+
+def _account(telling: "Telling", warnings: list[str]) -> None:
+    from trialfleet.wording import count
+
+    for warning in warnings:
+        say(f"warning: {warning}")
+    for row in telling.late_notes[:5]:
+        say(f"warning: {row.place}: its result was told before, so these notes were not recorded")
+    others = {"told before": telling.repeated, "not filled in": telling.blank}
+    rest = "".join(f"; {count(rows, 'row')} {what}" for what, rows in others.items() if rows)
+    show(f"Took {count(len(telling.news), 'new result')}{rest}.")

@@ -1,0 +1,1 @@
+"""Lab work: sheets of what to measure, and taking their results back."""

@@ -1,0 +1,93 @@
+"""What the suites share: a plug-in that is found, bound and loaded as in a run, and called alone."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any, ClassVar
+
+from trialfleet.planning import plan_study
+from trialfleet_core.messages import Item
+from trialfleet_core.options import Catalogue, Option
+from trialfleet_core.outcomes import Observation, Outcome
+from trialfleet_core.plan import Traits
+from trialfleet_core.protocol.jobs import prepare_job
+from trialfleet_core.study import Metric, Study
+from trialfleet_workers.actions import context_for, load_plugin
+from trialfleet_workers.blobs import BlobCache, RunBlobs
+from trialfleet_workers.context import Context, Slot
+
+Table = Mapping[str, Any]
+
+GRID: Table = {"grid": {"x": list(range(12)), "mode": ["a", "b", "c"]}}
+SCORE: Table = {"score": "max"}
+
+
+@dataclass(frozen=True)
+class Bound:
+    plugin: Any
+    traits: Traits
+    options: Catalogue
+    metrics: Sequence[Metric]
+    context: Callable[[], Context]
+    """Gives a new one, as each task has."""
+
+    def sample(self, count: int) -> list[Option]:
+        return list(self.options.take(range(count)))
+
+    def evidence(self, count: int, measure: Callable[[Table], float | None]) -> list[Observation]:
+        """Of the first options. `measure` gives the value of every metric, or `None` for a failure."""
+        names = [metric.name for metric in self.metrics]
+        return [
+            Observation(option, Outcome.measured(dict.fromkeys(names, measure(option.params)), names))
+            for option in self.sample(count)
+        ]
+
+
+class Suite:
+    role: ClassVar[str]
+    kind: ClassVar[str]
+    """The name of the plug-in's entry point."""
+    settings: ClassVar[Table] = {}
+    """Its keys in a study."""
+    folder: ClassVar[str | Path] = "."
+    """What paths in `settings` are relative to."""
+
+    @contextmanager
+    def _bound(self, options: Table = GRID, metrics: Table = SCORE) -> Iterator[Bound]:
+        tables = {"evaluator": {"kind": "manual"}, self.role: {"kind": self.kind, **self.settings}}
+        study = Study.parse(
+            {"name": "suite", "options": options, "metrics": metrics, "design": {"sample": 1}, **tables}
+        )
+        planned = plan_study(study, Path(self.folder), lambda _: ())
+        binding = dict(planned.plan.plugins)[self.role]
+        job, space = prepare_job(self.role, binding), planned.space
+        plugin, blobs = load_plugin(job), RunBlobs(BlobCache(None), planned.blobs.get)
+        with TemporaryDirectory() as scratch:
+
+            def context() -> Context:
+                return context_for(job, Item("", {}, ()), blobs, Slot(Path(scratch)))
+
+            prepared = plugin.prepare(context()) if binding.traits.prepares else {}
+            assert space
+            listed = space.draw(40, 1, (), ()) if space.listed is None else space.listed
+            yield Bound(
+                plugin,
+                binding.traits,
+                listed,
+                planned.plan.metrics,
+                lambda: replace(context(), prepared=prepared),
+            )
+
+
+def require_repeatable(answer: Callable[[int], object]) -> None:
+    """`answer` takes a seed. One instance of a plug-in serves every arm, from several threads."""
+    seeds = [1, 2, 3, 4]
+    first = [answer(seed) for seed in seeds]
+    again = [answer(seed) for seed in reversed(seeds)][::-1]
+    assert again == first, "the same request got another answer; take all randomness from request.seed"
+    with ThreadPoolExecutor(len(seeds)) as threads:
+        together = list(threads.map(answer, seeds))
+    assert together == first, "answers change when threads share the plug-in; keep no state in it"

@@ -1,0 +1,104 @@
+"""The `function` evaluator: a function of the program that coordinates the run, called in its threads."""
+
+import asyncio
+import inspect
+import json
+import os
+import time
+import traceback
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+from trialfleet_core.errors import BadInput, Fault, FaultKind
+from trialfleet_core.outcomes import Outcome
+from trialfleet_core.plan import Traits
+from trialfleet_workers.context import Context
+from trialfleet_workers.evaluators.program import WALL_SECONDS
+from trialfleet_workers.evaluators.python_child import call, plain
+from trialfleet_workers.pinning import Pinning
+from trialfleet_workers.plugins import EvaluateRequest, Evaluator
+from trialfleet_workers.sandboxes.output import Output
+
+Function = Callable[..., Any]
+
+ELSEWHERE = (
+    "the evaluator is a function inside a Python program, and no other process can call it; "
+    "continue with trialfleet.run(study) in that program, with no broker"
+)
+_lent: dict[object, tuple[str, Function]] = {}
+
+
+@contextmanager
+def lent(code: str, function: Function) -> Iterator[None]:
+    """Let this process's workers call `function`, whose fingerprint is `code`, until the block ends."""
+    _lent[loan := object()] = code, function
+    try:
+        yield
+    finally:
+        del _lent[loan]
+
+
+class FunctionEvaluator(Evaluator):
+    version = "1"
+
+    code: str = ""
+    """The fingerprint of the function. Only the Python API can give it."""
+
+    def bind(self, pinning: Pinning) -> Traits:
+        if self._function() is None:
+            raise BadInput(
+                f'[{pinning.place}] kind = "function" is for trialfleet.Study(evaluator=a_function) in '
+                'Python; in a study file, write kind = "python" and function = "module:name"'
+            )
+        return Traits()
+
+    def evaluate(self, request: EvaluateRequest, context: Context) -> Outcome:
+        if (function := self._function()) is None:
+            raise Fault(ELSEWHERE, FaultKind.FATAL)
+        started = time.perf_counter()
+        try:
+            returned = call(function, {"params": dict(request.option.params), "seed": request.seed})
+            if inspect.iscoroutine(returned):
+                returned = asyncio.run(returned)
+            return _outcome(returned, request.metrics, time.perf_counter() - started)
+        except Fault:
+            raise
+        except KeyboardInterrupt:
+            raise Fault("interrupted; run the study again to continue", FaultKind.FATAL) from None
+        except BaseException as error:
+            return _failure(error, context)
+
+    def _function(self) -> Function | None:
+        return dict(_lent.copy().values()).get(self.code)
+
+
+def _outcome(returned: Any, metrics: Sequence[str], seconds: float) -> Outcome:
+    """By way of JSON, as from the `python` evaluator's child, so that both read a value alike."""
+    if hasattr(returned, "keys"):
+        returned = {name: returned[name] for name in returned.keys() if name in (*metrics, "notes")}  # noqa: SIM118
+    values = json.loads(json.dumps(returned, default=plain, skipkeys=True))
+    if not isinstance(values, dict):
+        numbers = values if isinstance(values, list) else [values]
+        names = [name for name in metrics if name != WALL_SECONDS]
+        if len(numbers) > len(names) > 0:
+            reason = f"the function returned {len(numbers):,} values for {', '.join(names)}"
+            return Outcome("failed", reason=reason)
+        values = dict(zip(names, numbers, strict=False))
+    notes = values.get("notes")
+    if not isinstance(notes, str | None):
+        notes = json.dumps(notes, ensure_ascii=False)
+    return Outcome.measured(values | {WALL_SECONDS: seconds}, metrics, notes)
+
+
+def _failure(error: BaseException, context: Context) -> Outcome:
+    if isinstance(error, SystemExit) and error.code == os.EX_TEMPFAIL:
+        raise Fault(f"the function exited with {os.EX_TEMPFAIL}, to be tried again")
+    report = traceback.TracebackException.from_exception(error)
+    ours = (__file__, call.__code__.co_filename)
+    report.stack[:] = [frame for frame in report.stack if frame.filename not in ours]
+    log = Output()
+    log.feed("".join(report.format()).encode(errors="replace"))
+    context.attachments["stderr"] = log.kept()
+    cause = " ".join("".join(report.format_exception_only()).split())
+    return Outcome("failed", reason=f"the function raised {cause:.300}")
