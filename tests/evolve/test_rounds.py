@@ -100,7 +100,11 @@ def test_an_empty_repeated_or_reseeded_patch_is_rejected_unmeasured(desk):
 
 
 def test_a_score_that_the_proposer_claims_decides_nothing(desk):
-    agent = "save(value=0)\nprint(json.dumps({'hypothesis': 'trust me', 'score': 99, 'decision': 'keep'}))\nsys.exit()"
+    agent = """
+        save(value=0)
+        print(json.dumps({"hypothesis": "trust me", "score": 99, "decision": "keep"}))
+        sys.exit()
+    """
     assert decisions(desk, desk.run(**evolving(desk, agent))["run"]) == ["reject"]
 
 

@@ -61,7 +61,7 @@ class Played:
 
 
 def play(plan, blobs, order=None, **scripted):
-    """`scripted` gives the result of each task of an action, such as `evaluate`. `order` shuffles arrivals."""
+    """`scripted` gives the results of an action's tasks, as in `evaluate=`. `order` shuffles arrivals."""
     played, runner, pending = Played(dict(blobs)), Runner("test", BlobCache(None)), []
     protocol = Protocol(trial(plan, played.blobs.__getitem__), [], [])
     while pending or not protocol.idle:
