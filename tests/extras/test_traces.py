@@ -143,12 +143,27 @@ def test_one_trace_spans_processes_and_survives_a_killed_coordinator(fleet, rece
     assert all((span.service == "worker") == span.name.startswith("task") for span in every)
 
 
-@pytest.mark.parametrize("hanging", [True, False])
-def test_a_run_ends_and_exits_without_its_receiver(desk, receiver, hanging):
+def test_a_run_ends_and_exits_while_its_receiver_hangs(desk, receiver):
     receiver.answers = [HANG]
-    endpoint = receiver.url if hanging else f"http://127.0.0.1:{free_port()}"
-    env = {"OTEL_EXPORTER_OTLP_ENDPOINT": endpoint, "OTEL_EXPORTER_OTLP_TIMEOUT": "100000"}
+    env = {"OTEL_EXPORTER_OTLP_ENDPOINT": receiver.url, "OTEL_EXPORTER_OTLP_TIMEOUT": "100000"}
     assert desk.start("run", desk.study(design=TINY), "--json", env=env).finish().json["state"] == "finished"
+
+
+def test_a_dead_receiver_is_complained_of_once_and_then_not_waited_for(monkeypatch, caplog):
+    monkeypatch.setattr(tracing, "_outlets", {})
+    monkeypatch.setenv("OTEL_EXPORTER_OTLP_ENDPOINT", f"http://127.0.0.1:{free_port()}")
+    monkeypatch.setenv("OTEL_EXPORTER_OTLP_TIMEOUT", "0.01")
+    monkeypatch.setenv("OTEL_BSP_SCHEDULE_DELAY", "3600000")
+    span, complaints = tracing.Span("run", tracing.trace_id(""), tracing.span_id(""), None, 1, 2, {}), []
+    monkeypatch.setattr("trialfleet_workers.otlp.FLUSH_SECONDS", 60)
+    for _ in range(2):
+        tracing.outlet().send(span)
+        tracing.flush()
+        complaints.append(len(caplog.records))
+    assert complaints[0] == complaints[1] > 0
+    monkeypatch.setattr("trialfleet_workers.otlp.FLUSH_SECONDS", 1e-6)
+    monkeypatch.setattr("threading.Thread.join", lambda *_: pytest.fail("it waited"))
+    tracing.flush()
 
 
 def test_nothing_is_imported_when_off_and_a_missing_extra_is_named_once(desk):

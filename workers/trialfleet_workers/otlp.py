@@ -1,6 +1,7 @@
 """Sending spans with OpenTelemetry's SDK, through a provider of our own and never the global one."""
 
 import atexit
+import logging
 import os
 import threading
 import time
@@ -37,11 +38,21 @@ class _GivenIds(IdGenerator, threading.local):
 class _WatchedExporter(OTLPSpanExporter):
     unanswered_since: float | None = None
     """When the first export began that has not been followed by a success."""
+    _hushed_thread: int | None = None
+
+    def __init__(self) -> None:
+        super().__init__()
+        # The SDK complains of every try. Once for each outage is enough; a host's exporters are not touched.
+        logging.getLogger(OTLPSpanExporter.__module__).addFilter(
+            lambda _: threading.get_ident() != self._hushed_thread
+        )
 
     def export(self, spans: Sequence[ReadableSpan]) -> SpanExportResult:
+        self._hushed_thread = threading.get_ident() if self.unanswered_since else None
         self.unanswered_since = self.unanswered_since or time.monotonic()
         if (result := super().export(spans)) is SpanExportResult.SUCCESS:
             self.unanswered_since = None
+        self._hushed_thread = None
         return result
 
 
