@@ -1,0 +1,1 @@
+"""What trialfleet itself costs, beside its peers in the same run."""

@@ -1,0 +1,21 @@
+"""Print the tables of docs/performance.md: all of them, or those that are named."""
+
+import argparse
+
+from benchmarks.overhead import growth, scaling, throughput
+from benchmarks.overhead.rig import rig
+
+TABLES = (
+    *(growth.arylation, throughput.throughput, throughput.alone, growth.options, growth.length),
+    *(scaling.slots, scaling.fairness, scaling.many_runs, scaling.pinned),
+)
+BY_NAME = {table.__name__: table for table in TABLES}
+
+parser = argparse.ArgumentParser(description=__doc__)
+parser.add_argument("names", nargs="*", metavar="NAME", help=", ".join(BY_NAME))
+names = parser.parse_args().names or list(BY_NAME)
+if unknown := set(names) - set(BY_NAME):
+    parser.error(f"there is no table {min(unknown)}")
+with rig() as servers:
+    for name in names:
+        BY_NAME[name](servers)

@@ -1,0 +1,12 @@
+"""An evaluator that does nothing and is not marked cheap, so each of its tasks travels alone."""
+
+from trialfleet_core.outcomes import Outcome
+from trialfleet_workers.context import Context
+from trialfleet_workers.plugins import EvaluateRequest, Evaluator
+
+
+class Empty(Evaluator):
+    version = "1"
+
+    def evaluate(self, request: EvaluateRequest, context: Context) -> Outcome:
+        return Outcome("ok", {"score": 0.0})
