@@ -3,6 +3,7 @@
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -87,7 +88,7 @@ def _among(column: Column, codes: Mapping[bytes, int], given: object, place: str
     return sorted(numbers)
 
 
-def _bounded(index: int, column: Column, bounds: Json, place: str) -> Condition:
+def _bounded(index: int, column: Column, bounds: Mapping[str, Any], place: str) -> Condition:
     for key, value in bounds.items():
         if key not in ("min", "max"):
             raise BadInput(f"{place} has no key {shown(key)}{suggestion(key, ('min', 'max'))}")

@@ -88,7 +88,7 @@ def with_text(columns: Sequence[Column], names: Sequence[str]) -> tuple[Column, 
     return tuple(marked)
 
 
-def _ranged(name: str, table: Json) -> Column:
+def _ranged(name: str, table: Mapping[str, object]) -> Column:
     for key, value in table.items():
         if key not in _RangeTable.model_fields and isinstance(value, list | tuple | Mapping):
             raise BadInput(

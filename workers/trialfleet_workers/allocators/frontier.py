@@ -1,11 +1,15 @@
 """The region that no outcome dominates yet, as disjoint boxes. With one metric it is one box."""
 
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 from typing import Self
 
 import numpy as np
 
 from trialfleet_workers.allocators.outlook import Numbers, Outlook
+
+Density = Callable[[Numbers, Numbers], Numbers]
+"""What a unit of volume is worth in each box, given their low and high corners."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -17,13 +21,7 @@ class Frontier:
     horizon: Numbers
     """About the best that can be hoped for in each metric. A box is sized by its part below this."""
     most: int
-
-    @classmethod
-    def above(cls, front: Numbers, reference: Numbers, ceiling: Numbers, horizon: Numbers, most: int) -> Self:
-        frontier = cls(reference[None], ceiling[None], horizon, most)
-        for point in front:
-            frontier = frontier.after(point)
-        return frontier
+    density: Density
 
     def after(self, point: Numbers) -> Self:
         """What is left once `point` is reached. A box that it cuts leaves one slab for each metric."""
@@ -42,16 +40,17 @@ class Frontier:
             sizes = np.maximum(np.minimum(high, self.horizon) - low, 0).prod(axis=1)
             largest = np.argsort(-sizes, kind="stable")[: self.most]
             low, high = low[largest], high[largest]
-        return type(self)(low, high, self.horizon, self.most)
+        return replace(self, low=low, high=high)
 
     def gain(self, outlook: Outlook) -> Numbers:
         """Each option's expected gain in hypervolume, taking its metrics to be independent."""
         volumes = np.ones((len(outlook.middle), len(self.low)))
         for metric in range(self.low.shape[1]):
-            bars, which = np.unique([self.low[:, metric], self.high[:, metric]], return_inverse=True)
-            excess = np.zeros((len(volumes), len(bars)))
-            finite = int(np.isfinite(bars).sum())
-            excess[:, :finite] = outlook.excess(metric, bars[:finite])
-            volumes *= np.maximum(excess[:, which[0]] - excess[:, which[1]], 0)
-        gain: Numbers = volumes.sum(axis=1)
+            edges = np.stack([self.low[:, metric], self.high[:, metric]])
+            bars = np.unique(edges[np.isfinite(edges)])
+            excess = np.zeros((len(volumes), len(bars) + 1))  # nothing clears an endless edge
+            excess[:, :-1] = outlook.excess(metric, bars)
+            lower, upper = np.searchsorted(bars, edges)
+            volumes *= np.maximum(excess[:, lower] - excess[:, upper], 0)
+        gain: Numbers = volumes @ self.density(self.low, np.minimum(self.high, self.horizon))
         return gain

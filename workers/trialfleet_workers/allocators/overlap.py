@@ -14,7 +14,8 @@ class Overlap:
     """A forecast does not say how options vary together, so that comes from the `gp` forecaster's prior,
     given which options were `seen` already. No outcome enters it, and it serves any forecaster."""
 
-    def __init__(self, options: Catalogue, seen: Sequence[Option]) -> None:
+    def __init__(self, options: Catalogue, seen: Sequence[Option], diversity: float) -> None:
+        self._diversity = diversity
         self._facets = facets_of(options, seen)
         self._kernel = kernel = Kernel.at(self._facets)
         self._codes = [facet.options for facet in self._facets]
@@ -33,5 +34,5 @@ class Overlap:
         link = (prior - self._links[:, row] @ self._links) / np.sqrt(self._now[row])
         self._links = np.vstack([self._links, link])
         self._now = np.maximum(self._now - link**2, self._kernel.noise)
-        left: Numbers = np.minimum(self._now / self._before, 1)
+        left: Numbers = 1 - self._diversity * np.maximum(1 - self._now / self._before, 0)
         return left

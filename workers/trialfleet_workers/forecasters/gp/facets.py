@@ -18,7 +18,7 @@ Numbers = NDArray[np.float64]
 Codes = NDArray[np.integer]
 
 # The length scales expected before any evidence, in a space of four parameters.
-_NUMBER_LENGTH = 0.4
+_NUMBER_LENGTH = 0.33
 _CATEGORY_LENGTH = 1.5
 _NUMBER_REACH = 0.25
 _FEW_DESCRIPTORS = 6
@@ -39,7 +39,7 @@ class Facet:
     def gaps(self, these: Codes, those: Codes) -> Numbers:
         """Squared distances, a row for each of `these`. They are about 1 between unlike levels."""
         if self.places is None:
-            return (these[:, None] != those).astype(np.float64)
+            return np.asarray(these[:, None] != those, dtype=np.float64)
         left, right = self.places[these].astype(np.float64), self.places[those].astype(np.float64)
         if left.shape[1] == 1:
             return np.square(left - right.T)

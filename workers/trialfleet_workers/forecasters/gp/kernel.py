@@ -13,9 +13,9 @@ Real = TypeVar("Real", bound=np.floating)
 
 CONSTANT = 1.0
 # Medians and deviations of the log-normal priors on the joint, additive and noise variances.
-_VARIANCES = (0.7, 0.3, 0.03)
-_VARIANCE_DOUBTS = (0.7, 1.0, 1.2)
-_LENGTH_DOUBT = 0.7
+_VARIANCES = (1.0, 0.25, 0.01)
+_VARIANCE_DOUBTS = (0.7, 1.0, 1.5)
+_LENGTH_DOUBT = 0.9
 
 
 def matern(gaps: NDArray[Real]) -> NDArray[Real]:

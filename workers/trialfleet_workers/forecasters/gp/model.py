@@ -21,7 +21,8 @@ MAX_REMEMBERED = 512
 _MIN_KEPT = 48
 _FIT_CELLS = 2_000_000
 _PREDICT_CELLS = 100_000_000
-_DECILES = np.array([-1.2815515655446004, 0, 1.2815515655446004])
+# A normal's deciles are at 1.28. A fitted kernel is itself uncertain, so outcomes stray a little further.
+_DECILES = np.array([-1.4, 0, 1.4])
 
 
 def informed(request: ForecastRequest, flat: Forecast) -> Forecast:

@@ -1,4 +1,4 @@
-"""A metric's values as scores that a Gaussian process can model, and scores back as values."""
+"""A metric's values as scores that a normal distribution can describe, and scores back as values."""
 
 from dataclasses import dataclass
 from typing import Self
@@ -9,14 +9,16 @@ from scipy.special import ndtri
 from trialfleet_workers.forecasters.gp.facets import Numbers
 
 _LARGEST = np.finfo(np.float64).max
+_FARTHEST = 1e12
+_TINY = 1e-150
 
 
 @dataclass(frozen=True, eq=False)
 class Warp:
-    """Rising and piecewise linear. More is better in both values and scores.
+    """Rising and piecewise linear. More is better in both, and measured scores have mean 0 and variance 1.
 
-    The better half keeps its distances, since they tell a peak from a shoulder. The worse half is
-    pulled in to its normal ranks, so that a few disasters do not drown every other difference.
+    Scores are normal ranks, so that a few disasters do not drown every other difference. In the better
+    half they are averaged with the values' own distances, which tell a peak from a shoulder.
     """
 
     unit: float
@@ -25,30 +27,35 @@ class Warp:
 
     @classmethod
     def fit(cls, measured: Numbers) -> Self:
-        unit = float(np.abs(measured).max()) or 1.0
-        values, counts = np.unique(measured / unit, return_counts=True)
+        # A power of two, so that dividing by it is exact and no difference overflows.
+        unit = float(np.ldexp(0.5, np.frexp(np.abs(measured).max())[1]))
+        scaled = measured / unit
+        values, counts = np.unique(np.where(np.abs(scaled) < _TINY, 0, scaled), return_counts=True)
         if len(values) == 1:
             return cls(unit, values + np.array([-0.5, 0, 0.5]), np.array([-1.0, 0, 1]))
         ranks = ndtri((np.cumsum(counts) - counts / 2) / len(measured))
         middle = min(int(np.searchsorted(np.cumsum(counts), len(measured) / 2)), len(values) - 2)
-        ranks, rise = ranks - ranks[middle], values - values[middle]
+        scores = ranks - ranks[middle]
+        rank, rise, weight = scores[middle:], values[middle:] - values[middle], counts[middle:]
         rise /= rise[-1]
-        better = slice(middle + 1, None)
-        slope = np.sqrt((counts * ranks**2)[better].sum() / (counts[better] * rise[better] ** 2).sum())
-        scores = np.where(rise >= 0, rise * slope, ranks)
+        scores[middle:] = (rank + rise * np.sqrt(weight @ rank**2 / (weight @ rise**2))) / 2
         scores -= np.average(scores, weights=counts)
         return cls(unit, values, scores / np.sqrt(np.average(scores**2, weights=counts)))
 
     def to_scores(self, measured: Numbers) -> Numbers:
-        return np.interp(measured / self.unit, self.values, self.scores)
+        with np.errstate(over="ignore"):
+            values = np.clip(measured / self.unit, -_FARTHEST, _FARTHEST)
+        return np.clip(_extended(values, self.values, self.scores), -_FARTHEST, _FARTHEST)
 
     def to_values(self, scores: Numbers) -> Numbers:
-        """Past the best and the worst seen, the line carries on at the slope of that half."""
-        middle = (len(self.values) - 1) // 2
-        values = np.interp(scores, self.scores, self.values)
-        for near, far in ((max(middle, 1), 0), (-2, -1)):
-            slope = (self.values[far] - self.values[near]) / (self.scores[far] - self.scores[near])
-            past = scores - self.scores[far]
-            values += slope * (np.maximum(past, 0) if far else np.minimum(past, 0))
         with np.errstate(over="ignore"):
-            return np.clip(values * self.unit, -_LARGEST, _LARGEST)
+            return np.clip(_extended(scores, self.scores, self.values) * self.unit, -_LARGEST, _LARGEST)
+
+
+def _extended(at: Numbers, xs: Numbers, ys: Numbers) -> Numbers:
+    """Interpolation that carries on past each end, at the mean slope of that half."""
+    below, above = len(xs) // 2, (len(xs) - 1) // 2
+    under = np.minimum(at - xs[0], 0) * ((ys[below] - ys[0]) / (xs[below] - xs[0]))
+    over = np.maximum(at - xs[-1], 0) * ((ys[-1] - ys[above]) / (xs[-1] - xs[above]))
+    line: Numbers = np.interp(at, xs, ys) + under + over
+    return line
