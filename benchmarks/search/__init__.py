@@ -1,0 +1,1 @@
+"""Search quality: trialfleet beside its peers, on measured tables and on test functions."""

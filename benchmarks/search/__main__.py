@@ -1,0 +1,57 @@
+"""Prints the tables of docs/search-quality.md."""
+
+import argparse
+import os
+import tempfile
+from pathlib import Path
+
+from benchmarks.search.comparisons import Comparisons, Rows
+
+CAPTIONS = {
+    "regret": "Regret after 50 evaluations. Not like for like: Optuna's repeated or absent suggestions "
+    "go to the nearest unmeasured row, and its CPU time is in memory, with no start-up and no ledger.",
+    "coverage": "Percentage of outcomes inside p10 to p90.",
+    "arylation": "direct_arylation, 5 sampled and 9 batches of 5.",
+    "ranges": "Best value found less the optimum, after 100 evaluations.",
+    "hypervolume": "Percentage of the whole table's hypervolume, after 50 evaluations.",
+}
+
+
+def parse() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.search", description=__doc__)
+    parser.add_argument("--data", type=Path, default=os.environ.get("SHARED_DATA"), help="holds tables/*.csv")
+    parser.add_argument("--seeds", type=int, default=60, help="searches for each figure")
+    parser.add_argument("--first-seed", type=int, default=1)
+    parser.add_argument("--only", nargs="+", choices=CAPTIONS, default=list(CAPTIONS))
+    parser.add_argument("--baybe", metavar="PYTHON", help="the interpreter of an environment that has BayBE")
+    parser.add_argument("--baybe-seeds", type=int, default=10)
+    given = parser.parse_args()
+    if given.only != ["ranges"] and not (given.data and (given.data / "tables").is_dir()):
+        parser.error("give --data, or SHARED_DATA, the folder that holds tables/")
+    if min(given.seeds, given.baybe_seeds) < 2:
+        parser.error("a standard error needs at least 2 seeds")
+    return given
+
+
+def show(caption: str, rows: Rows) -> None:
+    heading = next(rows)
+    print(f"{caption}\n\n| {' | '.join(heading)} |\n|{' --- |' * len(heading)}", flush=True)
+    for row in rows:
+        print(f"| {' | '.join(row)} |", flush=True)
+    print()
+
+
+def main() -> None:
+    given = parse()
+    seeds = range(given.first_seed, given.first_seed + given.seeds)
+    print(f"Means of {len(seeds)} searches from seed {seeds.start}, ± one standard error.\n")
+    with tempfile.TemporaryDirectory() as scratch:
+        comparisons = Comparisons(given.data, Path(scratch), seeds)
+        for name in given.only:
+            show(CAPTIONS[name], getattr(comparisons, name)())
+        if given.baybe:
+            caption = f"Regret after 50 evaluations. BayBE has {given.baybe_seeds} seeds and no ledger."
+            show(caption, comparisons.baybe(given.baybe, given.baybe_seeds))
+
+
+main()

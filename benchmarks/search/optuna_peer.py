@@ -1,0 +1,54 @@
+"""Searches by Optuna, in memory, asked for a batch at a time."""
+
+from collections.abc import Iterator
+
+import numpy as np
+import optuna
+from benchmarks.search.problems import BATCH, Function, Table
+from optuna.distributions import CategoricalDistribution, FloatDistribution, IntDistribution
+from optuna.samplers import BaseSampler, NSGAIISampler, TPESampler
+
+optuna.logging.set_verbosity(optuna.logging.ERROR)
+
+
+def tpe(seed: int, sample: int = 10) -> BaseSampler:
+    return TPESampler(seed=seed, n_startup_trials=sample, multivariate=True, constant_liar=True)
+
+
+def nsga(seed: int) -> BaseSampler:
+    """Its default population of 50 would never breed in 50 evaluations."""
+    return NSGAIISampler(seed=seed, population_size=10)
+
+
+def search_table(table: Table, sampler: BaseSampler, metrics: int = 1, sample: int = 10) -> list[int]:
+    """Numbers are offered by rank. A repeated or absent suggestion goes to the nearest unmeasured row."""
+    is_category = np.array([isinstance(levels[0], str) for levels in table.levels.values()])
+    tops = table.codes.max(axis=0)
+    space = {
+        name: CategoricalDistribution(range(top + 1)) if category else IntDistribution(0, top)
+        for name, category, top in zip(table.levels, is_category, tops.tolist(), strict=True)
+    }
+    study, rows = optuna.create_study(directions=["maximize"] * metrics, sampler=sampler), []
+    for size in _batches(sample, 50):
+        for trial in [study.ask(space) for _ in range(size)]:
+            gaps = np.abs(table.codes - [trial.params[name] for name in space])
+            distance = np.where(is_category, gaps > 0, gaps / tops).sum(axis=1)
+            distance[rows] = np.inf
+            rows.append(int(distance.argmin()))
+            study.tell(trial, table.gains[rows[-1], :metrics].tolist())
+    return rows
+
+
+def search_function(function: Function, sampler: BaseSampler) -> float:
+    """The least value found."""
+    space = {f"x{index}": FloatDistribution(*bounds) for index, bounds in enumerate(function.bounds)}
+    study = optuna.create_study(sampler=sampler)
+    for size in _batches(10, 100):
+        for trial in [study.ask(space) for _ in range(size)]:
+            study.tell(trial, function.measure(*(trial.params[name] for name in space)))
+    return study.best_value
+
+
+def _batches(sample: int, evaluations: int) -> Iterator[int]:
+    yield sample
+    yield from [BATCH] * ((evaluations - sample) // BATCH)
