@@ -83,7 +83,8 @@ class Panel:
             self._add(PolyCollection([outline], facecolors=colour, linewidths=0, alpha=alpha))
 
     def _add(self, marks: Line2D | PolyCollection) -> None:
-        marks.set(transform=self._figure.transFigure, zorder=len(self._figure.artists))
+        """Marks lie in the order given, but no band tints a line."""
+        marks.set(transform=self._figure.transFigure, zorder=int(isinstance(marks, Line2D)))
         self._figure.add_artist(marks)
 
     def picture(self, title: str, across: str, up: str, note: str = "") -> Picture:
