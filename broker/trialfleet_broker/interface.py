@@ -85,8 +85,8 @@ class Broker(ABC):
         """Take back an offer. If this returns true, no worker has run the attempt and none will."""
 
     @abstractmethod
-    def stop(self, scope: str, attempts: Collection[int]) -> None:
-        """Tell the workers that hold these attempts to end them."""
+    def stop(self, scope: str, last: int) -> None:
+        """Tell workers to end every attempt up to this number, even one that was given up for lost."""
 
     @abstractmethod
     def receive(self, scope: str, wait_seconds: float) -> dict[str, Report]:
@@ -100,7 +100,7 @@ class Broker(ABC):
 
     @abstractmethod
     def clear(self, scope: str) -> None:
-        """Drop every blob of a run that nobody is driving any more."""
+        """Drop all that a halted run has in the broker, apart from unread reports."""
 
     # For workers
 

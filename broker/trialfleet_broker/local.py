@@ -39,7 +39,7 @@ class LocalBroker(Broker):
     def __init__(self, locks: Path) -> None:
         self.prefix = f"{uuid4().hex}."  # kombu's memory transport is shared by the whole process
         self.app = create_app(
-            "memory://",
+            "memory://localhost/",
             broker_transport_options={"polling_interval": 0.002},
             worker_enable_remote_control=False,
             worker_prefetch_multiplier=0,
@@ -49,7 +49,7 @@ class LocalBroker(Broker):
         self._changed = threading.Condition()
         self._claims: dict[tuple[str, int], Claim] = {}
         self._queued: dict[tuple[str, int], str] = {}
-        self._stopped: set[tuple[str, int]] = set()
+        self._stopped: dict[str, int] = {}
         self._blobs: dict[str, dict[str, bytes]] = defaultdict(dict)
         self._reports: dict[str, dict[str, Report]] = defaultdict(dict)
         self._entries = count()
@@ -89,9 +89,8 @@ class LocalBroker(Broker):
                 del self._claims[scope, attempt]
             return offered
 
-    def stop(self, scope: str, attempts: Collection[int]) -> None:
-        with self._changed:
-            self._stopped.update((scope, attempt) for attempt in attempts)
+    def stop(self, scope: str, last: int) -> None:
+        self._stopped[scope] = max(last, self._stopped.get(scope, 0))
 
     def receive(self, scope: str, wait_seconds: float) -> dict[str, Report]:
         with self._changed:
@@ -111,16 +110,22 @@ class LocalBroker(Broker):
                 self._blobs[scope].pop(digest, None)
 
     def clear(self, scope: str) -> None:
-        self._blobs.pop(scope, None)
+        with self._changed:
+            self.forget(scope, (), [attempt for within, attempt in self._claims if within == scope], ())
+            self._blobs.pop(scope, None)
+            self._stopped.pop(scope, None)
+            if not self._reports[scope]:
+                del self._reports[scope]
 
     def claim(self, order: Order, token: str) -> bool:
         with self._changed:
-            if offered := self._queued.pop((order.scope, order.attempt), None) is not None:
+            wanted = self.renew(order, token)
+            if offered := self._queued.pop((order.scope, order.attempt), None) is not None and wanted:
                 self._claims[order.scope, order.attempt] = Claim.HELD
             return offered
 
     def renew(self, order: Order, token: str) -> bool:
-        return (order.scope, order.attempt) not in self._stopped
+        return order.attempt > self._stopped.get(order.scope, 0)
 
     def fetch(self, scope: str, digest: str) -> bytes | None:
         return self._blobs.get(scope, {}).get(digest)
@@ -128,6 +133,5 @@ class LocalBroker(Broker):
     def publish(self, order: Order, report: Report) -> None:
         with self._changed:
             self._claims[order.scope, order.attempt] = Claim.DONE
-            self._stopped.discard((order.scope, order.attempt))
             self._reports[order.scope][str(next(self._entries))] = report
             self._changed.notify_all()

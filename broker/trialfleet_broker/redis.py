@@ -86,11 +86,11 @@ class RedisBroker(Broker):
                     raise BadInput(f"cannot use the broker at {self.name}: {error}") from None
                 raise
 
-    def run(self, script: str, key: str, *args: str | int) -> Any:
+    def run(self, script: str, key: str | list[str], *args: str | int) -> Any:
         if script not in self._scripts:
             self._scripts[script] = self._redis.register_script(script)
         with self._reaching():
-            return self._scripts[script]([key], args)
+            return self._scripts[script]([key] if isinstance(key, str) else key, args)
 
     def generation(self) -> Generation:
         value, age = self.run(scripts.GENERATION, "trialfleet:generation", uuid4().hex)
@@ -138,12 +138,8 @@ class RedisBroker(Broker):
     def withdraw(self, scope: str, attempt: int) -> bool:
         return bool(self.run(scripts.WITHDRAW, _key(scope, "claims"), attempt))
 
-    def stop(self, scope: str, attempts: Collection[int]) -> None:
-        key = _key(scope, "claims")
-        with self._reaching() as server:
-            server.pipeline().hset(key, mapping=dict.fromkeys(attempts, "stop")).expire(
-                key, KEEP_SECONDS
-            ).execute()
+    def stop(self, scope: str, last: int) -> None:
+        self.run(scripts.STOP, _key(scope, "stop"), last, KEEP_SECONDS)
 
     def receive(self, scope: str, wait_seconds: float) -> dict[str, Report]:
         with self._reaching() as server:
@@ -172,7 +168,7 @@ class RedisBroker(Broker):
     def clear(self, scope: str) -> None:
         self.run(scripts.DROP_EMPTY_STREAM, _key(scope, "reports"))
         with self._reaching() as server:
-            server.unlink(_key(scope, "blobs"))
+            server.unlink(*(_key(scope, name) for name in ("blobs", "claims", "stop")))
 
     def claim(self, order: Order, token: str) -> bool:
         return self._step(scripts.CLAIM, order, token)
@@ -181,9 +177,9 @@ class RedisBroker(Broker):
         return self._step(scripts.RENEW, order, token)
 
     def _step(self, script: str, order: Order, token: str) -> bool:
-        lifetime = int(order.lease_seconds * 1000)
+        keys = [_key(order.scope, "claims"), _key(order.scope, "stop")]
         return bool(
-            self.run(script, _key(order.scope, "claims"), order.attempt, token, lifetime, KEEP_SECONDS)
+            self.run(script, keys, order.attempt, token, int(order.lease_seconds * 1000), KEEP_SECONDS)
         )
 
     def fetch(self, scope: str, digest: str) -> bytes | None:
@@ -192,11 +188,10 @@ class RedisBroker(Broker):
         return blob
 
     def publish(self, order: Order, report: Report) -> None:
-        fields = [part for pair in report.encode().items() for part in pair]
         reports, claims = _key(order.scope, "reports"), _key(order.scope, "claims")
         with self._reaching() as server:
-            commands = server.pipeline(transaction=False).execute_command("XADD", reports, "*", *fields)
-            commands.eval(scripts.FINISH, 2, claims, reports, order.attempt, KEEP_SECONDS).execute()
+            commands = server.pipeline().xadd(reports, report.encode()).expire(reports, KEEP_SECONDS)
+            commands.hset(claims, order.attempt, Claim.DONE.value).expire(claims, KEEP_SECONDS).execute()
 
 
 @dataclass(frozen=True)

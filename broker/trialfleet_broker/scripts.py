@@ -1,9 +1,11 @@
 """The Lua that makes each step on a lease or a claim atomic. Times are Redis's own, in milliseconds.
 
-A claim is a field of its run's hash, and is "offered", "<expiry> <token>", "done" or "stop".
+A claim is a field of its run's hash, and is "offered", "<expiry> <token>" or "done".
+A run's stop mark is the number of the last attempt that is to stop.
 """
 
 _NOW = "local t = redis.call('TIME'); local now = t[1] * 1000 + math.floor(t[2] / 1000)\n"
+_STOPPED = "local stopped = tonumber(redis.call('GET', KEYS[2]) or 0) >= tonumber(ARGV[1])\n"
 
 GENERATION = f"""{_NOW}
 redis.call('SET', KEYS[1], string.format('%d %s', now, ARGV[1]), 'NX')
@@ -21,21 +23,24 @@ return 1
 RELEASE = "if redis.call('GET', KEYS[1]) == ARGV[1] then redis.call('DEL', KEYS[1]) end"
 
 # The same token may claim twice, because the answer to its first try can be lost.
-CLAIM = f"""{_NOW}
+CLAIM = f"""{_NOW}{_STOPPED}
+if stopped then return 0 end
 local claim = redis.call('HGET', KEYS[1], ARGV[1])
 if claim ~= 'offered' and not (claim and string.match(claim, ' (.*)') == ARGV[2]) then return 0 end
 redis.call('HSET', KEYS[1], ARGV[1], string.format('%d %s', now + ARGV[3], ARGV[2]))
 return 1
 """
 
-RENEW = f"""{_NOW}
-local claim = redis.call('HGET', KEYS[1], ARGV[1])
-if claim == 'stop' then return 0 end
-if claim ~= 'done' then
+RENEW = f"""{_NOW}{_STOPPED}
+if redis.call('HGET', KEYS[1], ARGV[1]) ~= 'done' then
     redis.call('HSET', KEYS[1], ARGV[1], string.format('%d %s', now + ARGV[3], ARGV[2]))
     redis.call('EXPIRE', KEYS[1], ARGV[4])
 end
-return 1
+return stopped and 0 or 1
+"""
+
+STOP = """
+redis.call('SET', KEYS[1], math.max(redis.call('GET', KEYS[1]) or 0, ARGV[1]), 'EX', ARGV[2])
 """
 
 CLAIMS = f"""{_NOW}
@@ -44,7 +49,7 @@ for index, attempt in ipairs(ARGV) do
     local claim = redis.call('HGET', KEYS[1], attempt) or 'unknown'
     local expiry = tonumber(string.match(claim, '^%d+'))
     if expiry then claim = expiry > now and 'held' or 'lapsed' end
-    states[index] = claim == 'stop' and 'held' or claim
+    states[index] = claim
 end
 return states
 """
@@ -52,11 +57,6 @@ return states
 WITHDRAW = """
 if redis.call('HGET', KEYS[1], ARGV[1]) ~= 'offered' then return 0 end
 return redis.call('HDEL', KEYS[1], ARGV[1])
-"""
-
-FINISH = """
-if redis.call('HEXISTS', KEYS[1], ARGV[1]) == 1 then redis.call('HSET', KEYS[1], ARGV[1], 'done') end
-redis.call('EXPIRE', KEYS[2], ARGV[2])
 """
 
 DROP_EMPTY_STREAM = "if redis.call('XLEN', KEYS[1]) == 0 then redis.call('DEL', KEYS[1]) end"

@@ -9,7 +9,7 @@ from trialfleet_core.errors import BadInput
 def masked(url: str) -> str:
     """A broker's or ledger's URL without its password, even if the URL is malformed."""
     url = re.sub(r"(?i)(password=)[^&]*", r"\1***", url)
-    return re.sub(r"^((?:[\w+]+:/+)?[^:/@]*:).*@", r"\1***@", url, flags=re.DOTALL)
+    return re.sub(r"^((?:[\w+]+:/+)?+[^:/]*:).*@", r"\1***@", url, flags=re.DOTALL)
 
 
 def broker_url(url: str) -> str:

@@ -4,6 +4,7 @@ import math
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
+from functools import partial
 
 from trialfleet.differences import differences
 from trialfleet.history import History
@@ -141,8 +142,18 @@ def cancel(ledger: Ledger, settings: Settings, run: str) -> RunRow:
         broker: Broker = LocalBroker(ledger.db.lock_folder)  # with no workers, so it can start nothing
         with suppress(Unreachable):
             broker = connect(settings.broker) if settings.broker else broker
-        drive(ledger, broker, run, settings.lease_seconds)
+        with suppress(_Answered):
+            drive(ledger, broker, run, settings.lease_seconds, watch=partial(_until_answered, ledger))
     return ledger.run(run)
+
+
+class _Answered(Exception):
+    """The run was cancelled, or someone resumed it, and then it is not `cancel`'s to drive."""
+
+
+def _until_answered(ledger: Ledger, row: RunRow) -> None:
+    if not any(request.kind == "cancel" for request in ledger.requests(row.id)):
+        raise _Answered
 
 
 def continues_here(row: RunRow, settings: Settings) -> bool:

@@ -106,4 +106,4 @@ class Report:
         head["setbacks"] = [Setback.from_json(setback) for setback in head["setbacks"]]
         head["spent"] = Usage.from_json(head["spent"])
         head["blobs"] = {name: data for name, data in fields.items() if name != "report"}
-        return cls(**head)
+        return cls(**{name: head[name] for name in cls.__dataclass_fields__ if name in head})

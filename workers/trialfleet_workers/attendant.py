@@ -2,7 +2,6 @@
 
 import threading
 import time
-from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -10,7 +9,7 @@ from functools import partial
 from typing import TypeVar
 from uuid import uuid4
 
-from trialfleet_broker.interface import Broker
+from trialfleet_broker.interface import Broker, Claim
 from trialfleet_core.errors import Unreachable
 from trialfleet_core.messages import Order, Report
 from trialfleet_workers.context import Slot
@@ -20,7 +19,6 @@ from trialfleet_workers.tracing import trace_attempt
 T = TypeVar("T")
 
 _TICK_SECONDS = 0.25
-_RECENT_REPORTS = 64
 
 
 @dataclass(frozen=True, eq=False)
@@ -38,7 +36,7 @@ class Attendant:
         self._runner = runner
         self._slot = slot
         self._held: set[_Held] = set()
-        self._recent: deque[tuple[float, Order, Report]] = deque(maxlen=_RECENT_REPORTS)
+        self._unread: dict[str, tuple[Order, Report]] = {}
         self._closed = threading.Event()
         self._generation = _patiently(broker.generation).id
         threading.Thread(target=self._keep, name="trialfleet-claims", daemon=True).start()
@@ -50,7 +48,7 @@ class Attendant:
         self._held.add(held)
         try:
             report = self._runner.run(order, partial(self._fetch, order.scope), self._slot, held.stop)
-            self._recent.append((time.monotonic() + 2 * order.lease_seconds, order, report))
+            self._unread[order.id] = order, report
             trace_attempt(order, report)
             _patiently(partial(self._broker.publish, order, report))
         finally:
@@ -75,16 +73,20 @@ class Attendant:
                 self._publish_again()
 
     def _publish_again(self) -> None:
-        """A broker that was emptied may have lost reports that the coordinator had not yet read."""
-        if not self._recent:
-            return
+        """Keep each report until a coordinator has recorded it, in case the broker is emptied first."""
+        unread, read = list(self._unread.values()), set()
+        for scope in {order.scope for order, _ in unread}:
+            attempts = [order.attempt for order, _ in unread if order.scope == scope]
+            claims = zip(attempts, self._broker.claims(scope, attempts), strict=True)
+            read |= {(scope, attempt) for attempt, claim in claims if claim is Claim.UNKNOWN}
+        # Asked after the claims: one that is gone was forgotten only if the broker is still the same.
         generation = self._broker.generation().id
-        if generation != self._generation:
-            for _, order, report in list(self._recent):
+        for order, report in unread:
+            if generation != self._generation:
                 self._broker.publish(order, report)
-            self._generation = generation
-        while self._recent and self._recent[0][0] < time.monotonic():
-            self._recent.popleft()
+            elif (order.scope, order.attempt) in read:
+                self._unread.pop(order.id, None)
+        self._generation = generation
 
 
 def _patiently(call: Callable[[], T]) -> T:

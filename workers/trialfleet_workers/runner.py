@@ -102,4 +102,6 @@ def _setback(item: Item, error: BaseException, blobs: dict[str, str]) -> Setback
     if not isinstance(error, Fault):
         log.warning("a plug-in raised an exception", exc_info=error)
         error = Fault(f"the plug-in raised {type(error).__name__}: {error}")
-    return Setback(item.key, error.kind, str(error)[:MAX_MESSAGE], error.retry_seconds, blobs)
+    # The message may become a run's reason, and a ledger's text holds no NUL and no lone surrogate.
+    message = str(error)[:MAX_MESSAGE].encode(errors="backslashreplace").decode().replace("\0", "\\x00")
+    return Setback(item.key, error.kind, message, error.retry_seconds, blobs)

@@ -4,6 +4,7 @@ import os
 import signal
 import socket
 import threading
+import warnings
 from collections.abc import Collection, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -13,6 +14,7 @@ from typing import Any
 
 from billiard.process import current_process
 from celery import signals
+from celery.exceptions import SecurityWarning  # type: ignore[attr-defined]
 from celery.worker import state
 from celery.worker.consumer import Consumer
 
@@ -52,6 +54,7 @@ def serve(broker: RedisBroker, settings: WorkerSettings) -> int:
     """Work until a signal comes, and return the exit code. SIGTERM lets running tasks finish first."""
     name = f"{'+'.join(settings.queues)}-{os.getpid()}@{socket.gethostname()}"
     member = Member(name, settings.queues, settings.slots)
+    warnings.simplefilter("ignore", SecurityWarning)  # as root, Celery advises a flag that we do not have
     sandboxes.sweep()
     with scratch_folder() as scratch:
         (scratch / "blobs").mkdir()

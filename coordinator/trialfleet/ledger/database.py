@@ -39,11 +39,16 @@ class Database:
             raise NoLedger(f"there is no ledger at {self.path}; run a study here first, or set --ledger")
         self.engine = _sqlite_engine(self._url) if self.is_sqlite else _postgresql_engine(self._url)
         try:
-            with self._migration_lock(), self.writing() as connection:
-                self.uuid = self._migrate(connection)
+            with self._migration_lock():
+                self.uuid = self._open()
         except (sa.exc.DBAPIError, OSError) as error:
             self.engine.dispose()
+            if getattr(getattr(error, "orig", None), "sqlite_errorname", None) == "SQLITE_NOTADB":
+                raise self._foreign("it is not a SQLite file") from None
             raise self._unreachable(error) from None
+        except BadInput:
+            self.engine.dispose()
+            raise
 
     @property
     def lock_folder(self) -> Path:
@@ -80,8 +85,8 @@ class Database:
         """Run `work` in a transaction. It may run again after its commit, if the answer was lost."""
         return self._patiently(self.writing, work)
 
-    def read(self, query: sa.Select[Any] | sa.Select[*tuple[Any, ...]]) -> list[Any]:
-        return self._patiently(self.engine.connect, lambda connection: list(connection.execute(query).all()))
+    def read(self, query: sa.Select[Any] | sa.Select[*tuple[Any, ...]], **values: object) -> list[Any]:
+        return self._patiently(self.engine.connect, lambda opened: list(opened.execute(query, values).all()))
 
     def _patiently(
         self, connect: Callable[[], AbstractContextManager[sa.Connection]], work: Callable[[sa.Connection], T]
@@ -112,14 +117,32 @@ class Database:
         self.path.parent.mkdir(parents=True, exist_ok=True)
         return FileLock(f"{self.path}.lock")
 
-    def _migrate(self, connection: sa.Connection) -> str:
-        """Bring the ledger to the current format, and return its UUID."""
-        if _format(connection) != schema.FORMAT:
+    def _open(self) -> str:
+        """Return the ledger's UUID. Only a ledger that is new or old is locked for writing, to migrate it."""
+        with self.engine.connect() as connection:
+            found = self._format(connection)
+            if self.is_sqlite:
+                connection.exec_driver_sql("PRAGMA journal_mode=WAL")  # the file remembers it
+            if found == schema.FORMAT:
+                return _meta(connection)["uuid"]
+        with self.writing() as connection:
             if not self.is_sqlite:
                 connection.execute(sa.select(sa.func.pg_advisory_xact_lock(_MIGRATION_LOCK)))
-            if (found := _format(connection)) != schema.FORMAT:
+            if (found := self._format(connection)) != schema.FORMAT:
                 self._upgrade(connection, found)
-        return _meta(connection)["uuid"]
+            return _meta(connection)["uuid"]
+
+    def _format(self, connection: sa.Connection) -> str | None:
+        """`None` if there is no ledger yet, and room for one. A server's database may hold other tables."""
+        tables = set(sa.inspect(connection).get_table_names())
+        if {"alembic_version", "receipts"} <= tables:
+            return str(connection.scalar(sa.text("SELECT version_num FROM alembic_version")))
+        if others := tables if self.is_sqlite else tables & {"alembic_version", *schema.metadata.tables}:
+            raise self._foreign(f'it has another program\'s table "{min(others)}"')
+        return None
+
+    def _foreign(self, why: str) -> BadInput:
+        return BadInput(f"{self.name} is not a ledger: {why}; set --ledger to a ledger, or to a new place")
 
     def _upgrade(self, connection: sa.Connection, found: str | None) -> None:
         from alembic import command
@@ -137,13 +160,6 @@ class Database:
             )
         command.upgrade(config, "head")
         connection.execute(self.insert_new(schema.meta), {"key": "uuid", "value": uuid4().hex})
-
-
-def _format(connection: sa.Connection) -> str | None:
-    if not sa.inspect(connection).has_table("alembic_version"):
-        return None
-    found: str | None = connection.scalar(sa.text("SELECT version_num FROM alembic_version"))
-    return found
 
 
 def _meta(connection: sa.Connection) -> dict[str, str]:
@@ -172,7 +188,6 @@ def _sqlite_engine(url: sa.URL) -> sa.Engine:
     @sa.event.listens_for(engine, "connect")
     def configure(connection: Any, _: object) -> None:
         connection.isolation_level = None  # transactions are begun by hand, in `writing`
-        connection.execute("PRAGMA journal_mode=WAL")
         connection.execute("PRAGMA synchronous=FULL")
         connection.execute("PRAGMA cache_size=-16000")
 
@@ -182,4 +197,13 @@ def _sqlite_engine(url: sa.URL) -> sa.Engine:
 def _postgresql_engine(url: sa.URL) -> sa.Engine:
     defaults = {"connect_timeout": "5", "keepalives_idle": "10", "tcp_user_timeout": "30000"}
     url = url.update_query_dict({key: value for key, value in defaults.items() if key not in url.query})
-    return sa.create_engine(url, pool_size=8, max_overflow=-1, hide_parameters=True)
+    engine = sa.create_engine(url, pool_size=8, max_overflow=-1, hide_parameters=True)
+
+    @sa.event.listens_for(engine, "connect")
+    def configure(connection: Any, _: object) -> None:
+        # Otherwise a client that froze or vanished inside a transaction would keep a run's row locked.
+        connection.autocommit = True
+        connection.execute(f"SET idle_in_transaction_session_timeout = '{PATIENCE_SECONDS // 2}s'")
+        connection.autocommit = False
+
+    return engine

@@ -16,6 +16,8 @@ _EVICT = sa.text(
     "SELECT pg_terminate_backend(pid) FROM pg_stat_activity "
     "WHERE backend_xid = (SELECT xmax FROM runs WHERE id = :run) AND usename = current_user"
 )
+# Another of its transactions may be next in line for the lock, so we wait briefly and then evict again.
+_IMPATIENT = sa.text("SET LOCAL lock_timeout = '250ms'")
 _MINE = (runs.c.id == sa.bindparam("run_id"), runs.c.epoch == sa.bindparam("my_epoch"))
 _FENCE = sa.update(runs).where(
     *_MINE, runs.c.head == sa.bindparam("my_head"), runs.c.writes == sa.bindparam("my_writes")
@@ -30,7 +32,10 @@ Listener = Callable[[Changes], None]
 
 
 class Fenced(TrialfleetError):
-    """Another coordinator has taken the run. Nothing of the refused write was recorded."""
+    """Another coordinator has taken the run. It will find whatever this one had recorded."""
+
+    def __init__(self, run: str) -> None:
+        super().__init__(f"another coordinator has taken over {run}")
 
 
 class Tenure:
@@ -59,6 +64,7 @@ class Tenure:
             if connection.scalar(sa.select(runs.c.id).where(*free)) is None:
                 return None
             if not ledger.db.is_sqlite:
+                connection.execute(_IMPATIENT)
                 connection.execute(_EVICT, {"run": run})
             mine = {"owner": owner, "lease_domain": domain, "held_until": now + lease_seconds}
             taken = (
@@ -94,7 +100,7 @@ class Tenure:
                 *_MINE, runs.c.writes == values["writes"], runs.c.head == head
             )
             if connection.scalar(landed, self._mine) is None:
-                raise Fenced(f"another coordinator has taken over {self.row.id}")
+                raise Fenced(self.row.id)
             return None  # an earlier try was committed, and only its acknowledgement was lost
 
         self.ledger.db.write(work)

@@ -18,6 +18,15 @@ from trialfleet_core.tasks import Result
 T = TypeVar("T")
 
 _RESULT = (results.c.key, results.c.body, results.c.digest, results.c.attempt, results.c.source)
+# Built once, because every owner asks several times a second.
+_REQUESTS = (
+    sa.select(inbox.c.id, inbox.c.kind, inbox.c.body)
+    .where(inbox.c.run == sa.bindparam("run"))
+    .order_by(inbox.c.id)
+)
+_PAYLOADS = sa.select(payloads.c.digest, sa.cast(payloads.c.body, sa.LargeBinary)).where(
+    payloads.c.digest.in_(sa.bindparam("digests", expanding=True))
+)
 
 
 def chunks(items: Sequence[T], size: int = 500) -> Iterator[Sequence[T]]:
@@ -83,8 +92,7 @@ class Ledger:
         return self.db.write(work)
 
     def requests(self, run: str) -> list[Request]:
-        query = sa.select(inbox.c.id, inbox.c.kind, inbox.c.body).where(inbox.c.run == run)
-        return [Request(*row) for row in self.db.read(query.order_by(inbox.c.id))]
+        return [Request(*row) for row in self.db.read(_REQUESTS, run=run)]
 
     def runs(self, name: str | None = None, active: bool = False) -> list[RunRow]:
         """Oldest first."""
@@ -119,8 +127,7 @@ class Ledger:
 
     def payloads(self, digests: Collection[str]) -> dict[str, bytes]:
         """Those of them that are stored."""
-        queries = (sa.select(payloads).where(payloads.c.digest.in_(some)) for some in chunks(list(digests)))
-        return {digest: body for query in queries for digest, body in self.db.read(_as_bytes(query))}
+        return dict(row for some in chunks(list(digests)) for row in self.db.read(_PAYLOADS, digests=some))
 
     def results(self, run: str) -> list[tuple[Result, int]]:
         """Each result, with the last receipt that was durable when it came."""

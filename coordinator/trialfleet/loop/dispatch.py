@@ -63,6 +63,15 @@ class Dispatch:
     def queue_of(self, task: Task) -> str:
         return queue_name(task.job.pool or "", self.controls.queue)
 
+    def misplaced(self, attempt: Attempt) -> bool:
+        """Whether it was sent to a queue of evaluations that the run no longer names."""
+        return attempt.queue != queue_name(attempt.queue.partition(".")[0], self.controls.queue)
+
+    @property
+    def unaccounted(self) -> bool:
+        """Whether any attempt may still be running, though perhaps given up for lost."""
+        return bool(self._unsettled)
+
     def slots(self, queue: str) -> int:
         return sum(member.slots for member in self.members if queue in member.queues or "*" in member.queues)
 

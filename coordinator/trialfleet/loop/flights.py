@@ -8,6 +8,14 @@ from trialfleet.ledger.records import Attempt
 from trialfleet_broker.interface import Broker, Claim
 from trialfleet_core.messages import message_id, scope_of
 
+# For how much of a lease a claim must look so. Each allows for something that may be on its way.
+_PATIENCE = {
+    Claim.LAPSED: 0.25,  # a renewal, if it was the broker that stood still
+    Claim.OFFERED: 0.5,  # the claim of a worker that has just taken the message
+    Claim.DONE: 0.5,  # the report
+    Claim.UNKNOWN: 1,  # a claim that its worker restores
+}
+
 
 @dataclass
 class _Flight:
@@ -62,7 +70,7 @@ class Flights:
 
     def _is_lost(self, flight: _Flight, claim: Claim, now: float, settled: bool) -> bool:
         # An inherited attempt that a long-lived broker does not know was recorded and never sent.
-        if claim is Claim.LAPSED or (claim is Claim.UNKNOWN and flight.inherited and settled):
+        if claim is Claim.UNKNOWN and flight.inherited and settled:
             return True
         attempt = flight.attempt
         if claim is Claim.HELD or (
@@ -73,4 +81,4 @@ class Flights:
             return False
         if flight.doubt is not claim:
             flight.doubt, flight.doubted_at = claim, now
-        return now - flight.doubted_at >= self._lease_seconds
+        return now - flight.doubted_at >= _PATIENCE[claim] * self._lease_seconds

@@ -32,6 +32,7 @@ class Owner:
         self._tenure, self._lease, self._broker, self._lease_seconds = tenure, lease, broker, lease_seconds
         self._leaving = False
         self._interrupted = False
+        self._replaced = False
         for target in (self._drive, self._keep):
             threading.Thread(target=target, name=f"trialfleet-{tenure.row.id}", daemon=True).start()
 
@@ -89,6 +90,8 @@ class Owner:
                     halted = True
                     loop.halt(State.PAUSED, "interrupted; run the study again to continue")
                 loop.step()
+            if self._replaced and not loop.over:
+                raise Fenced(self._tenure.row.id)
         except (Fenced, Unreachable):
             raise
         except Exception as error:
@@ -112,7 +115,7 @@ class Owner:
                 domain = self._lease.hold() or domain
             with suppress(Unreachable):
                 if not self._tenure.renew(domain, self._lease_seconds):
-                    self._leaving = True
+                    self._replaced = self._leaving = True
         with suppress(Unreachable):  # in case a renewal overtook the release
             self.ended.wait()
             self._lease.release()

@@ -3,7 +3,6 @@
 import json
 import time
 from collections.abc import Callable
-from contextlib import suppress
 from dataclasses import dataclass
 from datetime import UTC, datetime
 
@@ -75,6 +74,8 @@ class RunLoop:
         self._by_hand: dict[str, Task] = {}
         self._changes = Changes()
         self._halt: _Halt | None = None
+        self._cancels: set[int] = set()
+        """Requests that stay in the inbox until the run has halted, so that a successor sees them too."""
         self._generation: str | None = None
         self._outage: str | None = None
         self._started = clock() - row.seconds
@@ -102,7 +103,7 @@ class RunLoop:
         changes, self._changes = self._changes, Changes()
         if changes or reports:  # a report is forgotten only behind a write that shows we still own the run
             self._commit(changes, now)
-        self._tell_broker(list(reports), changes, shipments)
+        self._tell_broker(reports, changes, shipments)
         self._protocol.committed()
 
     def _read(self, digest: str) -> bytes:
@@ -157,8 +158,8 @@ class RunLoop:
     def _tick(self, now: float) -> None:
         self._next_tick = now + min(TICK_SECONDS, self._lease_seconds / 8)
         for request in self._tenure.ledger.requests(self._run):
-            self._apply(request)
-            self._changes.applied.append(request.id)
+            if request.id not in self._cancels:
+                self._apply(request)
         try:
             self._watch(now)
         except Unreachable as error:
@@ -166,8 +167,11 @@ class RunLoop:
 
     def _apply(self, request: Request) -> None:
         if request.kind == "cancel":
+            self._cancels.add(request.id)
             self.halt(State.CANCELLED, "cancelled on request")
-        elif request.kind == "tell":
+            return
+        self._changes.applied.append(request.id)
+        if request.kind == "tell":
             for key, value in request.body["results"].items():
                 if key in self._by_hand:
                     self._accept(Result.of(key, encode(value)))
@@ -180,6 +184,8 @@ class RunLoop:
             self._changes.run["controls"] = body["controls"]
         if body["halted"] or self._halt:
             self._halt = self._dispatch.trouble = None
+            self._changes.applied += self._cancels
+            self._cancels.clear()
             self._dispatch.backlog.forgive()
             self._changes.run["forgiven"] = self._dispatch.last_number
             for task in list(self._by_hand.values()):
@@ -195,12 +201,12 @@ class RunLoop:
         self._dispatch.members = self._broker.members()
         for attempt, claim in self._flights.lost(now, generation.age_seconds):
             self._dispatch.give_up(attempt, claim, now, self._changes)
-        if self._halt:
-            for attempt in self._flights:
-                if self._broker.withdraw(self._scope, attempt.number):
-                    self._dispatch.give_up(attempt, Claim.OFFERED, now, self._changes)
-            if self._halt.stop_by is not None and self._flights:
-                self._broker.stop(self._scope, [attempt.number for attempt in self._flights])
+        for attempt in self._flights:
+            unwanted = self._halt or self._dispatch.misplaced(attempt)
+            if unwanted and self._broker.withdraw(self._scope, attempt.number):
+                self._dispatch.give_up(attempt, Claim.OFFERED, now, self._changes)
+        if self._halt and self._halt.stop_by is not None:
+            self._broker.stop(self._scope, self._dispatch.last_number)
 
     def _start(self, now: float) -> list[Shipment]:
         dispatch, minutes = self._dispatch, self._dispatch.controls.budget.minutes
@@ -249,32 +255,33 @@ class RunLoop:
         self.over = True
         self._changes.run |= {"state": state.value, "reason": reason, "waiting": None, "owner": None}
         self._changes.run["evaluations"] = self._protocol.evaluations
-        if self._flights:
-            with suppress(Unreachable):
-                self._broker.stop(self._scope, [attempt.number for attempt in self._flights])
+        self._changes.applied += self._cancels
         for attempt in self._flights:
             self._dispatch.give_up(attempt, Claim.UNKNOWN, now, self._changes)
 
     def _commit(self, changes: Changes, now: float) -> None:
         changes.run["seconds"] = now - self._started
         self._tenure.write(changes, self._last.seq)
+        self._shipping.written()
         self._last = changes.receipts[-1] if changes.receipts else self._last
 
     def _order(self, shipment: Shipment) -> Order:
         parents = self._trace.parents(shipment.tasks) if self._trace else ()
         return shipment.order(self._tenure.ledger.uuid, self._run, self._lease_seconds, parents)
 
-    def _tell_broker(self, entries: list[str], changes: Changes, shipments: list[Shipment]) -> None:
+    def _tell_broker(self, reports: dict[str, Report], changes: Changes, shipments: list[Shipment]) -> None:
         """An order that fails to go out here is found missing later, and its tasks are sent again."""
         try:
             if not self._outage:
                 self._shipping.ship()
             if shipments and not self.over:
                 self._broker.send([(one.attempt.queue, self._order(one)) for one in shipments])
-            ended = [a.number for a in changes.closed if not (self.over and a.spent is None)]
-            if entries or ended:
-                self._broker.forget(self._scope, entries, ended, self._shipping.take_spent())
+            ended = {one.number for one in changes.closed} | {report.attempt for report in reports.values()}
+            if ended:
+                self._broker.forget(self._scope, list(reports), ended, self._shipping.take_spent())
             if self.over:
                 self._broker.clear(self._scope)
+                if self._dispatch.unaccounted and (not self._halt or self._halt.stop_by is not None):
+                    self._broker.stop(self._scope, self._dispatch.last_number)
         except Unreachable as error:
             self._lose_broker(error)

@@ -18,6 +18,7 @@ class Shipping:
     def __init__(self, ledger: Ledger, broker: Broker, scope: str) -> None:
         self._ledger, self._broker, self._scope = ledger, broker, scope
         self.cache = BlobCache(None)
+        self._unwritten: dict[str, bytes] = {}
         self._shipped: set[str] = set()
         self._jobs: set[str] = set()
         self._lasting: set[str] = set()
@@ -31,10 +32,14 @@ class Shipping:
         new = {digest: body for digest, body in payloads.items() if self.cache.recall(digest) is None}
         for digest, body in new.items():
             self.cache.remember(digest, body, len(body))
+        self._unwritten |= new
         return new
 
+    def written(self) -> None:
+        self._unwritten = {}
+
     def read(self, digest: str) -> bytes | None:
-        body: bytes | None = self.cache.recall(digest)
+        body: bytes | None = self._unwritten.get(digest) or self.cache.recall(digest)
         return self._ledger.payloads([digest]).get(digest) if body is None else body
 
     def hold(self, attempt: int, job: Job, items: Iterable[Item]) -> None:
