@@ -1,0 +1,182 @@
+"""The processes of a simulated fleet. Each acts when the world gives it a turn."""
+
+import threading
+from functools import partial
+from pathlib import Path
+
+from trialfleet.ledger.fence import Fenced, Tenure
+from trialfleet.loop.run_loop import RunLoop
+from trialfleet_broker.interface import Claim, Member
+from trialfleet_core.errors import Unreachable
+from trialfleet_core.messages import Order, Report
+from trialfleet_core.tasks import POOLS
+from trialfleet_workers.blobs import BlobCache
+from trialfleet_workers.context import Slot
+from trialfleet_workers.runner import Runner
+
+LEASE = 10.0
+
+
+class Crash(BaseException):
+    """The end of a coordinator's process."""
+
+
+class Worker:
+    """One slot, which does what an `Attendant` does."""
+
+    def __init__(self, world, name):
+        self.world, self.name = world, name
+        self.restart(0)
+
+    @property
+    def awake(self):
+        return self.world.now >= self.asleep_until
+
+    def restart(self, seconds):
+        self.asleep_until = self.world.now + seconds
+        self.runner = Runner(self.name, BlobCache(None))
+        self.order, self.report, self.unread, self.generation = None, None, [], self.world.broker.id
+
+    def turn(self):
+        world, broker = self.world, self.world.broker
+        if not self.awake or world.now < world.outage_until:
+            return
+        broker.announce(Member(self.name, POOLS, 1), LEASE)
+        if self.generation != broker.generation().id:
+            self.generation = broker.id
+            for order, report in self.unread:
+                broker.publish(order, report)
+        self.unread = [one for one in self.unread if broker.claims("", [one[0].attempt]) != [Claim.UNKNOWN]]
+        if self.order and (not broker.renew(self.order, self.name) or world.now >= self.done_at):
+            self._publish()
+        if not self.order:
+            self._take()
+
+    def _take(self):
+        world, broker = self.world, self.world.broker
+        if not (queues := [queue for queue in broker.queues.values() if queue]):
+            return
+        queue = world.random.choice(queues)
+        order = queue.pop(world.random.randrange(len(queue)) if world.strikes("reorder") else 0)
+        if world.strikes("repeat"):
+            queue.append(order)
+        if world.strikes("lose") or not broker.claim(order, f"{self.name} {world.now}"):
+            return
+        world.checks.started(order)
+        self.order = order = Order.decode(order.encode())
+        self.done_at = world.now + world.random.choices([0, 1, 3, 1.6 * LEASE], [20, 6, 3, 1])[0]
+        report = self.runner.run(order, partial(broker.fetch, ""), Slot(Path("unused")), threading.Event())
+        self.report = Report.decode(report.encode())
+        world.checks.spent(self.report.spent)
+
+    def _publish(self):
+        world, order, report = self.world, self.order, self.report
+        if world.now < self.done_at:  # it was told to stop
+            stop = threading.Event()
+            stop.set()
+            fetch = partial(world.broker.fetch, "")
+            report = self.runner.run(order, fetch, Slot(Path("unused")), stop)
+            report.spent = self.report.spent
+        self.order = None
+        self.unread.append((order, report))
+        for _ in range(1 + world.strikes("repeat")):
+            world.broker.publish(order, report)
+        if world.strikes("lose"):
+            world.broker.reports.popitem()
+
+
+class Line:
+    """A coordinator's line to the broker. It can fail, or the process can stall or die, at any call."""
+
+    def __init__(self, coordinator):
+        self._coordinator, self._world = coordinator, coordinator.world
+
+    def __getattr__(self, name):
+        return partial(self._call, getattr(self._world.broker, name))
+
+    def send(self, orders):
+        for queue, order in orders:
+            self._world.checks.sent(order)
+            self._call(self._world.broker.send, [(queue, order)])
+
+    def receive(self, scope, wait_seconds):
+        reports = list(self._call(self._world.broker.receive, scope, wait_seconds).items())
+        if reports and self._world.strikes("reorder"):
+            reports = self._world.random.sample(reports, self._world.random.randint(1, len(reports)))
+        return dict(reports)
+
+    def _call(self, method, *arguments):
+        world = self._world
+        self._coordinator.hazard(0.03)
+        if world.now < world.outage_until:
+            raise Unreachable("the broker is away")
+        answer = method(*arguments)
+        if world.strikes("outage", 0.03):
+            raise Unreachable("the answer was lost")
+        return answer
+
+
+class Coordinator:
+    """It does what an `Owner` and the service around it do."""
+
+    def __init__(self, world, name):
+        self.world, self.name = world, name
+        self.loop, self.frozen, self.lives = None, False, 0
+
+    def turn(self):
+        if self.frozen:
+            return
+        try:
+            if self.loop is None:
+                self._take()
+            elif self.world.now >= self.renew_at:
+                self._hold()
+            for _ in range(self.world.random.choice([1, 1, 2])):
+                if self.loop and not self.loop.over:
+                    self.loop.step()
+            if self.loop and self.loop.over:
+                self._leave()
+        except Fenced:
+            self._leave()
+        except Crash:
+            self.loop = None
+
+    def hazard(self, weight=1.0):
+        """A moment at which the process may die, or freeze while the world goes on without it."""
+        world = self.world
+        if world.strikes("crash", weight):
+            raise Crash
+        if world.strikes("stall", weight):
+            self.frozen = True
+            world.pass_time(world.random.uniform(0.3, 2.5) * LEASE)
+            self.frozen, world.troubled_at = False, max(world.troubled_at, world.now)
+
+    def _hold(self):
+        self.renew_at = self.world.now + LEASE / 4
+        return self.world.now >= self.world.outage_until and self.lease.hold()
+
+    def _take(self):
+        world = self.world
+        self.lives += 1
+        self.lease = world.broker.lease("", f"{self.name} {self.lives}", LEASE)
+        if not (domain := self._hold()):
+            return
+        if (tenure := Tenure.take(world.ledger, world.run, self.name, domain, LEASE)) is None:
+            self.lease.release()
+            return
+        tenure.write = partial(self._write, tenure, tenure.write)
+        world.epoch = self.epoch = tenure.row.epoch
+        self.loop = RunLoop(tenure, Line(self), LEASE, lambda: world.now)
+
+    def _write(self, tenure, write, changes, after_seq):
+        self.world.at_commit()
+        self.hazard()
+        write(changes, after_seq)
+        self.world.checks.written(tenure, changes)
+        self.world.state = changes.run.get("state", self.world.state)
+        self.world.at_commit()
+        self.hazard()
+
+    def _leave(self):
+        self.loop = None
+        self.lease.release()

@@ -1,0 +1,102 @@
+"""What Redis does for a fleet, in memory. tests/fleet/test_brokers.py holds it to the real one."""
+
+from collections import defaultdict
+from itertools import count
+
+from trialfleet_broker.interface import Broker, Claim, Generation
+
+
+class SimulatedLease:
+    def __init__(self, broker, scope, owner, seconds):
+        self.broker, self.scope, self.owner, self.seconds = broker, scope, owner, seconds
+
+    def hold(self):
+        holder, expiry = self.broker.leases.get(self.scope, (None, 0))
+        if holder != self.owner and expiry > self.broker.clock():
+            return None
+        self.broker.leases[self.scope] = self.owner, self.broker.clock() + self.seconds
+        return "simulated"
+
+    def release(self):
+        if self.broker.leases.get(self.scope, [None])[0] == self.owner:
+            del self.broker.leases[self.scope]
+
+
+class SimulatedBroker(Broker):
+    """It serves one run, so it ignores scopes."""
+
+    def __init__(self, clock):
+        self.clock = clock
+        self._numbers = count()
+        self.empty()
+
+    def empty(self):
+        self.id, self.born = str(next(self._numbers)), None
+        self.queues = defaultdict(list)
+        self.leases, self.listed, self.blobs, self.states, self.reports = {}, {}, {}, {}, {}
+        self.stopped = 0
+
+    def generation(self):
+        self.born = self.born or self.clock()  # it begins when it is first asked for
+        return Generation(self.id, self.clock() - self.born)
+
+    def members(self):
+        return [member for member, expiry in self.listed.values() if expiry > self.clock()]
+
+    def announce(self, member, seconds):
+        self.listed[member.name] = member, self.clock() + seconds
+
+    def lease(self, scope, owner, seconds):
+        return SimulatedLease(self, scope, owner, seconds)
+
+    def put(self, scope, blobs):
+        self.blobs |= blobs
+
+    def send(self, orders):
+        for queue, order in orders:
+            self.states.setdefault(order.attempt, Claim.OFFERED)
+            self.queues[queue].append(order)
+
+    def queued(self, queue):
+        return {order.id for order in self.queues[queue]}
+
+    def claims(self, scope, attempts):
+        states = (self.states.get(attempt, Claim.UNKNOWN) for attempt in attempts)
+        return [
+            state if isinstance(state, Claim) else Claim.HELD if state[1] > self.clock() else Claim.LAPSED
+            for state in states
+        ]
+
+    def withdraw(self, scope, attempt):
+        return self.states.get(attempt) is Claim.OFFERED and bool(self.states.pop(attempt))
+
+    def stop(self, scope, last):
+        self.stopped = max(self.stopped, last)
+
+    def receive(self, scope, wait_seconds):
+        return dict(self.reports)
+
+    def forget(self, scope, entries, attempts, blobs):
+        for store, keys in ((self.reports, entries), (self.states, attempts), (self.blobs, blobs)):
+            for key in keys:
+                store.pop(key, None)
+
+    def clear(self, scope):
+        self.blobs, self.states, self.stopped = {}, {}, 0
+
+    def claim(self, order, token):
+        state = self.states.get(order.attempt)
+        mine = state is Claim.OFFERED or (isinstance(state, tuple) and state[0] == token)
+        return mine and order.attempt > self.stopped and self.renew(order, token)
+
+    def renew(self, order, token):
+        if self.states.get(order.attempt) is not Claim.DONE:
+            self.states[order.attempt] = token, self.clock() + order.lease_seconds
+        return order.attempt > self.stopped
+
+    def fetch(self, scope, digest):
+        return self.blobs.get(digest)
+
+    def publish(self, order, report):
+        self.reports[str(next(self._numbers))] = report
+        self.states[order.attempt] = Claim.DONE

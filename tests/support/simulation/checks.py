@@ -1,0 +1,83 @@
+"""What must hold at every moment of a simulated run, and at its end."""
+
+import json
+from collections import Counter
+
+from trialfleet.history import History
+from trialfleet.ledger.records import ACTIVE, Fate
+from trialfleet.verification import verify
+from trialfleet_broker.interface import Claim
+from trialfleet_core.messages import message_id
+from trialfleet_core.usage import Usage
+
+
+class Checks:
+    def __init__(self, world):
+        self.world = world
+        self.starts = Counter()
+        """How often a worker began each task."""
+        self.truly_spent = Usage()
+        self._picked, self._begun = set(), set()
+        self._recorded, self._open, self._opened = {}, {}, set()
+
+    def written(self, tenure, changes):
+        """Called once the ledger has taken `changes`, so all that is noted here is durable."""
+        assert tenure.row.epoch == self.world.epoch, "fence: a former owner wrote"
+        assert not (self.world.cancel_seen and changes.opened), "cancel: a cancelled run sent more work"
+        self.world.cancel_seen |= self.world.cancelling and "cancelled" in (changes.run.get("waiting") or "")
+        for result in changes.results:
+            assert self._recorded.setdefault(result.key, result) is result, (
+                "once: a result was recorded twice"
+            )
+        for attempt in changes.opened:
+            assert self._recorded.keys().isdisjoint(attempt.tasks), "once: a recorded task was sent again"
+            self._open[attempt.number] = attempt
+            self._opened.add(attempt.number)
+        for attempt in changes.closed:
+            self._open.pop(attempt.number, None)
+            assert attempt.state is not Fate.WITHDRAWN or attempt.number not in self._begun, (
+                "a withdrawal ran"
+            )
+        outputs = [r.output for r in changes.receipts if r.phase not in ("forecast", "evaluate", "confirm")]
+        for output in self.world.ledger.payloads(outputs).values():
+            self._picked.update(pick["key"] for pick in json.loads(output).get("picks", ()))
+
+    def sent(self, order):
+        if order.phase in ("evaluate", "confirm"):
+            picked = self._picked.issuperset(item.key for item in order.items)
+            assert picked, "firewall: an evaluation was sent before its picks were durable"
+        assert order.attempt in self._opened, "an attempt was sent before it was recorded"
+
+    def started(self, order):
+        assert order.attempt not in self._begun, "once: an attempt ran twice"
+        self._begun.add(order.attempt)
+        self.starts.update(item.key for item in order.items)
+
+    def spent(self, usage):
+        self.truly_spent += usage
+        assert not self.truly_spent.exceeds(self.world.budget), "budget: workers spent more than it allows"
+
+    def recovered(self):
+        """Whether the run has a live owner, and every open attempt is queued, running or reported."""
+        world, broker = self.world, self.world.broker
+        if not any(one.loop and not one.frozen and one.epoch == world.epoch for one in world.coordinators):
+            return world.ledger.run(world.run).state != "running"
+        running = {worker.order.attempt for worker in world.workers if worker.order and worker.awake}
+        reported = {report.attempt for report in broker.reports.values()}
+        return all(
+            broker.claims("", [number]) == [Claim.OFFERED]
+            and message_id(world.ledger.uuid, world.run, number) in broker.queued(attempt.queue)
+            for number, attempt in self._open.items()
+            if number not in running | reported
+        )
+
+    def ended(self):
+        """Return the run's result digest."""
+        history = History(self.world.ledger, self.world.ledger.run(self.world.run))
+        assert history.row.state not in ACTIVE
+        verify(history)
+        assert history.results == self._recorded, "once: a recorded result was lost or changed"
+        assert not [attempt for attempt in history.attempts if attempt.state is Fate.OPEN]
+        charged = sum((attempt.cost for attempt in history.attempts), Usage())
+        assert min(vars(charged - self.truly_spent).values()) >= 0, "budget: spending is not on record"
+        return history.findings["result_digest"]
