@@ -27,6 +27,7 @@ evaluator = {{ kind = "table", file = "table.csv" }}
 [forecaster]
 kind = "llm"
 shortlist = 2
+chunk = 1
 {model}
 """
 

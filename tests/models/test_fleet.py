@@ -1,11 +1,13 @@
 """Budgets and the key on a real fleet: Redis, PostgreSQL and Celery workers that get killed."""
 
 import json
+import re
 import threading
 from base64 import b64encode
 from itertools import count
 from pathlib import Path
 
+import httpx2
 import sqlalchemy as sa
 
 from support.model_server import completion, error, learner
@@ -100,6 +102,12 @@ def test_the_key_reaches_the_server_and_nothing_else(fleet, server, redis_server
     model = {"model": "m", "base_url": server.url, "api_key_env": "MY_KEY"}
     program = {"command": ["python3", "program.py"], "files": ["*.py"], "isolation": "bubblewrap"}
 
+    flower = fleet.start("flower", "--port", 0, env={"MY_KEY": KEY})
+    address = wait_for(lambda: re.search(r"http://127.0.0.1:\d+", flower.err), "Flower to start")[0]
+
+    def shown(path):
+        return httpx2.get(f"{address}/api/{path}", trust_env=False, timeout=60).text
+
     with redis_server.client.monitor() as monitor:
         worker = fleet.worker(slots=1, env={"MY_KEY": KEY, "OPENAI_LOG": "debug"})
         summary = fleet.run(
@@ -118,7 +126,9 @@ def test_the_key_reaches_the_server_and_nothing_else(fleet, server, redis_server
     assert {headers["Authorization"] for headers in server.headers} == {f"Bearer {KEY}"}
     assert all("Bearer [key]" in place for place in (ledger, str(commands), logs))
     assert "TRIALFLEET_GATEWAY"[::-1] in ledger and any("celeryev" in command for command in commands)
-    # Tasks, and the events that are all that Flower shows, cross Redis in base64.
+    wait_for(lambda: "trialfleet.evaluate" in shown("tasks"), "Flower to show the tasks")
+    dashboard = shown("tasks") + shown("workers?refresh=1")
+    # Tasks and events cross Redis in base64.
     spellings = [KEY, KEY[::-1], *(b64encode(KEY[at : at + 18].encode()).decode() for at in range(3))]
-    for place in (ledger, str(commands), logs, worker.err, str(summary)):
+    for place in (ledger, str(commands), logs, dashboard, worker.err, flower.err, str(summary)):
         assert not any(spelling in place for spelling in spellings)
