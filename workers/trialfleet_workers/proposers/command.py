@@ -2,11 +2,10 @@
 
 import os
 import posixpath
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from trialfleet_core.digests import digest
 from trialfleet_core.evolve.decisions import Decision, Ruling
 from trialfleet_core.files import Manifest
 from trialfleet_core.plan import Traits
@@ -17,7 +16,8 @@ from trialfleet_workers.gateway.settings import most_spent, with_gateway
 from trialfleet_workers.pinning import Pinning
 from trialfleet_workers.programs.program import Call, Command, Program
 from trialfleet_workers.programs.results import NoReply, Result
-from trialfleet_workers.proposers.interface import Draft, Proposer, ProposeRequest
+from trialfleet_workers.proposers.interface import Draft, Proposer, ProposeRequest, pinned
+from trialfleet_workers.sandboxes.output import Mask
 from trialfleet_workers.sandboxes.workspace import Contents, File, Unreadable
 
 # Running or checking code leaves these behind. They are dropped, so nothing in them is ever measured.
@@ -56,9 +56,23 @@ class CommandProposer(Program, Proposer):
             except NoReply as problem:
                 return Draft("", ruling=Ruling(Decision.CRASH, f"the proposer gave no proposal: {problem}"))
             try:
-                return Draft(hypothesis, _edits(call.files or {}, workspace.read_back(), result))
+                edits = _edits(call.files or {}, _files(workspace.read_back(), result.mask))
+                self._refuse_secrets(edits, call.files or {}, context, result.mask)
             except Unreadable as problem:
-                return Draft(hypothesis, ruling=Ruling(Decision.INVALID, result.mask.text(str(problem))))
+                return Draft(hypothesis, ruling=Ruling(Decision.INVALID, str(problem)))
+            return Draft(hypothesis, edits)
+
+    def _refuse_secrets(
+        self, edits: Mapping[str, File | None], given: Manifest, context: Context, mask: Mask
+    ) -> None:
+        """A value that a file held already, such as the stand-in key "none", is no leak in that file."""
+        variables = (*self.env, *context.data.get("withheld", ()))
+        secrets = [Mask([os.environ.get(variable, "")]) for variable in variables]
+        for name, file in edits.items():
+            old = os.fsencode(name) + b"\0" + context.blob(given[name]["digest"]) if name in given else b""
+            new = os.fsencode(name) + b"\0" + file.data if file else b""
+            if any(secret.data(new) != new and secret.data(old) == old for secret in secrets):
+                raise Unreadable(f"it writes a secret from its environment into {_quoted(name, mask)}")
 
 
 def _hypothesis(result: Result) -> str:
@@ -69,26 +83,29 @@ def _hypothesis(result: Result) -> str:
     return result.mask.text(hypothesis)
 
 
-def _edits(given: Manifest, left: Contents, result: Result) -> dict[str, File | None]:
-    """What differs from what the proposer was given. A link to a file of the tree becomes a copy of it."""
+def _files(left: Contents, mask: Mask) -> dict[str, File]:
+    """What the proposer left. A link to a file of the tree becomes a copy of it."""
     files = dict(left.files)
     if special := [name for name in left.special if not _by_product(name)]:
-        raise Unreadable(f"it leaves {special[0]!r:.200}, which is not a file")
+        raise Unreadable(f"it leaves {_quoted(special[0], mask)}, which is not a file")
     for name, target in left.links.items():
-        reached = left.files.get(posixpath.normpath(posixpath.join(posixpath.dirname(name), target)))
-        if reached is None:
-            raise Unreadable(f"it leaves the link {name!r:.200}, which leads outside the tree's files")
-        files[name] = reached
-    edits: dict[str, File | None] = {name: None for name in given if name not in files}
-    for name, file in files.items():
-        if given.get(name) != {
-            "digest": digest(file.data),
-            "executable": file.executable,
-        } and not _by_product(name):
-            if any(result.mask.data(data) != data for data in (file.data, os.fsencode(name))):
-                raise Unreadable(f"it writes a secret from its environment into {name!r:.200}")
-            edits[name] = file
-    return edits
+        if reached := left.files.get(posixpath.normpath(posixpath.join(posixpath.dirname(name), target))):
+            files[name] = reached
+        elif not _by_product(name):
+            raise Unreadable(
+                f"it leaves the link {_quoted(name, mask)}, which leads outside the tree's files"
+            )
+    return files
+
+
+def _edits(given: Manifest, files: Mapping[str, File]) -> dict[str, File | None]:
+    names = (name for name in {*given, *files} if not _by_product(name))
+    return {name: files.get(name) for name in sorted(names) if pinned(files.get(name)) != given.get(name)}
+
+
+def _quoted(name: str, mask: Mask) -> str:
+    """Masked before it is cut, since part of a secret is not recognised."""
+    return f"{mask.text(name)!r:.200}"
 
 
 def _by_product(name: str) -> bool:

@@ -4,10 +4,10 @@ from abc import abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
-from trialfleet_core.digests import Json
+from trialfleet_core.digests import Json, digest
 from trialfleet_core.evolve.decisions import Ruling
 from trialfleet_core.evolve.trees import Changes
-from trialfleet_core.files import Manifest
+from trialfleet_core.files import Manifest, Pinned
 from trialfleet_core.study import Metric
 from trialfleet_workers.context import Context
 from trialfleet_workers.plugins import Plugin
@@ -37,6 +37,10 @@ class Draft:
     """Files as they now are, or `None` if deleted."""
     ruling: Ruling | None = None
     """Set if the proposer crashed, or left something that is no edit."""
+
+
+def pinned(file: File | None) -> Pinned | None:
+    return None if file is None else Pinned(digest=digest(file.data), executable=file.executable)
 
 
 class Proposer(Plugin):

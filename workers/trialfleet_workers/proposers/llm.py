@@ -1,5 +1,9 @@
 """The `llm` proposer: a model reads the tree and the history, and answers with edits."""
 
+import posixpath
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any, ClassVar
 
 from pydantic import Field
@@ -20,6 +24,10 @@ from trialfleet_workers.sandboxes.workspace import File
 
 TRIES = 3
 """After so many replies that cannot be read, the candidate is a crash and the run goes on."""
+MAX_REFERENCES = 200
+
+Edit = tuple[str, bytes, bytes]
+"""A path, what to search for in it, and what to put in its place."""
 
 _INSTRUCTIONS = """\
 You improve a repository, one small experiment at a time. The first of `metrics` is the one to improve; \
@@ -48,12 +56,13 @@ class ModelProposer(ModelSettings, Proposer):
         if pinning.study.budget.usd is not None and self.price is None:
             raise BadInput(f"[budget] usd needs a price for [{pinning.place}], in USD a million tokens")
         editable = pinning.study.evolve.editable if pinning.study.evolve else ()
-        files = pinning.starting_tree()
-        size = sum(len(pinning.blobs[files[name]["digest"]]) for name in files if matches(name, editable))
-        if size > (room := self._room(self._question({}))):
+        start = ProposeRequest(
+            pinning.starting_tree(), {}, editable, (), {}, [*pinning.study.metrics.values()], 0
+        )
+        if (room := self._room_beside(_editable(start, pinning.blobs.__getitem__), start)) < 0:
             raise BadInput(
-                f"[{pinning.place}] the editable files have {size:,} bytes, and context_tokens leaves room "
-                f"for {max(room, 0):,}; raise it, or narrow [evolve] editable"
+                f"[{pinning.place}] the editable files do not fit in context_tokens, where a byte counts as "
+                f"a token; raise it to at least {self.context_tokens - room:,}, or narrow [evolve] editable"
             )
         return Traits(metered=True, confined=True)
 
@@ -71,19 +80,15 @@ class ModelProposer(ModelSettings, Proposer):
             if fault.kind is not FaultKind.INVALID or context.attempt + 1 < TRIES:
                 raise
             return Draft("", ruling=Ruling(Decision.CRASH, f"the proposer gave no proposal: {fault}"))
-        files: dict[str, File] = {}
-        for path, search, replacement in edits:
-            if path not in files and path in request.files:
-                files[path] = File(
-                    context.blob(request.files[path]["digest"]), request.files[path]["executable"]
-                )
-            old = files.get(path, File(b""))
-            if search and (found := old.data.count(search)) != 1:
-                why = f"an edit does not apply: its search text occurs {found} times in {path!r:.200}"
-                return Draft(hypothesis, ruling=Ruling(Decision.INVALID, why))
-            files[path] = File(
-                old.data.replace(search, replacement) if search else replacement, old.executable
-            )
+        try:
+            files = _applied(edits, request, context)
+        except _DoesNotApply as problem:
+            return Draft(hypothesis, ruling=Ruling(Decision.INVALID, f"an edit does not apply: {problem}"))
+        after = {name: file.data for name, file in files.items() if matches(name, request.editable)}
+        if self._room_beside(_editable(request, context.blob) | after, request) < 0:
+            # Were it kept, no later proposal could be asked for.
+            why = "it makes the editable files too long for [proposer] context_tokens"
+            return Draft(hypothesis, files, Ruling(Decision.INVALID, why))
         return Draft(hypothesis, files)
 
     def _question(self, data: Json) -> Question:
@@ -92,27 +97,59 @@ class ModelProposer(ModelSettings, Proposer):
     def _room(self, question: Question) -> int:
         return self.context_tokens - question.most(self).tokens
 
+    def _room_beside(self, editable: Mapping[str, bytes], request: ProposeRequest) -> int:
+        """What these files leave of a prompt, however many digits their scores turn out to have."""
+        longest = {metric.name: -sys.float_info.min for metric in request.metrics}
+        return self._room(self._question(_essentials(editable, replace(request, best=longest))))
+
     def _fitted(self, request: ProposeRequest, context: Context) -> Question:
         """The editable files; then as much recent history as takes half of the rest; then what else fits."""
-        editable = [name for name in sorted(request.files) if matches(name, request.editable)]
-        texts = {name: _text(context.blob(request.files[name]["digest"])) for name in editable}
-        data: Json = {**request.briefing(), "history": [], "reference": {}}
-        data["files"] = {name: text for name, text in texts.items() if text is not None}
+        data = _essentials(_editable(request, context.blob), request)
         room = spare = self._room(self._question(data))
-        if room < 0:
-            raise Fault(
-                "the editable files no longer fit in [proposer] context_tokens; raise it", FaultKind.FATAL
-            )
         for entry in reversed(request.history):
             if (room := room - _size(entry)) < spare // 2:
                 break
             data["history"].insert(0, entry)
         room = self._room(self._question(data))
-        for name in sorted(request.files.keys() - texts.keys())[:200]:
+        for name in _references(request):
             text = _text(context.blob(request.files[name]["digest"]))
             if text and len(text) < room and (size := _size({name: text})) <= room:
                 data["reference"][name], room = text, room - size
         return self._question(data)
+
+
+class _DoesNotApply(Exception):
+    pass
+
+
+def _applied(edits: Sequence[Edit], request: ProposeRequest, context: Context) -> dict[str, File]:
+    """Each edit acts on what the earlier ones left. A hidden file is as absent as one that does not exist."""
+    files: dict[str, File] = {}
+    for path, search, replacement in edits:
+        if path not in files and (entry := request.files.get(path)):
+            files[path] = File(context.blob(entry["digest"]), entry["executable"])
+        old = files.get(path, File(b""))
+        if search and (found := old.data.count(search)) != 1:
+            raise _DoesNotApply(f"its search text occurs {found} times in {path!r:.200}")
+        files[path] = File(old.data.replace(search, replacement) if search else replacement, old.executable)
+    return files
+
+
+def _editable(request: ProposeRequest, read: Callable[[str], bytes]) -> dict[str, bytes]:
+    return {n: read(file["digest"]) for n, file in request.files.items() if matches(n, request.editable)}
+
+
+def _essentials(editable: Mapping[str, bytes], request: ProposeRequest) -> Json:
+    files = {name: text for name in sorted(editable) if (text := _text(editable[name])) is not None}
+    return {**request.briefing(), "history": [], "reference": {}, "files": files}
+
+
+def _references(request: ProposeRequest) -> list[str]:
+    """Protected files, beginning with those in the same folders as editable ones."""
+    editable = {name for name in request.files if matches(name, request.editable)}
+    near = set(map(posixpath.dirname, editable))
+    others = sorted(request.files.keys() - editable, key=lambda n: (posixpath.dirname(n) not in near, n))
+    return others[:MAX_REFERENCES]
 
 
 def _size(value: Json) -> int:
@@ -127,10 +164,11 @@ def _text(data: bytes) -> str | None:
         return None
 
 
-def _read(answer: Json) -> tuple[str, list[tuple[str, bytes, bytes]]]:
+def _read(answer: Json) -> tuple[str, list[Edit]]:
     try:
         edits = [
-            (edit["path"] + "", edit["search"].encode(), edit["replace"].encode()) for edit in answer["edits"]
+            (edit["path"].removeprefix("./"), edit["search"].encode(), edit["replace"].encode())
+            for edit in answer["edits"]
         ]
         return answer["hypothesis"].encode().decode(), edits
     except (KeyError, TypeError, AttributeError, UnicodeError):
