@@ -15,6 +15,10 @@ need ip iproute2
 need git git
 need openssl openssl
 need chromium chromium
+need catatonit catatonit
+need setpriv util-linux
+for helper in netavark aardvark-dns; do [ -x "/usr/lib/podman/$helper" ] || need "$helper" "$helper"; done
+[ -x /usr/bin/python3 ] || missing="$missing python3"
 ls /usr/lib/postgresql/*/bin/initdb >/dev/null 2>&1 || need initdb postgresql
 [ -n "$missing" ] || exit 0
 

@@ -18,6 +18,7 @@ from trialfleet_core.study_file import load_study
 from trialfleet_core.tables.options import add_descriptors, read_options
 from trialfleet_core.tables.results import read_results
 from trialfleet_core.usage import Usage
+from trialfleet_core.verdict import MIN_REPLICATES
 
 Recall = Callable[[str], Sequence[Observation]]
 """Gives the observations of an earlier run, for `[memory] runs`."""
@@ -69,7 +70,7 @@ def plan_study(study: Study, folder: Path, recall: Recall, file: Path | None = N
             f'[gateway] is for programs, and an evaluator of kind "{plan.evaluator.kind}" runs none'
         )
     estimate = _estimate(plan, space, binder)
-    warnings += _design_warnings(study, space, estimate)
+    warnings += _design_warnings(study, space, estimate) + _evolve_warnings(plan)
     return Planned(
         plan, _controls(study, folder), binder.blobs, space, estimate, list(dict.fromkeys(warnings))
     )
@@ -168,4 +169,19 @@ def _design_warnings(study: Study, space: Space | None, estimate: Usage) -> list
             )
         if design.sample + design.rounds * design.batch > len(space.listed):
             warnings.append(f"each arm runs out of the {len(space.listed):,} options before its last round")
+    return warnings
+
+
+def _evolve_warnings(plan: Plan) -> list[str]:
+    warnings = []
+    if not plan.confined and plan.evolve:
+        warnings.append(
+            'isolation = "process" confines nothing: hidden files can be read, and every gain will await '
+            '`trialfleet approve`; use "bubblewrap" or "podman" for the proposer and the evaluator'
+        )
+    if plan.evolve and len(plan.arms) > 1 and plan.design.replicates < MIN_REPLICATES:
+        warnings.append(
+            f"each of the {len(plan.arms)} arms pays for its own proposals, and a verdict needs "
+            f'{MIN_REPLICATES} replicates; for improvement alone, set [design] arms = ["memory"]'
+        )
     return warnings

@@ -28,10 +28,11 @@ class Section(BaseModel):
     @classmethod
     def _known_keys(cls, data: Any) -> Any:
         if isinstance(data, Mapping):
+            fields = {field.alias or name: field for name, field in cls.model_fields.items()}
             for key, value in data.items():
-                if key not in cls.model_fields:
-                    raise ValueError(f'has no key "{key}"{suggestion(str(key), cls.model_fields)}')
-                annotation = cls.model_fields[key].annotation
+                if key not in fields:
+                    raise ValueError(f'has no key "{key}"{suggestion(str(key), fields)}')
+                annotation = fields[key].annotation
                 kinds = get_args(annotation) or (annotation,)
                 if isinstance(value, bool) and bool not in kinds and {int, float} & set(kinds):
                     raise ValueError(f"{key} must be a number, not {str(value).lower()}")

@@ -21,6 +21,7 @@ def test_true_gains_are_kept_and_built_on(desk):
     assert best["versus_baseline"]["gain"] == 2 and best["versus_baseline"]["better"]
     assert summary["evaluations"] == sum(line["status"] is not None for line in desk.export(summary["run"]))
     desk.call("verify", summary["run"])
+    assert "Candidates: 2 keep, 1 reject" in desk.call("status", summary["run"]).out
 
 
 FORBIDDEN = {
@@ -187,6 +188,10 @@ def test_a_script_that_prints_its_score_works_through_patterns_with_a_warning(de
         ),
         ({"evolve": {"editable": ["knobs.txt"], "repo": "nowhere"}}, "is not a folder"),
         ({"evolve": {"editable": ["knobs.txt"], "disjoint": ["a.jsonl", "b.jsonl"]}}, "line 2 of b.jsonl is"),
+        (
+            {"proposer": {"kind": "command", "command": ["x"], "isolation": "bubblewrap", "mounts": "/tmp"}},
+            "mount less",
+        ),
         ({"proposer": None}, "needs [proposer]"),
         ({"proposer": {"kind": "command", "command": ["x"], "files": ["checks"]}}, "hidden keeps from it"),
         ({"options": {"grid": {"x": [1]}}}, "cannot be used with [options]"),

@@ -207,7 +207,7 @@ def test_what_a_worker_lacks_or_refuses_pauses_the_run_with_the_remedy(bound, tm
     [
         ({}, set()),
         ({"forecaster": {"kind": "llm"}}, {"OPENAI_API_KEY"}),
-        ({"gateway": {"models": [{"api_key_env": "OWN_KEY"}]}}, {"OPENAI_API_KEY", "OWN_KEY"}),
+        ({"gateway": {"models": {"m": {"api_key_env": "OWN_KEY"}}}}, {"OPENAI_API_KEY", "OWN_KEY"}),
         ({"arms": {"a": {"forecaster": {"kind": "other", "api_key_env": "OWN_KEY"}}}}, {"OWN_KEY"}),
     ],
 )

@@ -79,13 +79,12 @@ def check(study: StudyPath, ledger: LedgerUrl = None) -> None:
     )
     show(f"  at most {count(estimate.evaluations, 'evaluation')} by the {plan.evaluator.kind} evaluator")
     if plan.evolve:
-        show(
-            f"  with the incumbent's each round; and up to {2 * design.retests} more for each apparent gain"
-        )
+        show(f"  with the incumbent's each round; and up to {2 * design.retests} more for each apparent gain")
     if estimate.model_calls:
         money = f", ${estimate.usd:.2f}" if estimate.usd else ""
         calls = f"{count(estimate.model_calls, 'model call')}, {count(estimate.tokens, 'token')}"
-        show(f"  at most {calls}{money}, if no reply has to be asked for again")
+        retests = ", before retests" if plan.evolve else ""
+        show(f"  at most {calls}{money}{retests}, if no reply has to be asked for again")
 
 
 def _few(names: list[str]) -> str:

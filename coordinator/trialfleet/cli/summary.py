@@ -50,12 +50,12 @@ def _paragraph(text: str) -> None:
 def _best(summary: Json, plan: Plan, finished: bool) -> None:
     best = summary["best"]
     measured = wording.metrics(best["metrics"], plan) if best else "none"
-    show(f"\nBest option{'' if finished else ' so far'}: {measured}")
+    show(f"\nBest {'tree' if plan.evolve else 'option'}{'' if finished else ' so far'}: {measured}")
     if best and not plan.evolve:
         show(f"  {one_line(wording.values(best['params']))}")
     for sentence in wording.best_sentences(best, plan):
         _paragraph(sentence)
-    if pareto := summary.get("pareto"):
+    if (pareto := summary.get("pareto")) and not plan.evolve:
         cut = f", the first {_PARETO_SHOWN} shown; `export` marks them all" * (len(pareto) > _PARETO_SHOWN)
         show(f"\nPareto set: {wording.count(len(pareto), 'option')}{cut}")
         rows = [(wording.metrics(one["metrics"], plan), wording.values(one["params"], 24)) for one in pareto]

@@ -1,19 +1,25 @@
 """The branch of a run's keeps. It is written straight into git's objects, the same way every time."""
 
 import json
+import logging
 from collections.abc import Iterator
 from datetime import datetime
 from pathlib import Path
 
 from trialfleet import wording
 from trialfleet.history import History
-from trialfleet_core.errors import BadInput
+from trialfleet.ledger.fence import Listener
+from trialfleet.ledger.records import Changes as Written
+from trialfleet.ledger.store import Ledger
+from trialfleet_core.errors import BadInput, TrialfleetError
 from trialfleet_core.evaluations import Evaluation
 from trialfleet_core.evolve.lineage import ancestry, tips
 from trialfleet_core.evolve.trees import Changes
 from trialfleet_core.files import Manifest
 from trialfleet_core.git import git
 from trialfleet_core.receipts import Receipt
+
+log = logging.getLogger("trialfleet.coordinator")
 
 _EMAIL = "trialfleet@localhost"
 _SUBJECT = 72
@@ -30,6 +36,24 @@ def kept(history: History) -> list[Evaluation]:
         if best and line.option.id == best["option"]:
             return ancestry(line, history.picks)
     return []
+
+
+def update_branch(ledger: Ledger, run: str) -> None:
+    """Bring a run's branch up to date, if it evolves a repository that is on this machine."""
+    try:
+        row = ledger.run(run)
+        if (repo := row.controls.get("repo")) and Path(repo).is_dir():
+            write_branch(History(ledger, row), Path(repo))
+    except TrialfleetError as error:  # the ledger has it all, and `branch` can write it later
+        log.warning("%s", error)
+
+
+def branch_listener(ledger: Ledger, run: str) -> Listener:
+    def listen(changes: Written) -> None:
+        if any(receipt.phase in ("decide", "review", "verdict") for receipt in changes.receipts):
+            update_branch(ledger, run)
+
+    return listen
 
 
 def write_branch(history: History, repo: Path) -> int:

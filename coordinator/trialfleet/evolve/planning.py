@@ -43,7 +43,10 @@ def bind_evolution(binder: Binder, evolve: Evolve, study_file: Path | None) -> t
 
     own = study_file.resolve() if study_file else None
     without = [own.relative_to(repo).as_posix()] if own and own.is_relative_to(repo) else []
-    tree = read_tree(str(repo), evolve.commit, binder.folder, keep, _KEY, without)
+    try:
+        tree = read_tree(str(repo), evolve.commit, binder.folder, keep, _KEY, without)
+    except BadInput as error:
+        raise BadInput(f"{error}. The run starts from a commit, so commit the files first") from None
     start = StartingTree(repo, tree.files, contents)
     pinning = replace(binder.pinning("evaluator"), columns=(), start=start)
     evaluator = binder.evaluator(pinning)
@@ -56,11 +59,20 @@ def bind_evolution(binder: Binder, evolve: Evolve, study_file: Path | None) -> t
     _check_disjoint(evolve, measured | evaluator.sealed, binder.blobs)
     binder.warnings += _warnings(repo, evolve, tree.left_out, without, evaluator)
     closed = sorted({*measured, *evaluator.sealed, *tree.left_out, *without} - visible.keys())
-    proposer = _bind_proposer(binder, evolve, replace(start, files=visible), closed)
+    hidden = {file["digest"]: name for name, file in files.items() if name not in visible}
+    binder.warnings += [
+        f'"{name}" has the same contents as the hidden "{hidden[file["digest"]]}", so the proposer sees them'
+        for name, file in visible.items()
+        if file["digest"] in hidden and contents[file["digest"]].strip()
+    ]
+    unseen = [*hidden.values(), *evaluator.sealed]
+    proposer = _bind_proposer(binder, evolve, replace(start, files=visible), closed, unseen)
     return EvolvePlan(commit=tree.commit, tree=binder.keep(encode(files)), proposer=proposer), evaluator
 
 
-def _bind_proposer(binder: Binder, evolve: Evolve, start: StartingTree, closed: list[str]) -> Binding:
+def _bind_proposer(
+    binder: Binder, evolve: Evolve, start: StartingTree, closed: list[str], unseen: list[str]
+) -> Binding:
     pinning: Pinning = replace(binder.pinning("proposer"), columns=(), start=start)
 
     def with_rules(traits: Traits) -> Traits:
@@ -71,12 +83,20 @@ def _bind_proposer(binder: Binder, evolve: Evolve, start: StartingTree, closed: 
                 path.relative_to(start.root).as_posix(), evolve.hidden
             ):
                 raise BadInput(f'[proposer] files pins "{name}", which [evolve] hidden keeps from it')
+        _check_mounts(binder, start.root, unseen)
         rules = {"editable": evolve.editable, "hidden": evolve.hidden}
         rules |= {"closed": tuple(sorted({*closed, *own} - start.files.keys()))}
         data = {**traits.data, "evolve": {**rules, "tree": pinning.keep(encode(pinning.starting_tree()))}}
         return traits.model_copy(update={"data": json.loads(encode(data))})
 
     return binder.bind("proposer", binder.study.proposer or {}, pinning, with_rules)
+
+
+def _check_mounts(binder: Binder, repo: Path, unseen: list[str]) -> None:
+    mounts = (binder.study.proposer or {}).get("mounts", ())
+    for mount in [mounts] if isinstance(mounts, str) else mounts:
+        if shown := [name for name in unseen if (repo / name).is_relative_to(Path(mount).resolve())]:
+            raise BadInput(f'[proposer] mounts shows it "{shown[0]}", which is hidden or sealed; mount less')
 
 
 def _check_patterns(evolve: Evolve, every: Manifest, visible: Manifest) -> None:

@@ -20,7 +20,7 @@ def lineages(lines: Sequence[Evaluation]) -> list[list[Evaluation]]:
 
 def ancestry(line: Evaluation, lineage: Sequence[Evaluation]) -> list[Evaluation]:
     """The candidates that lead from the starting tree to this one, which is the last."""
-    by_name = {one.extra["candidate"]: one for one in lineage}
+    by_name = {one.extra["candidate"]: one for one in lineage if "candidate" in one.extra}
     path = [line]
     while (parent := path[-1].extra["parent"]) is not None:
         path.append(by_name[parent])

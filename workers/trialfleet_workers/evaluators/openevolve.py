@@ -1,6 +1,5 @@
 """The `openevolve` evaluator: a file that defines `evaluate(program_path)`."""
 
-
 from pydantic import Field
 
 from trialfleet_core.digests import Json

@@ -15,7 +15,7 @@ from trialfleet_core.sections import Section
 from trialfleet_core.study import Budget
 from trialfleet_core.usage import Usage
 from trialfleet_workers.gateway.tools import Tool
-from trialfleet_workers.models.settings import ModelSettings
+from trialfleet_workers.models.settings import NEEDS_PRICE, ModelSettings
 from trialfleet_workers.pinning import Pinning
 from trialfleet_workers.programs.confinement import Confinement
 
@@ -128,10 +128,7 @@ def _check_models(settings: GatewaySettings, program: Confinement, pinning: Pinn
     for name, model in settings.models.items():
         place = f"[gateway.models.{name}]"
         if model.price is None and (needing := next(filter(priced.get, priced), None)):
-            raise BadInput(
-                f"{needing} usd needs a price for {place}, in USD a million tokens, "
-                "such as price = { input = 3.0, output = 15.0 }"
-            )
+            raise BadInput(f"{needing} usd {NEEDS_PRICE.format(place=place)}")
         if model.key_variable in program.env:
             raise BadInput(
                 f"[{pinning.place}] env passes {model.key_variable}, the key of {place}, so no cap could "

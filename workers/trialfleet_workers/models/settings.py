@@ -11,12 +11,16 @@ from pydantic import Field, field_validator
 from pydantic_core import to_json
 
 from trialfleet_core.digests import Json
-from trialfleet_core.errors import Fault, FaultKind
+from trialfleet_core.errors import BadInput, Fault, FaultKind
 from trialfleet_core.sections import Section
+from trialfleet_core.study import Budget
 from trialfleet_core.usage import Usage
 
 DEFAULT_URL = "https://api.openai.com/v1"
 DEFAULT_KEY_ENV = "OPENAI_API_KEY"
+NEEDS_PRICE = (
+    "needs a price for {place}, in USD a million tokens, such as price = {{ input = 3.0, output = 15.0 }}"
+)
 TEMPLATE_TOKENS = 512
 """For what a server adds to a prompt: role markers, a default system message, a preamble for tools."""
 
@@ -64,6 +68,10 @@ class ModelSettings(Section):
     @property
     def key_variable(self) -> str:
         return DEFAULT_KEY_ENV if self.api_key_env is None else self.api_key_env
+
+    def require_price(self, budget: Budget, place: str) -> None:
+        if budget.usd is not None and self.price is None:
+            raise BadInput(f"[budget] usd {NEEDS_PRICE.format(place=place)}")
 
     def credentials(self) -> tuple[str, str]:
         """The server's address and the key, which may be empty, as this process's environment has them."""

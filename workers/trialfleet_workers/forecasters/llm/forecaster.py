@@ -1,9 +1,9 @@
 """The `llm` forecaster: its keys, the size of its tasks, and one call for each."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any, ClassVar
 
-from pydantic import ConfigDict, Field, model_validator
+from pydantic import ConfigDict, Field
 
 from trialfleet_core.digests import Json, encode
 from trialfleet_core.errors import BadInput, Fault, FaultKind
@@ -45,26 +45,14 @@ class LanguageModel(ModelSettings, Forecaster):
     model_config = ConfigDict(serialize_by_alias=True)
 
     instructions: str = ""
-    reflects: bool = Field(True, serialization_alias="reflect")
+    reflects: bool = Field(True, alias="reflect")  # no field can have the name of the method
     shortlist: int | None = Field(None, ge=1, le=1_000_000)
     chunk: int | None = Field(None, ge=1, le=1000)
     context_tokens: int = Field(128_000, ge=1)
 
-    @model_validator(mode="before")
-    @classmethod
-    def _reflect_key(cls, data: Any) -> Any:
-        """The study's key is `reflect`, which no field can be called because the method is."""
-        if not isinstance(data, Mapping):
-            return data
-        return {"reflects" if key == "reflect" else key: value for key, value in data.items()}
-
     def bind(self, pinning: Pinning) -> Traits:
         study, place = pinning.study, f"[{pinning.place}]"
-        if study.budget.usd is not None and self.price is None:
-            raise BadInput(
-                f"[budget] usd needs a price for {place}, in USD a million tokens, "
-                "such as price = { input = 3.0, output = 15.0 }"
-            )
+        self.require_price(study.budget, place)
         shortlist = self.shortlist or max(DEFAULT_SHORTLIST, 4 * study.design.batch)
         if shortlist < study.design.batch:
             raise BadInput(f"{place} shortlist is {shortlist}, but must be at least [design] batch")
