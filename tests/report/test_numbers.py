@@ -60,6 +60,12 @@ def test_best_so_far_is_the_median_climb_from_the_sample_within_limits(real):
     assert (curve.better <= curve.median).all() and (curve.median <= curve.worse).all()
 
 
+def test_a_proposal_that_was_not_kept_is_never_the_best_so_far(real):
+    picks = [pick(0, 0, None, {"x": 0}, 1)]
+    picks += [pick(0, 1, "memory", {"x": x}, x, decision=word) for x, word in ((9, "reject"), (2, "keep"))]
+    assert best_so_far(Reading(MadeUp(real, picks)))["memory"].median.tolist() == [1, 1, 2]
+
+
 def test_coverage_pairs_each_pick_with_its_own_forecast(desk):
     run = desk.run(forecaster={"kind": "gp"}, design={"arms": ["memory"], "batch": 4})["run"]
     with desk.history(run) as history:

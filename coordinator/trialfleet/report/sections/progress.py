@@ -35,9 +35,8 @@ def section(run: Reading) -> Section | None:
     name, colours = f"{run.primary.name} ({direction(run.primary)})", dict.fromkeys(best, GREY) | run.colours
     pictures = _pictures("Best so far", best, colours, "evaluations made by an arm", name, _steps)
     if any(np.isfinite(curve.median).any() for curve in typical.values()):
-        pictures += _pictures(
-            "Typical pick", typical, colours, "round (0 is the blind sample)", name, _ranges
-        )
+        start = "starting tree" if run.plan.evolve else "blind sample"
+        pictures += _pictures("Typical pick", typical, colours, f"round (0 is the {start})", name, _ranges)
     content = {
         "pictures": pictures,
         "colours": {arm: colours[arm] for arm in best},
@@ -65,7 +64,9 @@ def best_so_far(run: Reading) -> dict[str, Curve]:
     """From the end of the sample, which all arms share. Until an arm has picked, the sample's own curve."""
     lanes: dict[str | None, dict[int | None, list[float]]] = defaultdict(lambda: defaultdict(list))
     for one in run.compared:
-        lanes[one.arm][one.replicate].append(_merit(run, one))
+        # A proposal that was not kept may owe its score to luck.
+        counts = one.arm is None or one.extra.get("decision", "keep") == "keep"
+        lanes[one.arm][one.replicate].append(_merit(run, one) if counts else -np.inf)
     samples = lanes.pop(None, {})
     if not lanes:
         return {"sample": _climb(run, list(samples.values()), 1)} if samples else {}
