@@ -44,10 +44,17 @@ def recompute(history: History) -> Recomputed:
     if plan.protocol != PROTOCOL:
         versions = f"the run follows protocol {plan.protocol}, and this release has {PROTOCOL}"
         return Recomputed(gaps=[f"samples, picks and verdict, because {versions}"])
+    try:
+        return _derive(history)
+    except (LookupError, TypeError, ValueError) as error:
+        raise Corrupt(f"a recorded result is none that its task could give ({error!r:.200})") from None
+
+
+def _derive(history: History) -> Recomputed:
     _replay(history)
     tasks = [(receipt, task) for receipt, task in history.tasks("allocate") if task.job.action == "allocate"]
     gaps = []
-    if tasks and (obstacle := _obstacle(plan.allocator)):
+    if tasks and (obstacle := _obstacle(history.plan.allocator)):
         gaps, tasks = [f"the picks of {count(len(tasks), 'allocation')}, because {obstacle}"], []
     blobs = RunBlobs(BlobCache(None), history.payload)
     with TemporaryDirectory() as scratch, threadpool_limits(1, "blas"):  # one thread, as on a worker

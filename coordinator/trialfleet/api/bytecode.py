@@ -47,7 +47,6 @@ class Names:
     attributes: set[str] = field(default_factory=set)
     assigned: set[str] = field(default_factory=set)
     """Globals and variables of the closure."""
-    assigned_attributes: set[str] = field(default_factory=set)
     gathering: set[str] = field(default_factory=set)
     """Globals and variables of the closure on which it calls `append` or the like."""
     imports: set[str] = field(default_factory=set)
@@ -69,8 +68,6 @@ def names_in(code: CodeType) -> Names:
                 names.gathering.add(name)
             elif kind in (*_ATTRIBUTE_LOADS, "IMPORT_FROM"):
                 names.attributes.add(name)
-            elif kind == "STORE_ATTR":
-                names.assigned_attributes.add(name)
             elif kind == "IMPORT_NAME":
                 module, taken = "." * steps[index - 2].argval + name, steps[index - 1].argval or ()
                 names.imports |= {module, *(f"{module}{'.' * bool(name)}{part}" for part in taken)}

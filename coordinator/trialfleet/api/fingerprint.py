@@ -9,14 +9,15 @@ import copyreg
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
-from functools import cached_property
+from functools import cache, cached_property
 from hashlib import sha256
 from io import IOBase
+from pickle import PickleBuffer
 from types import CellType, CodeType, FunctionType, MappingProxyType, MethodType, ModuleType
 from typing import Any
 
 from trialfleet.api.bytecode import Names, meaning, names_in
-from trialfleet.api.origins import is_own, is_own_module, own_imports
+from trialfleet.api.origins import fixtures, is_own, is_own_class, is_own_module, own_imports
 from trialfleet_core.errors import BadInput
 
 MAX_VALUES = 5_000_000
@@ -76,17 +77,17 @@ class _Reading:
         self._digests: dict[int, tuple[object, bytes]] = {}
         self._modules: dict[int, ModuleType] = {}
         self._attributes: set[str] = set()
-        self._assigned: set[str] = set()
+        self._fixtures = cache(fixtures)
         self._wanted: deque[tuple[dict[str, Any], str]] = deque()
         self._count = 0
         root = self._variable(function)
         self.fingerprint = _joined("function", [root, *sorted(self._globals())]).hex()
+        self._digests.clear()  # it may hold copies of large data, and the reading lasts as long as the run
 
     def _globals(self) -> Iterator[bytes]:
         """Globals stand beside the function, not within it, so that no change to one is put down to a run."""
         while True:
             for namespace in map(vars, list(self._modules.values())):
-                self._tallies.update((id(namespace), name) for name in self._assigned)
                 self._wanted += ((namespace, name) for name in sorted(self._attributes & namespace.keys()))
             count = len(self.consulted)
             while self._wanted:
@@ -124,6 +125,8 @@ class _Reading:
         kind = type(value)
         if kind in (bytes, bytearray):
             return [value]
+        if kind is PickleBuffer:  # an array's own memory
+            return [value.raw()]
         if kind in (list, tuple):
             return map(self._digest, tuple(value))
         if kind in (dict, MappingProxyType):
@@ -140,6 +143,8 @@ class _Reading:
             if is_own_module(value):
                 self._modules[id(value)] = value
             return [value.__name__.encode()]
+        if name := self._fixtures(kind.__module__).get(id(value)):
+            return [self._digest(kind), name.encode()]
         return [self._digest(kind), *map(self._digest, _contents(value))]
 
     def _function(self, function: FunctionType) -> list[bytes]:
@@ -164,20 +169,15 @@ class _Reading:
                 self._tallies.add((id(cells.get(name, namespace)), name))
         self._wanted += ((namespace, name) for name in sorted(names.read) if not name.startswith("__"))
         self._attributes |= {name for name in names.attributes if not name.startswith("__")}
-        self._assigned |= names.assigned_attributes
         for name in sorted(names.imports):
             self._modules |= {
                 id(module): module for module in own_imports(name, namespace.get("__package__"))
             }
 
     def _class(self, kind: type) -> list[bytes]:
-        if not is_own(kind.__module__):
+        if not is_own_class(kind):
             return [f"{kind.__module__}.{kind.__qualname__}".encode()]
-        members = {
-            name: member
-            for name, member in sorted(vars(kind).items())
-            if name not in _CLASS_RECORDS and (not name.startswith("__") or _is_written(member))
-        }
+        members = {name: member for name, member in sorted(vars(kind).items()) if _is_written(name, member)}
         return [kind.__name__.encode(), self._digest(kind.__bases__), self._digest(members)]
 
 
@@ -191,16 +191,16 @@ def _contents(value: Any) -> list[object]:
     if isinstance(value, cached_property):
         return [value.func]
     if isinstance(value, Iterator | IOBase) or kind.__module__.partition(".")[0] in _MACHINERY:
-        return [_UNSEEN] if not is_own(kind.__module__) else [getattr(value, "__dict__", None)]
+        return [_UNSEEN] if not is_own_class(kind) else [getattr(value, "__dict__", None)]
     try:
         if callable(value) and hasattr(value, "__wrapped__") or isinstance(value, classmethod):  # noqa: RUF021
-            return [value.__wrapped__, vars(value) if is_own(kind.__module__) else None]
-        reduced = copyreg.dispatch_table.get(kind, lambda one: one.__reduce_ex__(4))(value)
+            return [value.__wrapped__, vars(value) if is_own_class(kind) else None]
+        reduced = copyreg.dispatch_table.get(kind, lambda one: one.__reduce_ex__(5))(value)
         if isinstance(reduced, str):
             return [reduced]
         return [*reduced[:3], *(list(items or ()) for items in reduced[3:5])]
     except Exception:
-        return [getattr(value, "__dict__", None) if is_own(kind.__module__) else _UNSEEN]
+        return [getattr(value, "__dict__", None) if is_own_class(kind) else _UNSEEN]
 
 
 def _is_setting(value: object) -> bool:
@@ -208,7 +208,10 @@ def _is_setting(value: object) -> bool:
     return callable(value) or type(value) in (*_SCALARS, int, tuple)
 
 
-def _is_written(member: object) -> bool:
+def _is_written(name: str, member: object) -> bool:
+    """Whether a member of a class comes from its author, and not from Python's bookkeeping."""
+    if not name.startswith("__") or name == "__pydantic_fields__":
+        return name not in _CLASS_RECORDS
     return isinstance(member, FunctionType | staticmethod | classmethod) or hasattr(member, "__wrapped__")
 
 

@@ -81,9 +81,10 @@ class ForecasterSuite(Suite):
         for goal in ("max", "min") if self.learns else ():
             with self._bound(metrics={"score": goal}) as bound:
                 evidence = bound.evidence(24, lambda params: 1000 + 10 * params["x"])
-                options = bound.options.take(range(len(bound.options) - 1, 23, -1))
+                truth = np.array([option.params["x"] for option in bound.options], np.float64)
+                rows = len(evidence) + np.argsort(truth[len(evidence) :], kind="stable")
+                options, truth = bound.options.take(rows), truth[rows]
                 medians = _forecast(bound, evidence, options).quantiles[:, 0, 1]
-                truth = np.array([option.params["x"] for option in options], np.float64)
                 assert 900 < medians.mean() < 1200, "the forecast is not in the metric's own units"
                 assert medians.std() > 1 and np.corrcoef(medians, truth)[0, 1] > 0.6, (
                     f"with the goal {goal}, the forecast does not rise where the evidence does; "

@@ -1,0 +1,6 @@
+from trialfleet.testing import ForecasterSuite
+
+
+class TestNearest(ForecasterSuite):
+    kind = "nearest"
+    settings = {"neighbours": 2}
