@@ -6,6 +6,7 @@ import tempfile
 from pathlib import Path
 
 from benchmarks.search.comparisons import Comparisons, Rows
+from benchmarks.search.problems import GOALS
 
 CAPTIONS = {
     "regret": "Regret after 50 evaluations. Not like for like: Optuna's repeated or absent suggestions "
@@ -23,6 +24,7 @@ def parse() -> argparse.Namespace:
     parser.add_argument("--seeds", type=int, default=60, help="searches for each figure")
     parser.add_argument("--first-seed", type=int, default=1)
     parser.add_argument("--only", nargs="+", choices=CAPTIONS, default=list(CAPTIONS))
+    parser.add_argument("--tables", nargs="+", choices=GOALS, default=list(GOALS))
     parser.add_argument("--baybe", metavar="PYTHON", help="the interpreter of an environment that has BayBE")
     parser.add_argument("--baybe-seeds", type=int, default=10)
     given = parser.parse_args()
@@ -46,7 +48,7 @@ def main() -> None:
     seeds = range(given.first_seed, given.first_seed + given.seeds)
     print(f"Means of {len(seeds)} searches from seed {seeds.start}, ± one standard error.\n")
     with tempfile.TemporaryDirectory() as scratch:
-        comparisons = Comparisons(given.data, Path(scratch), seeds)
+        comparisons = Comparisons(given.data, Path(scratch), seeds, given.tables)
         for name in given.only:
             show(CAPTIONS[name], getattr(comparisons, name)())
         if given.baybe:

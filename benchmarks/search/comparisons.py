@@ -42,10 +42,11 @@ class Comparisons:
     data: Path
     scratch: Path
     seeds: range
+    names: Sequence[str]
 
     @cached_property
     def tables(self) -> dict[str, Table]:
-        return {name: Table.read(self.data, name) for name in GOALS}
+        return {name: Table.read(self.data, name) for name in self.names}
 
     @cached_property
     def runs(self) -> dict[str, product.Run]:
@@ -70,7 +71,8 @@ class Comparisons:
     def baybe(self, python: str, seeds: int) -> Rows:
         yield "table", "BayBE", "trialfleet", "BayBE CPU s", "trialfleet CPU s"
         theirs, ours, cpu = [], [], []
-        for name, table in list(self.tables.items())[:4]:
+        for name in (name for name in self.names if name in list(GOALS)[:4]):
+            table = self.tables[name]
             command = [python, "-m", "benchmarks.search.baybe_peer", str(self.data), name]
             found = [json.loads(subprocess.check_output([*command, str(s)])) for s in self.seeds[:seeds]]
             theirs.append(Estimate.of([table.regret(one["rows"]) for one in found]))
@@ -81,7 +83,7 @@ class Comparisons:
 
     def arylation(self) -> Rows:
         yield "optimiser", "mean best yield"
-        table = self.tables["direct_arylation"]
+        table = Table.read(self.data, "direct_arylation")
         theirs = [optuna_peer.search_table(table, optuna_peer.tpe(seed, 5), sample=5) for seed in self.seeds]
         ours = product.search_table(self.scratch, table, self.seeds, sample=5).rows(table)
         for name, found in (("Optuna TPE", theirs), ("trialfleet", ours)):

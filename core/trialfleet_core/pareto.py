@@ -31,7 +31,8 @@ def _undominated(ordered: Points) -> NDArray[np.bool_]:
     """Kung's halving, on distinct points in falling order: only an earlier one can dominate a later."""
     rest = ordered[:, 1:]
     if len(ordered) ** 2 <= _FEW_PAIRS:
-        return np.asarray(~np.tril(_pairs(rest, rest), -1).any(axis=1))
+        stands: NDArray[np.bool_] = np.tril(_pairs(rest, rest), -1).sum(axis=1) == 0
+        return stands
     half = len(ordered) // 2
     upper, lower = _undominated(ordered[:half]), _undominated(ordered[half:])
     lower[lower] = ~_covered(rest[half:][lower], rest[:half][upper])

@@ -178,6 +178,13 @@ def test_much_evidence_is_cut_to_a_bounded_part_that_keeps_the_best(monkeypatch)
     assert agreement(space.listed.take(range(300)), expected, lambda x, y: -abs(x - 70) - abs(y - 20)) > 0.98
 
 
+def test_very_many_options_are_forecast_as_a_few_are():
+    space = grid({"x": list(range(30)), "y": list(range(30)), "mode": list("abcdefghijklmnopqrstuvwx")})
+    evidence = observe(space.sample(60, 1), bowl)
+    few = forecast(space.listed.take(range(200)), evidence).quantiles
+    assert forecast(space.listed, evidence).quantiles[:200] == pytest.approx(few, abs=0.02 * few.std())
+
+
 def test_the_gradient_of_the_fit_matches_finite_differences():
     rng = np.random.default_rng(0)
     surprise = Surprise(facets_of(PLANE.listed, PLANE.sample(15, 1)), rng.normal(size=15))

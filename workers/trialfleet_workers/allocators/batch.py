@@ -34,8 +34,8 @@ def choose(request: AllocateRequest, by_lot: Rows, risk: float, diversity: float
     outlook = outlook.widened(risk * _boldness(outlook))
 
     ranked = _ranked(outlook, chance, goal, frontiers)
-    if diversity and request.batch > 1:
-        short = np.sort(ranked[: _SHORTLIST + min(request.batch, _SHORTLIST)])
+    if diversity and 1 < request.batch <= _SHORTLIST:
+        short = np.sort(ranked[: _SHORTLIST + request.batch])
         overlap = Overlap(request.options.take(by_lot[short]), _best_seen(request), diversity)
         order = _in_turn(outlook.take(short), chance[short], frontiers, overlap, request.batch)
         ranked[: len(short)] = short[order]

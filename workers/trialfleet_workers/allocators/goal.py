@@ -12,7 +12,8 @@ from trialfleet_core.study import Metric
 from trialfleet_workers.allocators.frontier import Density, Frontier
 from trialfleet_workers.allocators.outlook import Numbers, Outlook, Scale
 
-_CLOSE_WEIGHT = 1.0
+# Gains at the knee are large shares of a small volume, and at full weight would take every pick.
+_CLOSE_WEIGHT = 0.15
 
 
 @dataclass(frozen=True, eq=False)

@@ -64,15 +64,19 @@ class Kernel:
         """Of one outcome, before any evidence."""
         return self.joint + float(self.shares.sum()) + CONSTANT + self.noise
 
-    def between(self, facets: Sequence[Facet], these: Sequence[Codes], those: Sequence[Codes]) -> Numbers:
+    def between(
+        self, facets: Sequence[Facet], these: Sequence[Codes], those: Sequence[Codes], single: bool = False
+    ) -> Numbers:
         """Covariances without noise, of options given by their codes in each facet."""
-        gaps, additive = np.zeros((2, len(these[0]), len(those[0])))
+        precision = np.dtype("f4" if single else "f8")
+        gaps, additive = np.zeros((2, len(these[0]), len(those[0])), precision)
         for index, facet in enumerate(facets):
             rows, back = _distinct(these[index])
             table = facet.gaps(rows, those[index])
-            gaps += (self.weights[index] * table)[back]
-            additive += (self.shares[index] * alone(facet, table))[back]
-        return self.joint * matern(gaps) + additive + CONSTANT
+            gaps += (self.weights[index] * table).astype(precision, copy=False)[back]
+            additive += (self.shares[index] * alone(facet, table)).astype(precision, copy=False)[back]
+        covariance: Numbers = self.joint * matern(gaps) + additive + CONSTANT
+        return covariance
 
 
 def _distinct(codes: Codes) -> tuple[Codes, Codes | slice]:

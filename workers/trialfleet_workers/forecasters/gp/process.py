@@ -1,6 +1,7 @@
 """Fitting a Gaussian process to scores, and predicting from it."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 from scipy.linalg import lapack
@@ -12,6 +13,9 @@ from trialfleet_workers.forecasters.gp.kernel import CONSTANT, Kernel, alone, do
 _ITERATIONS = 15
 _FARTHEST = 6.0  # in deviations of the prior
 _CHUNK_CELLS = 2**15  # small enough that a chunk's arrays stay in the processor's cache
+# Single precision halves the cost of very many options. It is accurate above this much noise.
+_MANY_OPTIONS = 20_000
+_SINGLE_NOISE = 1e-4
 
 
 def fit(facets: Sequence[Facet], scores: Numbers) -> Kernel:
@@ -30,14 +34,16 @@ def fit(facets: Sequence[Facet], scores: Numbers) -> Kernel:
 
 def predict(kernel: Kernel, facets: Sequence[Facet], scores: Numbers) -> tuple[Numbers, Numbers]:
     """The mean and the variance of each option's score, noise included."""
-    seen = [facet.evidence for facet in facets]
+    seen, count = [facet.evidence for facet in facets], len(facets[0].options)
+    if single := count > _MANY_OPTIONS:
+        kernel = replace(kernel, noise=max(kernel.noise, _SINGLE_NOISE))
     whiten = _whitener(kernel.between(facets, seen, seen), kernel.noise)
     pull = whiten @ scores
-    count, step = len(facets[0].options), max(256, _CHUNK_CELLS // len(scores))
+    whiten, step = whiten.astype("f4" if single else "f8"), max(256, _CHUNK_CELLS // len(scores))
     mean, explained = np.empty(count), np.empty(count)
     for start in range(0, count, step):
         rows = slice(start, start + step)
-        links = kernel.between(facets, [facet.options[rows] for facet in facets], seen) @ whiten.T
+        links = kernel.between(facets, [facet.options[rows] for facet in facets], seen, single) @ whiten.T
         mean[rows], explained[rows] = links @ pull, np.einsum("ij,ij->i", links, links)
     return mean, np.maximum(kernel.variance - explained, kernel.noise)
 

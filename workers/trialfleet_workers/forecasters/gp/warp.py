@@ -9,7 +9,7 @@ from scipy.special import ndtri
 from trialfleet_workers.forecasters.gp.facets import Numbers
 
 _LARGEST = np.finfo(np.float64).max
-_FARTHEST = 1e12
+_FARTHEST = 1e8  # a product over 32 metrics must stay finite
 _TINY = 1e-150
 
 
