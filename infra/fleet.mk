@@ -1,10 +1,15 @@
 .PHONY: fleet scale fleet-down fleet-test
 
+# `make fleet BASE=IMAGE` chooses the base image. A BASE that the shell happens to have does not.
+ifeq ($(origin BASE),environment)
+unexport BASE
+endif
+
 fleet: $(VENV)/.compose
-	@$(BIN)/python infra/fleet.py up $(N)
+	@$(BIN)/python infra/fleet.py up $(if $(N),"$(N)")
 
 scale: $(VENV)/.compose
-	@$(BIN)/python infra/fleet.py scale $(N)
+	@$(BIN)/python infra/fleet.py scale $(if $(N),"$(N)")
 
 fleet-down: $(VENV)/.compose
 	@$(BIN)/python infra/fleet.py down

@@ -45,8 +45,6 @@ def up(workers: int | None) -> None:
         write_env()
     check_ports()
     remember("FLEET_IMAGE", build())
-    if not containers("postgres"):
-        compose("up", "--detach", "redis", "postgres")
     workers = int(setting("EVALUATE_WORKERS")) if workers is None else workers
     resize(workers)
     print(READY.format(workers=workers, port=setting("FLOWER_PORT")))
@@ -186,7 +184,7 @@ def main(action: str, workers: str | None = None) -> None:
     if workers is not None and not (workers.isdecimal() and int(workers) <= MAX_WORKERS):
         sys.exit(f"error: N must be a whole number from 0 to {MAX_WORKERS}, not {workers}")
     if not shutil.which("podman"):
-        sys.exit("error: Podman is not installed; on Debian or Ubuntu: apt-get install podman aardvark-dns")
+        sys.exit("error: Podman is not installed; on Debian: apt-get install podman aardvark-dns catatonit")
     if action == "down":
         return down()
     return {"up": up, "scale": scale}[action](None if workers is None else int(workers))

@@ -92,7 +92,7 @@ def site(tmp_path_factory):
         # Installing is the one step that needs the network, so it is done outside the namespace.
         subprocess.run(["make", ".venv/.compose"], cwd=folder, env=site.env, check=True)
         try:
-            site.greeting = site.run("make", "fleet")
+            site.greeting = site.run("make", "fleet", f"BASE={stand_ins['BASE']}")
             yield site
         finally:
             for name in site.containers():

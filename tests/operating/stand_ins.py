@@ -26,7 +26,8 @@ exec "$@"
 POSTGRES = """
 COPY --chmod=755 entrypoint /usr/local/bin/
 ENV PGDATA=/var/lib/postgresql/data
-RUN ln -sf /usr/lib/postgresql/*/bin/* /usr/local/bin/ && install -d -o postgres -m 700 $PGDATA /run/postgresql
+RUN ln -sf /usr/lib/postgresql/*/bin/* /usr/local/bin/
+RUN install -d -o postgres -m 700 $PGDATA /run/postgresql
 VOLUME /var/lib/postgresql/data
 STOPSIGNAL SIGINT
 ENTRYPOINT ["entrypoint"]
