@@ -5,6 +5,8 @@ import subprocess
 import sys
 import time
 
+import kombu
+
 from support.network import HUB_ADDRESS, Network
 from support.proxy import LedgerProxy
 from support.scene import EVALUATIONS, alive, broker_keys, slot_of
@@ -95,6 +97,27 @@ def test_redis_restarted_empty_twice_costs_no_running_evaluation(scene, fleet, r
         wait_for(lambda: scene.row.waiting is None, "the outage to end")
     scene.await_losses(2)  # the two that were queued
     assert len(scene.programs()) == 2
+    scene.finish(repeated=0)
+
+
+def test_a_redis_that_stands_still_for_longer_than_a_lease_costs_no_running_evaluation(scene, redis_server):
+    scene.begin()
+    redis_server.process.send_signal(signal.SIGSTOP)
+    wait_for(lambda: scene.row.held_until + 1.5 < time.time(), "every claim and lease to run out")
+    redis_server.process.send_signal(signal.SIGCONT)
+    scene.finish(repeated=0)
+
+
+def test_an_evaluation_that_outlasts_the_redelivery_time_runs_once(scene, fleet, redis_server):
+    def delivered_again():
+        impatient.default_channel.qos.restore_visible(interval=1)
+        return not (redis_server.client.hlen("unacked") or redis_server.client.llen("evaluate"))
+
+    scene.begin(concurrency=2)
+    fleet.start("worker", "--concurrency", 1)
+    assert redis_server.client.hlen("unacked") >= 2
+    with kombu.Connection(redis_server.url, transport_options={"visibility_timeout": 0}) as impatient:
+        wait_for(delivered_again, "the idle worker to get both messages")
     scene.finish(repeated=0)
 
 

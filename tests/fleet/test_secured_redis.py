@@ -26,18 +26,13 @@ def secured(certificate):
     port = free_port()
     files = ["--tls-cert-file", certificate, "--tls-key-file", certificate.with_name("key.pem")]
     tls = ["--tls-port", str(port), "--tls-auth-clients", "no", *files]
-    with RedisServer("--requirepass", PASSWORD, *tls) as server:
+    with RedisServer("--requirepass", PASSWORD, "--bind", "127.0.0.1", "127.0.0.2", *tls) as server:
         server.url = f"rediss://:{quote(PASSWORD, safe='')}@127.0.0.1:{port}/0?ssl_ca_certs={certificate}"
         yield server
 
 
-@pytest.mark.parametrize("place", ["authority", "query"])
-def test_a_fleet_works_over_tls_with_a_password_that_nothing_shows(scene, fleet, secured, place):
-    url = secured.url
-    if place == "query":
-        secret = quote(PASSWORD, safe="")
-        url = f"{url.replace(f':{secret}@', '')}&password={secret}"
-    fleet.set(broker=url, ledger=fleet.env["TRIALFLEET_LEDGER"].replace("test@", "test:hunter2@"))
+def test_a_fleet_works_over_tls_with_a_password_that_nothing_shows(scene, fleet, secured):
+    fleet.set(broker=secured.url, ledger=fleet.env["TRIALFLEET_LEDGER"].replace("test@", "test:hunter2@"))
     scene.begin()
     shown = [fleet.call("status"), fleet.call("status", "--json")]
     secured.kill()
@@ -59,9 +54,10 @@ def test_a_wrong_password_or_certificate_is_refused_at_once(desk, secured, comma
         "password": secured.url.replace("hunter2", "hunter3"),
         "(?i)auth": f"redis://127.0.0.1:{secured.port}/0",
         "certificate verify failed": secured.url.partition("?")[0],
-        "mismatch": secured.url.replace("127.0.0.1", "localhost"),
+        "mismatch": secured.url.replace("127.0.0.1", "127.0.0.2"),
         "not a Redis URL": f"redis://:{PASSWORD}@127.0.0.1:{secured.port}/0",
-        "No such file": f"{secured.url}.missing",
+        "not a file": f"{secured.url}.missing",
+        "before an @": f"redis://127.0.0.1:{secured.port}/0?password=hunter2",
     }
     for message, url in wrong.items():
         error = desk.call(*command, "--broker", url, code=2).err

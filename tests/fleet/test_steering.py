@@ -7,6 +7,7 @@ import pytest
 from support.scene import EVALUATIONS, broker_keys
 from support.servers import wait_for
 from trialfleet.ledger.records import Fate
+from trialfleet.ledger.store import Ledger
 
 
 def test_a_submitted_run_waits_for_a_coordinator_and_wait_gives_up_with_124(fleet):
@@ -51,6 +52,13 @@ def test_a_cancel_outlives_the_coordinator_that_began_it_and_reaches_a_thawed_wo
     scene.finish(repeated=2)
 
 
+def test_a_cancel_that_a_resume_overtakes_returns_and_leaves_the_run_to_others(desk, monkeypatch):
+    run, ask = desk.call("submit", desk.study()).out.strip(), Ledger.ask
+    monkeypatch.setattr(Ledger, "ask", lambda *asked: ask(*asked) and ask(asked[0], run, "resume", {}))
+    assert desk.call("cancel", run).out == f"{run} is running.\n"
+    assert desk.row(run).owner is None
+
+
 @pytest.mark.parametrize("group", [False, True], ids=["process", "group"])
 def test_sigterm_drains_a_worker_and_another_joins_mid_run(scene, fleet, redis_server, group):
     fleet.set(lease_seconds=10)
@@ -62,9 +70,11 @@ def test_sigterm_drains_a_worker_and_another_joins_mid_run(scene, fleet, redis_s
     scene.worker.finish(0)
     wait_for(lambda: len(scene.results()) == 4, "its last results")
     assert len(fleet.starts()) == 4
-    fleet.start("worker", "--concurrency", 2)
+    last = fleet.start("worker", "--concurrency", 12)
     scene.finish(repeated=0)
     assert not scene.attempts(Fate.LOST)
+    last.signal(signal.SIGTERM, group)  # with slots that are idle, and some that never had a task
+    assert "Error" not in last.finish(0).err
     wait_for(lambda: not broker_keys(redis_server), "a clean broker")
     assert not any(queue["depth"] for queue in fleet.call("status", "--json").json["queues"].values())
 
@@ -118,3 +128,13 @@ def test_a_budget_pauses_a_fleets_run_and_submitting_a_larger_one_continues_it(s
     assert len(fleet.starts()) == 5
     scene.submit(budget={"evaluations": EVALUATIONS})
     scene.finish(repeated=0)
+
+
+def test_a_second_ctrl_c_ends_a_draining_worker_and_its_programs(scene, fleet):
+    scene.begin()
+    scene.worker.signal(signal.SIGINT, group=True)
+    wait_for(lambda: not fleet.call("status", "--json").json["workers"], "the worker to leave the list")
+    assert len(scene.programs()) == 2
+    scene.worker.signal(signal.SIGINT, group=True)
+    scene.worker.finish(130)
+    wait_for(lambda: not scene.programs(), "its programs to end")

@@ -11,6 +11,7 @@ from trialfleet import running
 from trialfleet.ledger.fence import Fenced, Tenure
 from trialfleet.ledger.records import Attempt, Changes, Fate
 from trialfleet.ledger.store import Ledger
+from trialfleet_broker.local import LocalBroker
 from trialfleet_core.digests import digest
 from trialfleet_core.errors import FaultKind, Unreachable
 from trialfleet_core.messages import Setback
@@ -185,3 +186,12 @@ def test_of_many_who_submit_one_study_at_once_all_get_one_run(ledger, planned):
     with ThreadPoolExecutor(8) as pool:
         (run,) = set(pool.map(lambda _: running.submit(ledger, planned).id, range(8)))
     assert (len(ledger.runs()), len(ledger.receipts(run))) == (1, 1)
+
+
+def test_a_run_that_fails_keeps_measurements_that_it_was_told_and_stays_failed(ledger, run, tmp_path):
+    ledger.ask(run, "tell", {"results": {}})
+    ledger.ask(run, "resume", {})
+    ledger.db.write(lambda connection: connection.execute(sa.text("DELETE FROM payloads")))
+    row = running.drive(ledger, LocalBroker(tmp_path), run, 10)
+    assert (row.state, row.epoch) == ("failed", 1) and "lacks the payload" in row.reason
+    assert [request.kind for request in ledger.requests(run)] == ["tell"]

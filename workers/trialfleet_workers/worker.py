@@ -14,7 +14,7 @@ from typing import Any
 
 from billiard.process import current_process
 from celery import signals
-from celery.exceptions import SecurityWarning  # type: ignore[attr-defined]
+from celery.exceptions import SecurityWarning
 from celery.worker import state
 from celery.worker.consumer import Consumer
 
@@ -62,7 +62,9 @@ def serve(broker: RedisBroker, settings: WorkerSettings) -> int:
         define_tasks(broker.app, lambda order: attendant().handle(order))
         announcer = threading.Thread(target=_announce, args=(broker, member, settings), daemon=True)
         signals.worker_ready.connect(lambda **_: announcer.start(), weak=False)
-        signals.worker_process_init.connect(_outlast_sigterm)
+        signals.worker_process_init.connect(_block_sigterm)
+        signals.worker_ready.connect(lambda **_: _quit_on(signal.SIGQUIT), weak=False)
+        signals.worker_shutting_down.connect(lambda **_: _quit_on(signal.SIGINT), weak=False)
         signals.worker_process_shutdown.connect(lambda **_: tracing.flush(), weak=False)
         worker = broker.app.Worker(
             hostname=name,
@@ -82,17 +84,29 @@ def serve(broker: RedisBroker, settings: WorkerSettings) -> int:
 
 
 def _attendant(broker: RedisBroker, settings: WorkerSettings, name: str, scratch: Path) -> Attendant:
+    _outlast_sigterm()
     process: Any = current_process()
     gpu = settings.gpus[process.index] if settings.gpus else None
     return Attendant(broker, Runner(name, BlobCache(scratch / "blobs")), Slot(scratch, settings.allow, gpu))
 
 
-def _outlast_sigterm(**_: Any) -> None:
+def _block_sigterm(**_: Any) -> None:
     """A service manager signals the whole process group, and a slot must still finish its task.
 
-    A handler that does nothing, unlike an ignored signal, is not inherited by evaluated programs.
+    The pool installs a handler of its own after this call, so ours has to wait for the first task.
     """
+    signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
+
+
+def _outlast_sigterm() -> None:
+    """A handler that does nothing, unlike a blocked or ignored signal, is not inherited by programs."""
     signal.signal(signal.SIGTERM, lambda *_: None)
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGTERM])
+
+
+def _quit_on(number: int) -> None:
+    """Celery ends slots in a hurry by SIGTERM, which ours outlast. They do die with their parent."""
+    signal.signal(number, lambda *_: os._exit(128 + number))
 
 
 def _announce(broker: RedisBroker, member: Member, settings: WorkerSettings) -> None:

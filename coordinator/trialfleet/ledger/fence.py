@@ -129,6 +129,8 @@ class Tenure:
             connection.execute(sa.delete(inbox).where(inbox.c.run == run))
         elif state is not None:
             asked = sa.exists().where(inbox.c.run == run)
+            if state == State.FAILED:  # more results cannot mend it, so they wait for a resume
+                asked = asked.where(inbox.c.kind != "tell")
             connection.execute(
                 sa.update(runs).where(runs.c.id == run, asked).values(state=State.QUEUED.value, reason=None)
             )

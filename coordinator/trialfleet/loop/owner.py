@@ -104,7 +104,8 @@ class Owner:
         if not isinstance(error, TrialfleetError):
             log.error("the run %s failed", self._tenure.row.id, exc_info=error)
             reason = f"the coordinator met an internal error: {error!r}"
-        applied = [request.id for request in self._tenure.ledger.requests(self._tenure.row.id)]
+        requests = self._tenure.ledger.requests(self._tenure.row.id)
+        applied = [request.id for request in requests if request.kind != "tell"]  # measurements are kept
         self._tenure.write(Changes(applied=applied, run={"state": State.FAILED.value, "reason": reason}), 0)
 
     def _keep(self) -> None:

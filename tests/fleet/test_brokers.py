@@ -1,0 +1,111 @@
+"""One contract for Redis, the embedded broker, and the broker that the simulation stands on."""
+
+import threading
+import time
+from dataclasses import replace
+
+import pytest
+
+from support.servers import wait_for
+from support.simulation.broker import SimulatedBroker
+from trialfleet_broker.interface import Claim
+from trialfleet_broker.local import LocalBroker
+from trialfleet_broker.redis import RedisBroker
+from trialfleet_core.errors import Fault
+from trialfleet_core.messages import Item, Order, Report
+from trialfleet_workers.blobs import BlobCache
+from trialfleet_workers.runner import Runner
+
+FIRST, SECOND = (Order("0" * 32, "run", number, "job", "evaluate", None, 600, []) for number in (9, 10))
+SCOPE = FIRST.scope
+REPORT = Report(FIRST.attempt, "host", 1.5, results={"key": "{}"}, blobs={"digest": b"\0\xff"})
+lapsing = pytest.mark.parametrize("broker", ["redis", "simulated"], indirect=True)
+
+
+@pytest.fixture(params=["redis", "embedded", "simulated"])
+def broker(request, tmp_path):
+    if request.param == "redis":
+        broker = RedisBroker(request.getfixturevalue("redis_server").url)
+    else:
+        broker = LocalBroker(tmp_path) if request.param == "embedded" else SimulatedBroker(time.monotonic)
+    broker.send([("evaluate", FIRST), ("evaluate", SECOND)])
+    return broker
+
+
+def claims(broker):
+    return broker.claims(SCOPE, [FIRST.attempt, SECOND.attempt])
+
+
+def test_an_offer_is_claimed_once_or_withdrawn_but_never_both(broker):
+    assert set(broker.queued("evaluate")) == {FIRST.id, SECOND.id}
+    assert claims(broker) == [Claim.OFFERED] * 2
+    assert broker.claim(FIRST, "one") and broker.withdraw(SCOPE, SECOND.attempt)
+    assert not (broker.claim(FIRST, "two") or broker.withdraw(SCOPE, FIRST.attempt))
+    assert not broker.claim(SECOND, "two")
+    assert claims(broker) == [Claim.HELD, Claim.UNKNOWN]
+
+
+def test_a_report_comes_again_until_it_is_forgotten_and_outlasts_a_halt(broker):
+    broker.put(SCOPE, {"digest": b"blob"})
+    broker.claim(FIRST, "one")
+    broker.publish(FIRST, REPORT)
+    broker.renew(FIRST, "one")
+    assert (claims(broker)[0], broker.fetch(SCOPE, "digest")) == (Claim.DONE, b"blob")
+    assert not broker.claim(FIRST, "one")
+    broker.clear(SCOPE)
+    assert (claims(broker), broker.fetch(SCOPE, "digest")) == ([Claim.UNKNOWN] * 2, None)
+    assert list(broker.receive(SCOPE, 0).values()) == [REPORT]
+    broker.forget(SCOPE, list(broker.receive(SCOPE, 0)), [], [])
+    assert broker.receive(SCOPE, 0) == {}
+
+
+def test_a_stop_reaches_attempts_up_to_its_number_even_forgotten_ones(broker):
+    broker.claim(FIRST, "one")
+    broker.forget(SCOPE, [], [FIRST.attempt], [])
+    for last in (FIRST.attempt, 1):
+        broker.stop(SCOPE, last)
+    assert not broker.renew(FIRST, "one")
+    assert broker.claim(SECOND, "two") and broker.renew(SECOND, "two")
+
+
+def test_a_stopped_offer_cannot_be_claimed(broker):
+    broker.stop(SCOPE, FIRST.attempt)
+    assert not broker.claim(FIRST, "one")
+
+
+@lapsing
+def test_a_claim_lapses_even_when_stopped_and_a_renewal_restores_it(broker):
+    assert broker.claim(FIRST, "one") and broker.claim(replace(FIRST, lease_seconds=0.01), "one")
+    broker.stop(SCOPE, FIRST.attempt)
+    wait_for(lambda: claims(broker)[0] is Claim.LAPSED)
+    broker.clear(SCOPE)
+    assert broker.renew(FIRST, "one") and claims(broker)[0] is Claim.HELD
+
+
+def test_a_lease_has_one_holder(broker):
+    first, second = (broker.lease(SCOPE, owner, 600) for owner in "ab")
+    assert (domain := first.hold()) and first.hold() == domain
+    second.release()
+    assert second.hold() is None
+    first.release()
+    assert second.hold() == domain
+
+
+@lapsing
+def test_a_lease_that_is_not_renewed_runs_out(broker):
+    assert broker.lease(SCOPE, "a", 0.01).hold()
+    wait_for(broker.lease(SCOPE, "b", 600).hold)
+
+
+def test_a_report_from_a_newer_worker_is_read():
+    fields = REPORT.encode()
+    assert Report.decode({**fields, "report": b'{"new":1,' + fields["report"][1:]}) == REPORT
+
+
+def test_a_setbacks_message_is_text_that_any_ledger_can_hold():
+    def fetch(_):
+        raise Fault("a \0 and a \udc80")
+
+    order = replace(FIRST, items=[Item("key", {}, ())])
+    (setback,) = Runner("host", BlobCache(None)).run(order, fetch, None, threading.Event()).setbacks
+    assert setback.message == r"a \x00 and a \udc80"
