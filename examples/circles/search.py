@@ -1,4 +1,4 @@
-"""The proposer: disturb the packing, let it settle, and write the best that a few such moves reach.
+"""The proposer: disturb the packing, let it settle, and write the best new one that a few such moves reach.
 
 A packing is a flat list, x, y, radius, x, y, radius and so on. While it settles the circles are soft: they
 gain by growing and pay for overlap. They are then made harder, and at last shrunk until none overlaps.
@@ -15,7 +15,7 @@ from pathlib import Path
 
 FILE = Path("circles.json")
 SOFT, HARDER = 30, (300, 3e3, 3e4, 3e5)
-SAME = 1e-5  # energies that are closer than this belong to one arrangement
+SAME = 1e-6  # sums that are closer than this belong to one arrangement
 
 
 def circles(packing):
@@ -117,19 +117,16 @@ def separated(packing):
 
 def main():
     draw = random.Random(json.load(sys.stdin)["seed"])
-    here, start = settle([value for circle in json.loads(FILE.read_text()) for value in circle], SOFT)
-    found = []
-    for _ in range(int(sys.argv[1])):
-        packing, move = disturb(start, draw)
-        value, packing = settle(packing, SOFT)
-        if abs(value - here) > SAME:
-            found.append((value, packing, move))
-    if not found:
-        print(json.dumps({"hypothesis": "Every move led back to the same packing"}))
-        return
-    _, packing, move = min(found)
-    FILE.write_text("[\n" + ",\n".join(map(json.dumps, separated(packing))) + "\n]\n")
-    print(json.dumps({"hypothesis": f"{move.capitalize()}, and let them settle"}))
+    incumbent = json.loads(FILE.read_text())
+    _, start = settle([value for circle in incumbent for value in circle], SOFT)
+    moves = [disturb(start, draw) for _ in range(int(sys.argv[1]))]
+    for (_, packing), move in sorted((settle(packing, SOFT), move) for packing, move in moves):
+        candidate = list(separated(packing))
+        if abs(sum(new[2] - old[2] for new, old in zip(candidate, incumbent, strict=True))) > SAME:
+            FILE.write_text("[\n" + ",\n".join(map(json.dumps, candidate)) + "\n]\n")
+            print(json.dumps({"hypothesis": f"{move.capitalize()}, and let them settle"}))
+            return
+    print(json.dumps({"hypothesis": "Every move led back to the same packing"}))
 
 
 if __name__ == "__main__":
