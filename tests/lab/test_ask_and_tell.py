@@ -160,6 +160,8 @@ def test_asking_again_never_overwrites_results_that_were_not_told(waiting):
     assert "kept as results-untold-1.csv" in desk.call("ask", "small", "-o", "results.csv").err
     assert "kept as" not in desk.call("ask", "small", "-o", "results.csv").err
     assert (desk.folder / "results-untold-1.csv").read_text() == text
+    save(desk, [rows[0] | {"notes": "in the oven since noon"}])
+    assert "kept as results-untold-2.csv" in desk.call("ask", "small", "-o", "results.csv").err
 
 
 def test_a_sheet_of_another_study_is_refused(waiting):

@@ -60,7 +60,7 @@ def _keep_untold(path: Path, bench: "Bench") -> None:
     try:
         rows = read_sheet(TableFile(file=str(path)), bench.columns, [])
         telling = bench.compare(rows)
-        if not (telling.news or telling.late_notes):
+        if not (telling.news or telling.late_notes or any(row.notes and not row.outcome for row in rows)):
             return
     except BadInput:
         pass

@@ -113,7 +113,8 @@ class Bench:
             if text and _gist(text) != _gist(own) and (name, _gist(text)) in self._values:
                 raise BadInput(
                     f'{row.place}: "{name}" is "{text:.60}", but {row.id} stands for "{own!s:.60}"; '
-                    "if some columns were sorted without the others, put the rows together again"
+                    "if some columns were sorted without the others, put the rows together again; "
+                    "if a spreadsheet only rounded it, remove that column"
                 )
         return one
 

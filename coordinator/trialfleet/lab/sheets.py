@@ -46,6 +46,7 @@ class Row:
     """The cells of those parameters that the sheet still has."""
     outcome: Outcome | None
     """`None` if it has not been filled in."""
+    notes: str
 
 
 def sheet_file(path: Path, **keys: object) -> TableFile:
@@ -87,7 +88,7 @@ def _rows(table: Table, columns: Columns) -> Iterator[Row]:
         words = {name: table.text(row, heading) for name, heading in metrics.items() if numbers[name] is None}
         cells = {name: table.text(row, heading) for name, heading in params.items() if heading in table}
         outcome = _outcome(place, fold(status), numbers, words, notes[:MAX_NOTES] or None)
-        yield Row(place, table.text(row, ID).lower(), cells, outcome)
+        yield Row(place, table.text(row, ID).lower(), cells, outcome, notes)
 
 
 def _heading(table: Table, heading: str) -> str:
