@@ -31,8 +31,7 @@ def _undominated(ordered: Points) -> NDArray[np.bool_]:
     """Kung's halving, on distinct points in falling order: only an earlier one can dominate a later."""
     rest = ordered[:, 1:]
     if len(ordered) ** 2 <= _FEW_PAIRS:
-        stands: NDArray[np.bool_] = np.tril(_pairs(rest, rest), -1).sum(axis=1) == 0
-        return stands
+        return np.asarray(~np.tril(_pairs(rest, rest), -1).any(axis=1))
     half = len(ordered) // 2
     upper, lower = _undominated(ordered[:half]), _undominated(ordered[half:])
     lower[lower] = ~_covered(rest[half:][lower], rest[:half][upper])
@@ -42,7 +41,7 @@ def _undominated(ordered: Points) -> NDArray[np.bool_]:
 def _covered(points: Points, rivals: Points) -> NDArray[np.bool_]:
     """For each point, whether some rival is at least as good in every column."""
     if len(points) * len(rivals) <= _FEW_PAIRS or not points.shape[1]:
-        return np.logical_or.reduce(_pairs(points, rivals), axis=1)
+        return np.asarray(_pairs(points, rivals).any(axis=1))
     # Rivals come first among equals, so a point's possible covers all stand before it.
     order = np.argsort(-np.concatenate([rivals[:, 0], points[:, 0]]), kind="stable")
     place = np.argsort(order)
