@@ -35,8 +35,7 @@ def tls_redis(folder):
     subprocess.run([*request.split(), *names], check=True, capture_output=True)
     tls = ["--tls-port", str(port), "--tls-cert-file", certificate, "--tls-key-file", key]
     server = RedisServer(*tls, "--tls-auth-clients", "no", "--requirepass", PASSWORD)
-    options = f"ssl_ca_certs={certificate}&ssl_password={PASSWORD}"
-    return server, f"rediss://:{PASSWORD}@127.0.0.1:{port}/0?{options}"
+    return server, f"rediss://:{PASSWORD}@127.0.0.1:{port}/0?ssl_ca_certs={certificate}"
 
 
 def test_flower_shows_a_fleet_over_tls_and_gives_nothing_away(tmp_path):

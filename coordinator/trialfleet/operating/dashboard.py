@@ -13,7 +13,6 @@ from typing import Any
 from urllib.parse import urlsplit
 
 from flower.app import Flower
-from flower.inspector import Inspector
 from flower.options import options
 from flower.urls import settings
 from flower.views.monitor import Metrics
@@ -89,7 +88,6 @@ def _tls(broker: RedisBroker) -> Any:
 class _Dashboard(Flower):  # type: ignore[misc]
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
-        self.inspector = _DiscreetInspector(self.io_loop, self.capp, self.options.inspect_timeout / 1000)
         self.add_handlers(".*", [("/metrics", _Metrics)])
         self.add_transform(_SameOrigin)
         ioloop.PeriodicCallback(self._meet_workers, 1000).start()
@@ -105,14 +103,6 @@ class _Dashboard(Flower):  # type: ignore[misc]
         alive = {name for name, worker in self.events.state.workers.items() if worker.alive}
         if any("active_queues" not in self.workers.get(name, ()) for name in alive):
             await self.update_workers()
-
-
-class _DiscreetInspector(Inspector):  # type: ignore[misc]
-    def _on_update(self, workername: str, method: str, response: Any) -> None:
-        """Celery masks a worker's configuration, but not the password of a TLS key in its statistics."""
-        if method == "stats" and "broker" in response:
-            response["broker"]["ssl"] = bool(response["broker"].get("ssl"))
-        super()._on_update(workername, method, response)
 
 
 class _Metrics(Metrics):  # type: ignore[misc]
