@@ -60,8 +60,9 @@ class LedgerProxy:
             server.shutdown(socket.SHUT_RDWR)
 
     def _answers(self, client, server, doomed):
-        with client, server, suppress(OSError):
+        with suppress(OSError):
             while (data := server.recv(65536)) and not doomed.is_set():
                 client.sendall(data)
-            self.lost += doomed.is_set()
+        self.lost += doomed.is_set()
+        with client, server, suppress(OSError):
             client.shutdown(socket.SHUT_RDWR)

@@ -100,6 +100,8 @@ class World:
             self.broker.leases.clear()
 
     def _time_recovery(self):
+        if all(coordinator.frozen for coordinator in self.coordinators):
+            self.troubled_at = max(self.troubled_at, self.now)
         if self._recovered_from < self.troubled_at < self.now:
             self.recoveries.append(leases := (self.now - self.troubled_at) / LEASE)
             assert leases <= 2, "recovery: work has not resumed two leases after the last fault"
@@ -115,12 +117,12 @@ class World:
                     usd=self.budget.usd and self.budget.usd + Decimal("0.2"),
                 )
             self._resume()
-        elif self.state != "finished" and self.strikes("cancel", 0.5):
+        elif self.strikes("cancel", 0.5):
             self.cancelling = self.ledger.ask(self.run, "cancel", {})
         elif self.cancelling and self.strikes("cancel"):
             self._resume()
 
     def _resume(self):
         controls = self.controls.model_copy(update={"budget": self.budget})
-        self.ledger.ask(self.run, "resume", {"controls": controls.to_json()})
-        self.state, self.cancelling, self.cancel_seen = "queued", False, False
+        if self.ledger.ask(self.run, "resume", {"controls": controls.to_json()}):
+            self.state, self.cancelling, self.cancel_seen = "queued", False, False
