@@ -18,7 +18,7 @@ class LedgerProxy:
         """So many further commits reach the server, and their connections are cut before the answer."""
         self.lost = 0
         self.hold_commits = False
-        """While set, commits wait here, so their transactions stay open."""
+        """While set, commits wait here, so their transactions stay open and their clients hear nothing."""
         self.held = threading.Event()
         self._released = threading.Event()
 
@@ -40,16 +40,17 @@ class LedgerProxy:
             while True:
                 client, _ = self.listener.accept()
                 server = socket.create_connection(("127.0.0.1", self.target))
-                doomed = threading.Event()
+                doomed, parked = threading.Event(), threading.Event()
                 for end in (client, server):
                     end.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
                 for pump in (self._questions, self._answers):
-                    threading.Thread(target=pump, args=(client, server, doomed), daemon=True).start()
+                    threading.Thread(target=pump, args=(client, server, doomed, parked), daemon=True).start()
 
-    def _questions(self, client, server, doomed):
+    def _questions(self, client, server, doomed, parked):
         with suppress(OSError):
             while data := client.recv(65536):
                 if data.endswith(_COMMIT) and self.hold_commits:
+                    parked.set()
                     self.held.set()
                     self._released.wait()
                 elif data.endswith(_COMMIT) and self.lose_answers > 0:
@@ -59,10 +60,14 @@ class LedgerProxy:
         with suppress(OSError):
             server.shutdown(socket.SHUT_RDWR)
 
-    def _answers(self, client, server, doomed):
+    def _answers(self, client, server, doomed, parked):
         with suppress(OSError):
             while (data := server.recv(65536)) and not doomed.is_set():
+                if parked.is_set():
+                    self._released.wait()
                 client.sendall(data)
         self.lost += doomed.is_set()
+        if parked.is_set():
+            self._released.wait()
         with client, server, suppress(OSError):
             client.shutdown(socket.SHUT_RDWR)
