@@ -19,7 +19,9 @@ from trialfleet.report.sections import (
     arms,
     calibration,
     cards,
+    changes,
     failures,
+    lineage,
     parameters,
     pareto,
     progress,
@@ -31,6 +33,8 @@ from trialfleet.report.sections import (
 SECTIONS: tuple[Callable[[Reading], Section | None], ...] = (
     answer.section,
     progress.section,
+    lineage.section,
+    changes.section,
     arms.section,
     calibration.section,
     parameters.section,

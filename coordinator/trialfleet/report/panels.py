@@ -20,7 +20,7 @@ from numpy.typing import ArrayLike
 
 from trialfleet.report.scales import Scale
 
-_INCHES = {"box": (5, 3.2), "square": (3.6, 3.2), "strip": (10, 1.2)}
+_INCHES = {"box": (5, 3.2), "square": (3.6, 3.2), "banner": (8, 3), "strip": (10, 1.2)}
 _LONG_DECIMALS = re.compile(r"(\.\d\d)\d+")
 
 

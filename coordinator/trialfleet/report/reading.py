@@ -5,10 +5,11 @@ from dataclasses import dataclass
 from functools import cached_property
 from itertools import cycle
 
+from trialfleet.evolve.branch import kept
 from trialfleet.history import History
 from trialfleet.ledger.records import State
 from trialfleet_core.evaluations import Evaluation, average, by_option
-from trialfleet_core.options import Option
+from trialfleet_core.options import Option, Params
 from trialfleet_core.outcomes import Outcome
 from trialfleet_core.study import Metric
 from trialfleet_core.verdict import Scores, completed, replicate_scores
@@ -54,6 +55,27 @@ class Reading:
         """Each option that the search measured, once, with its mean outcome."""
         search = [one for one in self.history.picks if one.phase == "evaluate"]
         return [(option, average(outcomes, self.plan.metrics)) for option, outcomes in by_option(search)]
+
+    @cached_property
+    def starts(self) -> list[Evaluation]:
+        """Round 0 of each replicate."""
+        return [one for one in self.history.picks if one.round == 0]
+
+    @cached_property
+    def keeps(self) -> list[Evaluation]:
+        """Of an evolved repository, the candidates that lead to the best tree."""
+        return kept(self.history)
+
+    def described(self, option: str, params: Params) -> Params:
+        """A tree's only parameter is a digest, so it is known by the hypothesis that led to it."""
+        if not self.plan.evolve:
+            return params
+        return {"change": self._hypotheses.get(option, "none, the starting tree")}
+
+    @cached_property
+    def _hypotheses(self) -> dict[str, str]:
+        proposed = (one for one in reversed(self.history.picks) if "hypothesis" in one.extra)
+        return {one.option.id: one.extra["hypothesis"] for one in proposed}
 
 
 def direction(metric: Metric) -> str:

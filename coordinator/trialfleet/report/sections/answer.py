@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from decimal import Decimal
 
 from trialfleet import wording
+from trialfleet.evolve.branch import branch_name
 from trialfleet.report import settling
 from trialfleet.report.reading import Reading, Section
 from trialfleet.report.text import duration, setting
@@ -38,27 +39,30 @@ def section(run: Reading) -> Section:
     versus = sentences.pop() if best and "versus_baseline" in best else None
     content = {
         "best": best,
+        "branch": branch_name(run.history.row.id),
         "sentences": sentences,
-        "measurements": _measurements(best),
+        "measurements": _measurements(run, best),
         "replies": [_baseline(run, versus), _memory(run), _cost(run)],
     }
     return Section("answer", "The answer", content)
 
 
-def _measurements(best: Json | None) -> list[tuple[str, Json]]:
+def _measurements(run: Reading, best: Json | None) -> list[tuple[str, Json]]:
     """The confirm phase's figures, side by side."""
     if not best or "cases" not in best:
         return []
     cases = "on sealed cases" if best["cases"] == "sealed" else "measured afresh"
     chosen = "on search cases" if best["cases"] == "sealed" else "when it was chosen"
-    sides = [(f"Winner, {chosen}", best["search_metrics"]), (f"Winner, {cases}", best["metrics"])]
+    winner, baseline = ("Best tree", "Starting tree") if run.plan.evolve else ("Winner", "Baseline")
+    sides = [(f"{winner}, {chosen}", best["search_metrics"]), (f"{winner}, {cases}", best["metrics"])]
     if "versus_baseline" in best:
-        sides.append((f"Baseline, {cases}", best["versus_baseline"]["metrics"]))
+        sides.append((f"{baseline}, {cases}", best["versus_baseline"]["metrics"]))
     return sides
 
 
 def _baseline(run: Reading, sentence: str | None) -> Reply:
-    question, best = "Does it beat the baseline?", run.summary["best"]
+    question = f"Does it beat the {'starting tree' if run.plan.evolve else 'baseline'}?"
+    best = run.summary["best"]
     if sentence is None:
         if run.plan.baseline is None:
             return Reply(
@@ -112,7 +116,15 @@ def _cost(run: Reading) -> Reply:
     if usd := Decimal(summary["spent"]["usd"]):
         headline = f"${usd:,.2f} and {headline}" if usd >= Decimal("0.01") else f"${usd:f} and {headline}"
     sentences = [f"It {'took' if run.finished else 'has run for'} {duration(seconds)}."] if seconds else []
+    if again := _measured_again(run):
+        sentences.insert(0, f"Measuring gains and incumbents again took {again:,} more.")
     if summary["evaluations"] and not summary["spent"]["model_calls"]:
         sentences.append("No model calls were recorded.")
     question = "What did it cost?" if run.finished else "What has it cost so far?"
     return Reply(question, headline, "plain", sentences + wording.cost_sentences(summary))
+
+
+def _measured_again(run: Reading) -> int:
+    """Evaluations of an evolved repository that are no pick, and so are not in the summary's count."""
+    tasks = run.history.tasks("evaluate", "retest") if run.plan.evolve else ()
+    return sum(task.slot[0] == "retest" for _, task in tasks)

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 from trialfleet.ledger.records import Fate
 from trialfleet.report.reading import Reading, Section
+from trialfleet_core.evolve.decisions import Decision
 from trialfleet_core.options import Params
 
 _CAUSES_SHOWN = 12
@@ -27,7 +28,11 @@ class Cause:
 def section(run: Reading) -> Section | None:
     failed = causes(
         [
-            (one.outcome.status, one.outcome.reason or "no reason was recorded", one.option.params)
+            (
+                one.outcome.status,
+                one.outcome.reason or "no reason was recorded",
+                run.described(one.option.id, one.option.params),
+            )
             for one in run.history.picks
             if one.outcome and one.outcome.status != "ok"
         ]
@@ -39,7 +44,11 @@ def section(run: Reading) -> Section | None:
             setbacks.append(("lost", "its worker or the broker went silent", {}))
     if not (run.summary["evaluations"] or setbacks):
         return None
-    content = {"failed": failed, "setbacks": causes(setbacks), "most": _CAUSES_SHOWN}
+    crashes = sum(
+        one.extra.get("decision") == Decision.CRASH and (one.outcome is None or one.outcome.status == "ok")
+        for one in run.history.picks
+    )
+    content = {"failed": failed, "setbacks": causes(setbacks), "most": _CAUSES_SHOWN, "crashes": crashes}
     return Section("failures", "Failures", content)
 
 

@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -10,6 +10,7 @@ from trialfleet.report.panels import Panel, Picture
 from trialfleet.report.reading import GREY, Reading, Section, direction
 from trialfleet.report.scales import Numbers, Scale, quartiles, spread
 from trialfleet_core.evaluations import Evaluation
+from trialfleet_core.evolve.lineage import retested
 
 _POINTS = 150
 _STROKES = ("-", "--", ":", "-.")
@@ -29,6 +30,8 @@ Draw = Callable[[Panel, Curve, str, int, int], None]
 
 
 def section(run: Reading) -> Section | None:
+    if run.plan.evolve and len(run.plan.arms) * run.plan.design.replicates == 1:
+        return None  # the picture of its only lineage shows the same
     best, typical = best_so_far(run), typical_picks(run)
     if not any(np.isfinite(curve.median).any() for curve in best.values()):
         return None
@@ -66,7 +69,8 @@ def best_so_far(run: Reading) -> dict[str, Curve]:
     for one in run.compared:
         # A proposal that was not kept may owe its score to luck.
         counts = one.arm is None or one.extra.get("decision", "keep") == "keep"
-        lanes[one.arm][one.replicate].append(_merit(run, one) if counts else -np.inf)
+        steadier = replace(one, outcome=retested(one)) if "retest" in one.extra else one
+        lanes[one.arm][one.replicate].append(_merit(run, steadier) if counts else -np.inf)
     samples = lanes.pop(None, {})
     if not lanes:
         return {"sample": _climb(run, list(samples.values()), 1)} if samples else {}

@@ -1,0 +1,57 @@
+"""The changes to an evolved repository that were kept, or await review, each with its evidence and diff."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from trialfleet.report.reading import Reading, Section
+from trialfleet.report.text import clipped
+from trialfleet_core.evaluations import Evaluation
+from trialfleet_core.evolve.lineage import open_reviews
+
+_KEEPS_SHOWN, _REVIEWS_SHOWN = 30, 10
+_DIFF_LINES, _DIFF_CHARACTERS, _LINE_CHARACTERS = 120, 6000, 400
+_KINDS = {"+": "added", "-": "removed", "@": "hunk"}
+
+
+@dataclass(frozen=True)
+class Diff:
+    lines: list[tuple[str, str]]
+    """The kind and text of the first lines."""
+    added: int
+    removed: int
+    left_out: int
+
+
+def section(run: Reading) -> Section | None:
+    keeps, reviews = run.keeps, open_reviews(run.history.picks, run.plan.metrics)
+    if not keeps and not reviews:
+        return None
+    content = {
+        "keeps": _with_diffs(run, _largest(keeps, _KEEPS_SHOWN)),
+        "reviews": _with_diffs(run, _largest(reviews, _REVIEWS_SHOWN)),
+        "in_review": len(reviews),
+    }
+    return Section("changes", "Changes", content)
+
+
+def _largest(lines: Sequence[Evaluation], most: int) -> list[Evaluation]:
+    """Those that gained most, in the order in which they were made."""
+    chosen = sorted(lines, key=lambda line: -line.extra["retest"]["gain"])[:most]
+    return sorted(chosen, key=lambda line: (line.replicate, line.arm, line.round))
+
+
+def _with_diffs(run: Reading, lines: Sequence[Evaluation]) -> list[tuple[Evaluation, Diff]]:
+    return [(line, read_diff(run.history.payload(line.extra["patch"]).decode())) for line in lines]
+
+
+def read_diff(patch: str) -> Diff:
+    """A line is a heading by its place, not its look: a removed line of SQL also begins with three dashes."""
+    lines: list[tuple[str, str]] = []
+    counts, room, heading = dict.fromkeys(("file", "same", *_KINDS.values()), 0), _DIFF_CHARACTERS, True
+    for text in patch.removesuffix("\n").split("\n"):
+        heading = text.startswith("diff ") or (heading and not text.startswith("@@"))
+        counts[kind := "file" if heading else _KINDS.get(text[:1], "same")] += 1
+        if room > 0 and len(lines) < _DIFF_LINES:
+            lines.append((kind, clipped(text, _LINE_CHARACTERS)))
+            room -= len(lines[-1][1])
+    return Diff(lines, counts["added"], counts["removed"], sum(counts.values()) - len(lines))

@@ -1,0 +1,100 @@
+"""The lineage of an evolved repository: every candidate's score, what was kept, and why the rest was not."""
+
+from collections import Counter
+from collections.abc import Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+
+from trialfleet.report.panels import Panel, Picture
+from trialfleet.report.reading import BLUE, GREY, ORANGE, Reading, Section, direction
+from trialfleet.report.scales import Numbers, Scale, spread
+from trialfleet.wording import count
+from trialfleet_core.evaluations import Evaluation, average
+from trialfleet_core.evolve.decisions import Decision
+from trialfleet_core.evolve.lineage import lineages, open_reviews, retested
+
+_CANDIDATES_DRAWN = 800
+_MARKS_DRAWN = 150
+_REASONS_LISTED = 6
+_MARKS = {Decision.KEEP: ("kept", BLUE), Decision.REVIEW: ("for review", ORANGE)}
+
+
+def section(run: Reading) -> Section | None:
+    if not (every := lineages(run.history.picks)):
+        return None
+    shown = _leading(run, every)
+    decided = {line.extra["decision"] for line in shown}
+    marks = dict(mark for decision, mark in _MARKS.items() if decision in decided)
+    content = {
+        "picture": _candidates(run, shown, len(every) > 1),
+        "colours": marks | {"other candidates": GREY},
+        "lineages": len(every),
+        "candidates": sum(map(len, every)),
+        "reasons": reasons([line for lineage in every for line in lineage]),
+        "most": _REASONS_LISTED,
+    }
+    return Section("lineage", "Lineage", content)
+
+
+def _leading(run: Reading, every: Sequence[list[Evaluation]]) -> list[Evaluation]:
+    """The lineage of the best tree; while that is the starting one, of the best review, or else the first."""
+    leader = [*run.keeps, *open_reviews(run.history.picks, run.plan.metrics), every[0][0]][0]
+    return next(one for one in every if (one[0].replicate, one[0].arm) == (leader.replicate, leader.arm))
+
+
+def reasons(lines: Sequence[Evaluation]) -> list[tuple[str, list[tuple[str, int]]]]:
+    """For each decision, its reasons and their counts, commonest first."""
+    counts: dict[str, Counter[str]] = {decision: Counter() for decision in (*Decision, "undecided")}
+    for line in lines:
+        counts[line.extra["decision"] or "undecided"][line.extra["why"] or "its round has not ended"] += 1
+    return [(decision, own.most_common()) for decision, own in counts.items()]
+
+
+def score(run: Reading, line: Evaluation) -> float:
+    """A retest's mean where there is one, since luck flatters a first measurement. NaN is no score."""
+    if line.extra["decision"] == Decision.CRASH or line.outcome is None:
+        return np.nan
+    return (retested(line) if "retest" in line.extra else line.outcome).metrics.get(run.primary.name, np.nan)
+
+
+def incumbent(run: Reading, lineage: Sequence[Evaluation]) -> Numbers:
+    """The score of the last keep, before the first candidate and after each one."""
+    first = lineage[0].replicate
+    opening = [one.outcome for one in run.starts if one.replicate == first and one.outcome]
+    scores = [average(opening, run.plan.metrics).metrics.get(run.primary.name, np.nan)]
+    for line in lineage:
+        scores.append(score(run, line) if line.extra["decision"] == Decision.KEEP else scores[-1])
+    return np.array(scores)
+
+
+def _candidates(run: Reading, lineage: Sequence[Evaluation], named: bool) -> Picture:
+    scores, held = np.array([np.nan, *(score(run, line) for line in lineage)]), incumbent(run, lineage)
+    decisions = np.array(["", *(line.extra["decision"] or "" for line in lineage)])
+    marked, measured = np.isin(decisions, list(_MARKS)), np.isfinite(scores)
+    scale = _scale(np.append(held, scores[marked]), scores[measured], run.primary.sign)
+    panel = Panel(Scale.around([0, len(lineage)], whole=True), scale, "banner")
+    others = _thinned(measured & ~marked, _CANDIDATES_DRAWN)
+    panel.dots(others, scores[others], GREY, 4.5 if len(others) < 200 else 2.5, 0.6)
+    steps = np.r_[0, _thinned(decisions == Decision.KEEP, _MARKS_DRAWN), len(lineage)]
+    panel.line(steps.repeat(2)[1:], held[steps].repeat(2)[:-1], BLUE, 2)
+    for decision, (_, colour) in _MARKS.items():
+        own = _thinned(decisions == decision, _MARKS_DRAWN)
+        panel.dots(own, scores[own], colour, 7 if len(own) < 40 else 4)
+    note = f"{int(measured.sum()):,} of {count(len(lineage), 'candidate')} scored"
+    if beyond := int(((scores < scale.ends[0]) | (scores > scale.ends[1])).sum()):
+        note += f"; {beyond:,} beyond the scale, drawn at its edge"
+    title = f"Candidates of {lineage[0].arm}, replicate {lineage[0].replicate}" if named else "Candidates"
+    up = f"{run.primary.name} ({direction(run.primary)})"
+    return panel.picture(title, "candidate (0 is the starting tree)", up, note)
+
+
+def _scale(kept: Numbers, every: Numbers, sign: int) -> Scale:
+    """The worst tenth may lie beyond it, or one broken candidate would flatten all the gains."""
+    ordered = np.sort(sign * every)
+    return Scale.around(np.append(kept, sign * ordered[len(ordered) // 10 :]))
+
+
+def _thinned(chosen: NDArray[np.bool_], most: int) -> NDArray[np.intp]:
+    places = np.flatnonzero(chosen)
+    return places[spread(len(places), most)]
