@@ -5,7 +5,7 @@ UV := $(BIN)/uv
 INSTALL := $(UV) pip install --quiet --python $(BIN)/python --compile-bytecode --constraint constraints.txt
 export PATH := $(BIN):$(PATH)
 
-.PHONY: demo test lint system format constraints model-check clean
+.PHONY: demo test lint system simulate format constraints model-check clean
 
 demo: $(VENV)/.installed
 	rm -rf build/demo
@@ -23,6 +23,9 @@ lint: $(VENV)/.dev
 
 system:
 	@sh infra/install-test-packages.sh
+
+simulate: $(VENV)/.dev
+	SIMULATION_SEEDS=$${SIMULATION_SEEDS:-100000} pytest -n auto --timeout 0 tests/simulation $(ARGS)
 
 format: $(VENV)/.dev
 	ruff format .

@@ -7,6 +7,7 @@ from contextlib import contextmanager, suppress
 from functools import partial
 
 from trialfleet.differences import differences
+from trialfleet.evolve.branch import update_branch
 from trialfleet.history import History
 from trialfleet.ledger.records import ACTIVE, RunRow, State
 from trialfleet.ledger.store import Ledger
@@ -120,6 +121,8 @@ def drive(
         if owner:
             owner.leave()
             owner.ended.wait()
+    if owner is None:
+        update_branch(ledger, run)
     watch(row)
     return row
 
@@ -130,6 +133,7 @@ def wait(ledger: Ledger, run: str, timeout: float | None = None, watch: Watch = 
     while True:
         watch(row := ledger.run(run))
         if row.state not in ACTIVE or time.monotonic() >= deadline:
+            update_branch(ledger, run)  # its coordinator may be on a machine without the repository
             return row
         time.sleep(max(min(_POLL_SECONDS, deadline - time.monotonic()), 0))
 

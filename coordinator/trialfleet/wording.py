@@ -10,7 +10,7 @@ from trialfleet_core.verdict import MIN_REPLICATES
 _VERDICTS = {
     "helps": "Memory's picks were better on average than both the placebo's and those made without evidence.",
     "harms": "Memory's picks were worse on average than both the placebo's and those made without evidence.",
-    "inconclusive": "Memory did not clearly beat, or lose to, both controls. More replicates may settle it.",
+    "inconclusive": "Memory did not clearly beat, or lose to, both controls.",
 }
 
 

@@ -19,6 +19,7 @@ def test_keeps_become_commits_and_the_users_work_is_untouched(desk):
     before = snapshot(desk.folder)
     done = desk.call("run", desk.study(**study), "--json")
     branch = f"trialfleet/{done.json['run']}"
+    assert ".trialfleet" not in git(desk.folder, "--no-optional-locks", "status", "--porcelain")
     assert snapshot(desk.folder) == before and "uncommitted changes" in done.err
     assert git(desk.folder, "log", "--format=%s", branch).splitlines() == ["turn 2", "--exec $(x)", "Start"]
     assert git(desk.folder, "show", f"{branch}~:extra/a b.txt") == "x"

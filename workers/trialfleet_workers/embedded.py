@@ -15,7 +15,6 @@ from trialfleet_broker.local import LocalBroker
 from trialfleet_broker.queues import define_tasks, enqueue
 from trialfleet_core.messages import Order
 from trialfleet_core.tasks import POOLS
-from trialfleet_workers import sandboxes
 from trialfleet_workers.attendant import Attendant
 from trialfleet_workers.blobs import BlobCache
 from trialfleet_workers.context import Slot
@@ -36,7 +35,6 @@ class _Threads(TaskPool):
 @contextmanager
 def embedded_workers(broker: LocalBroker, slots: int) -> Iterator[None]:
     """Serve every queue, named ones too, until the block ends. Programs still running then are stopped."""
-    sandboxes.sweep()
     with scratch_folder() as scratch:
         runner = Runner("embedded", BlobCache(None))
         attendant = Attendant(broker, runner, Slot(scratch))

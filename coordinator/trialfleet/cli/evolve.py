@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from trialfleet.cli.arguments import BrokerUrl, LedgerUrl, RunName, Workers, opened
+from trialfleet.cli.notices import NotifyUrl, noticed
 from trialfleet.cli.terminal import one_line, show, show_table
 from trialfleet_core.errors import BadInput, suggestion
 
@@ -23,6 +24,7 @@ def approve(
     workers: Workers = None,
     ledger: LedgerUrl = None,
     broker: BrokerUrl = None,
+    notify: NotifyUrl = None,
 ) -> None:
     """Settle the reviews of a run that evolves a repository.
 
@@ -33,11 +35,12 @@ def approve(
     from trialfleet.cli.summary import show_run
     from trialfleet.history import History
     from trialfleet.ledger.store import Ledger
+    from trialfleet.notify import Notifier
     from trialfleet.settings import Settings
     from trialfleet_core.evolve.lineage import open_reviews
     from trialfleet_core.protocol.review import review_task
 
-    settings = Settings.given(ledger, broker)
+    settings, notifier = Settings.given(ledger, broker), Notifier(notify)
     with Ledger(settings.ledger, create=False) as store:
         history = History(store, row := store.run(run))
         reviews = open_reviews(history.picks, history.plan.metrics)
@@ -53,7 +56,8 @@ def approve(
         answer = {"approved": _chosen(candidate, none, reviews)}
         store.ask(row.id, "tell", {"results": {task.key: answer}})
         if running.continues_here(row, settings):
-            return show_run(store, drive_here(store, None, row.id, settings, workers), as_json=False)
+            with noticed(notifier, store, row.id):
+                return show_run(store, drive_here(store, None, row.id, settings, workers), as_json=False)
         return show(f"Settled. {row.id} is queued, for a coordinator to confirm its final tree.")
 
 

@@ -64,7 +64,7 @@ def worker(
         say(f"warning: {len(devices)} slots, not {slots}: each needs a GPU. To share one, name it twice")
         slots = len(devices)
     queues = _queues(pool or list(Pool), _split(queue))
-    redis = _await_broker(settings.require_broker())
+    redis = await_broker(settings.require_broker())
     say(f"Worker ready on {redis.name}: {slots} slot{'s' * (slots != 1)} for {', '.join(queues)}")
     raise typer.Exit(
         serve(redis, WorkerSettings(queues, slots, settings.lease_seconds, kinds or None, devices))
@@ -86,7 +86,7 @@ def _queues(pools: list[Pool], names: list[str]) -> list[str]:
     return list(dict.fromkeys(queue_name(pool.value, name) for pool in pools for name in names or [""]))
 
 
-def _await_broker(url: str) -> "RedisBroker":
+def await_broker(url: str) -> "RedisBroker":
     """A service may start before its broker does. A wrong password or certificate is an error at once."""
     from trialfleet_broker.redis import RedisBroker
 
@@ -126,7 +126,7 @@ def coordinator(
     from trialfleet.settings import Settings
 
     settings, notifier = Settings.given(ledger, broker, lease_seconds), Notifier(notify)
-    remote = _await_broker(settings.broker) if settings.broker else None
+    remote = await_broker(settings.broker) if settings.broker else None
     handler, log, stop = logging.StreamHandler(), logging.getLogger("trialfleet"), threading.Event()
     handler.setFormatter(_PlainFormatter("%(asctime)s %(message)s", "%Y-%m-%d %H:%M:%S"))
     log.addHandler(handler)

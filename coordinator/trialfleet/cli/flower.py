@@ -27,9 +27,9 @@ def flower(
     broker: BrokerUrl = None,
 ) -> None:
     """Watch a fleet's workers, queues and tasks in a browser."""
-    from trialfleet.cli.fleet import _await_broker
+    from trialfleet.cli.fleet import await_broker
     from trialfleet.operating.dashboard import check_access, serve
     from trialfleet.settings import Settings
 
     check_access(address, auth)
-    serve(_await_broker(Settings.given(None, broker).require_broker()), address, port, auth, say)
+    serve(await_broker(Settings.given(None, broker).require_broker()), address, port, auth, say)

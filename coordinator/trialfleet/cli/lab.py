@@ -9,6 +9,7 @@ import typer
 
 from trialfleet.cli.arguments import BrokerUrl, LeaseSeconds, LedgerUrl, RunName, Workers
 from trialfleet.cli.export import destination
+from trialfleet.cli.notices import NotifyUrl, noticed
 from trialfleet.cli.terminal import Exit, say, show
 from trialfleet_core.errors import BadInput
 
@@ -81,6 +82,7 @@ def tell(
     ledger: LedgerUrl = None,
     broker: BrokerUrl = None,
     lease_seconds: LeaseSeconds = None,
+    notify: NotifyUrl = None,
 ) -> None:
     """Take results that were measured by hand.
 
@@ -93,9 +95,10 @@ def tell(
     from trialfleet.lab.sheets import read_sheet, sheet_file
     from trialfleet.ledger.records import ACTIVE, State
     from trialfleet.ledger.store import Ledger
+    from trialfleet.notify import Notifier
     from trialfleet.settings import Settings
 
-    settings = Settings.given(ledger, broker, lease_seconds)
+    settings, notifier = Settings.given(ledger, broker, lease_seconds), Notifier(notify)
     spec = sheet_file(
         file, encoding=encoding, sheet=sheet, separator=separator, decimal=decimal, header_row=header_row
     )
@@ -109,7 +112,8 @@ def tell(
         _account(telling, warnings)
         row = store.run(bench.row.id)
         if row.state in ACTIVE and running.continues_here(row, settings):
-            row = drive_here(store, None, row.id, settings, workers)
+            with noticed(notifier, store, row.id):
+                row = drive_here(store, None, row.id, settings, workers)
         if row.state in ACTIVE:
             return show(
                 f"{row.id} is {row.state}; a coordinator goes on with it. `trialfleet wait` follows it."

@@ -1,5 +1,6 @@
 """The `trialfleet` command."""
 
+import gc
 import os
 import sys
 from importlib import import_module
@@ -42,8 +43,7 @@ app = typer.Typer(
     name="trialfleet", no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None
 )
 for name, module in COMMANDS.items():
-    if os.path.exists(f"{os.path.dirname(__file__)}/{module}.py"):
-        app.command(name)(getattr(import_module(f"trialfleet.cli.{module}"), name))
+    app.command(name)(getattr(import_module(f"trialfleet.cli.{module}"), name))
 
 
 def _version(wanted: bool) -> None:
@@ -65,6 +65,7 @@ def _options(
 
 
 def main() -> None:
+    gc.set_threshold(50_000)  # a run keeps many small objects, which the default would scan again and again
     if isinstance(sys.stdout, TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     try:

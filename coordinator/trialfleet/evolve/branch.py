@@ -40,12 +40,15 @@ def kept(history: History) -> list[Evaluation]:
 
 def update_branch(ledger: Ledger, run: str) -> None:
     """Bring a run's branch up to date, if it evolves a repository that is on this machine."""
-    try:
-        row = ledger.run(run)
-        if (repo := row.controls.get("repo")) and Path(repo).is_dir():
-            write_branch(History(ledger, row), Path(repo))
-    except TrialfleetError as error:  # the ledger has it all, and `branch` can write it later
-        log.warning("%s", error)
+    for last in (False, True):  # a coordinator and a `wait` may reach for the branch at the same moment
+        try:
+            row = ledger.run(run)
+            if (repo := row.controls.get("repo")) and Path(repo).is_dir():
+                write_branch(History(ledger, row), Path(repo))
+            return
+        except TrialfleetError as error:  # the ledger has it all, and `branch` can write it later
+            if last:
+                log.warning("%s", error)
 
 
 def branch_listener(ledger: Ledger, run: str) -> Listener:

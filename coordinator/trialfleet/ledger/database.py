@@ -115,6 +115,11 @@ class Database:
         if self.path is None:
             return nullcontext()
         self.path.parent.mkdir(parents=True, exist_ok=True)
+        if (
+            self.path.parent.name == ".trialfleet"
+            and not (ignore := self.path.with_name(".gitignore")).exists()
+        ):
+            ignore.write_text("*\n")  # it often lies in a working tree
         return FileLock(f"{self.path}.lock")
 
     def _open(self) -> str:

@@ -9,6 +9,7 @@ from contextlib import suppress
 from typing import Self
 from uuid import uuid4
 
+from trialfleet.evolve.branch import branch_listener
 from trialfleet.ledger.fence import Fenced, Listener, Tenure
 from trialfleet.ledger.records import Changes, State
 from trialfleet.ledger.store import Ledger
@@ -58,6 +59,8 @@ class Owner:
         if tenure is None:
             return None
         tenure.listeners += listeners
+        if tenure.row.controls.get("repo"):
+            tenure.listeners.append(branch_listener(ledger, run))
         return cls(tenure, lease, broker, lease_seconds)
 
     def interrupt(self) -> None:

@@ -9,6 +9,7 @@ import math
 import os
 import uuid
 from collections.abc import Iterator
+from functools import cache
 from threading import Event
 
 from trialfleet_core.digests import Json
@@ -35,6 +36,12 @@ _MISSING = 'install it in the image, or list it in files, make it executable and
 _LAST_RESORT_SECONDS = 60
 
 
+@cache
+def _sweep_once() -> None:
+    """Embedded workers sweep here, so that runs without containers never wait for Podman."""
+    containers.sweep()
+
+
 class Podman(Sandbox):
     confines = True
     uses_image = True
@@ -45,6 +52,7 @@ class Podman(Sandbox):
     def run(self, launch: Launch) -> Ending:
         podman, host, limits = engine.executable(), engine.host(), launch.limits
         _require_limits(limits, host)
+        _sweep_once()
         image = engine.fetch(launch.prepared, launch.stop)
         if not host.rootless:
             launcher.hand_over(launch)
