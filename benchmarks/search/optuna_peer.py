@@ -29,10 +29,12 @@ def search_table(table: Table, sampler: BaseSampler, metrics: int = 1, sample: i
         for name, category, top in zip(table.levels, is_category, tops.tolist(), strict=True)
     }
     study, rows = optuna.create_study(directions=["maximize"] * metrics, sampler=sampler), []
+    ties = np.random.default_rng(0)
     for size in _batches(sample, 50):
         for trial in [study.ask(space) for _ in range(size)]:
             gaps = np.abs(table.codes - [trial.params[name] for name in space])
-            distance = np.where(is_category, gaps > 0, gaps / tops).sum(axis=1)
+            distance = np.where(is_category, gaps > 0, (gaps / tops) ** 2).sum(axis=1)
+            distance += 1e-9 * ties.random(len(distance))
             distance[rows] = np.inf
             rows.append(int(distance.argmin()))
             study.tell(trial, table.gains[rows[-1], :metrics].tolist())

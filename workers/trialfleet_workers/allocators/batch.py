@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from trialfleet_core.options import Option
+from trialfleet_core.options import Column, Option
 from trialfleet_workers.allocators.frontier import Frontier
 from trialfleet_workers.allocators.goal import Goal
 from trialfleet_workers.allocators.outlook import Numbers, Outlook, Rows, Scale
@@ -31,7 +31,7 @@ def choose(request: AllocateRequest, by_lot: Rows, risk: float, diversity: float
     goal = Goal.of(request.metrics, measured, outlook, scale)
     chance = (request.forecast.success[by_lot] + 1e-100) * goal.chance(outlook)
     frontiers = goal.frontiers(MAX_FRONT, min(MAX_BOXES, _EDGES // len(request.metrics)))
-    outlook = outlook.widened(risk * _boldness(outlook))
+    outlook = outlook.widened(risk * _boldness(outlook, request.options.columns))
 
     ranked = _ranked(outlook, chance, goal, frontiers)
     if diversity and 1 < request.batch <= _SHORTLIST:
@@ -42,12 +42,16 @@ def choose(request: AllocateRequest, by_lot: Rows, risk: float, diversity: float
     return list(by_lot[ranked[: request.batch]].tolist())
 
 
-def _boldness(outlook: Outlook) -> Numbers:
+def _boldness(outlook: Outlook, columns: Sequence[Column]) -> Numbers:
     """Records are set mostly by options that were expected to be good, so their spread counts for more.
 
     Otherwise the far corners of a space, where a model is least sure, take picks round after round.
+    Categories have no corners, and there an untried level with a modest p50 is just what needs a look.
     """
-    return _BOLDNESS * np.exp(_FAVOUR * (np.clip(outlook.middle, -2, 1.5) - 1))
+    varied = [column for column in columns if column.range or len(column.levels) > 1]
+    unordered = sum(column.kind != "number" and len(column.levels) > 2 for column in varied)
+    favour = _FAVOUR * max(0.0, 1 - 2 * unordered / len(varied))
+    return _BOLDNESS * np.exp(favour * (np.clip(outlook.middle, -2, 1.5) - 1))
 
 
 def _score(frontiers: Sequence[Frontier], outlook: Outlook, chance: Numbers) -> Numbers:

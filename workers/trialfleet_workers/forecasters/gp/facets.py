@@ -35,6 +35,8 @@ class Facet:
     places: NDArray[np.floating] | None = None
     reach: float = 1.0
     """The length scale of its effect alone."""
+    unordered: bool = False
+    """It has three or more levels, and none lies between two others."""
 
     def gaps(self, these: Codes, those: Codes) -> Numbers:
         """Squared distances, a row for each of `these`. They are about 1 between unlike levels."""
@@ -64,6 +66,11 @@ def facets_of(options: Catalogue, seen: Sequence[Option]) -> list[Facet]:
     return [replace(facet, length=facet.length * stretch) for facets in by_column for facet in facets]
 
 
+def disorder(facets: Sequence[Facet]) -> float:
+    """How much a space is one of categories: 0 with none, and 1 once they are half of its facets."""
+    return min(1.0, 2 * sum(facet.unordered for facet in facets) / len(facets))
+
+
 def _values(options: Catalogue, seen: Sequence[Option]) -> list[list[Value]]:
     names = [column.name for column in options.columns]
     try:
@@ -84,7 +91,7 @@ def _column_facets(column: Column, codes: Codes, values: Sequence[Value]) -> Ite
         return
     described = list(_descriptions(column, strangers))
     # What descriptions leave unexplained falls to a level's identity, so each takes half the distance.
-    yield Facet(codes, seen, _CATEGORY_LENGTH * (math.sqrt(2) if described else 1))
+    yield Facet(codes, seen, _CATEGORY_LENGTH * (math.sqrt(2) if described else 1), unordered=levels > 2)
     for places in described:
         yield Facet(codes, seen, _CATEGORY_LENGTH * math.sqrt(len(described)), places)
 

@@ -7,7 +7,7 @@ from typing import Self, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from trialfleet_workers.forecasters.gp.facets import Codes, Facet, Numbers
+from trialfleet_workers.forecasters.gp.facets import Codes, Facet, Numbers, disorder
 
 Real = TypeVar("Real", bound=np.floating)
 
@@ -15,7 +15,9 @@ CONSTANT = 1.0
 # Medians and deviations of the log-normal priors on the joint, additive and noise variances.
 _VARIANCES = (1.0, 0.25, 0.01)
 _VARIANCE_DOUBTS = (0.7, 1.0, 1.5)
-_LENGTH_DOUBT = 0.9
+# Among numbers and among categories. A few outcomes cannot show that a category's untried levels, or
+# untried pairings of them, do not matter, so there the length scales are held nearer to the prior.
+_LENGTH_DOUBTS = (0.9, 0.4)
 
 
 def matern(gaps: NDArray[Real]) -> NDArray[Real]:
@@ -36,9 +38,10 @@ def alone(facet: Facet, gaps: Numbers) -> Numbers:
     return 1 - gaps if facet.places is None else matern(gaps / facet.reach**2)
 
 
-def doubts(facets: int) -> Numbers:
+def doubts(facets: Sequence[Facet]) -> Numbers:
     """The prior's deviation for the logarithm of each relevance, and then of each variance."""
-    return np.array([*[2 * _LENGTH_DOUBT] * facets, *_VARIANCE_DOUBTS])
+    length = _LENGTH_DOUBTS[0] + disorder(facets) * (_LENGTH_DOUBTS[1] - _LENGTH_DOUBTS[0])
+    return np.array([*[2 * length] * len(facets), *_VARIANCE_DOUBTS])
 
 
 @dataclass(frozen=True, eq=False)
@@ -53,7 +56,7 @@ class Kernel:
     @classmethod
     def at(cls, facets: Sequence[Facet], shifts: Numbers | None = None) -> Self:
         """The kernel whose settings lie `shifts` deviations from the prior's medians."""
-        factors = np.ones(len(facets) + 3) if shifts is None else np.exp(shifts * doubts(len(facets)))
+        factors = np.ones(len(facets) + 3) if shifts is None else np.exp(shifts * doubts(facets))
         relevance = factors[:-3]
         joint, additive, noise = (factors[-3:] * _VARIANCES).tolist()
         weights = relevance / np.array([facet.length for facet in facets]) ** 2

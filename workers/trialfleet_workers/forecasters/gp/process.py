@@ -52,7 +52,7 @@ class Surprise:
     """The negative log posterior of a kernel's shifts from the prior, and its gradient."""
 
     def __init__(self, facets: Sequence[Facet], scores: Numbers) -> None:
-        self._facets, self._scores, self._doubts = facets, scores, doubts(len(facets))
+        self._facets, self._scores, self._doubts = facets, scores, doubts(facets)
         self._gaps = np.array([facet.gaps(facet.evidence, facet.evidence).ravel() for facet in facets])
         self._alone = np.array([alone(facet, gaps) for facet, gaps in zip(facets, self._gaps, strict=True)])
 
