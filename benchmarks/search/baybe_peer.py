@@ -10,16 +10,15 @@ from pathlib import Path
 
 import pandas as pd
 import torch
-from baybe import Campaign
+from baybe import Campaign, active_settings
 from baybe.parameters import CategoricalParameter, NumericalDiscreteParameter
 from baybe.searchspace import SearchSpace
 from baybe.targets import NumericalTarget
-from baybe.utils.random import set_random_seed
 from benchmarks.search.problems import BATCH, Table
 
 
 def search_table(table: Table, seed: int) -> list[int]:
-    set_random_seed(seed)
+    active_settings.random_seed = seed
     parameters = [
         (CategoricalParameter if isinstance(levels[0], str) else NumericalDiscreteParameter)(name, levels)
         for name, levels in table.levels.items()
