@@ -12,6 +12,7 @@ from trialfleet_core.study import STANDARD_ARMS, Arm, Study
 from trialfleet_core.usage import Usage
 from trialfleet_workers.pinning import Pinning
 from trialfleet_workers.plugins import Plugin, find
+from trialfleet_workers.programs.confinement import Confinement
 
 CONTROLS = ("queue", "concurrency")
 """Keys of `[evaluator]` that steer the run, and that the plug-in never sees."""
@@ -28,6 +29,9 @@ class Binder:
     columns: Sequence[Column]
     listed: Catalogue | None
     warnings: list[str]
+    file: Path | None = None
+    unseen: set[Path] = field(default_factory=set)
+    """Files and folders that no sandbox but the evaluator's may show."""
     blobs: dict[str, bytes] = field(default_factory=dict)
     _costs: dict[bytes, Usage] = field(default_factory=dict)
     _answers: dict[str, str] = field(default_factory=dict)
@@ -41,12 +45,13 @@ class Binder:
         return self._costs[binding.encode()]
 
     def pinning(self, place: str) -> Pinning:
-        return Pinning(self.study, self.folder, place, self.columns, self.listed)
+        return Pinning(self.study, self.folder, place, self.columns, self.listed, study_file=self.file)
 
     def evaluator(self, pinning: Pinning | None = None) -> Binding:
         table = {key: value for key, value in self.study.evaluator.items() if key not in CONTROLS}
         binding = self.bind("evaluator", table, pinning := pinning or self.pinning("evaluator"))
         self._answers = _answers(pinning)
+        self.unseen |= {path.resolve() for path in pinning.answers}
         return binding
 
     def arms(self) -> tuple[ArmPlan, ...]:
@@ -74,6 +79,8 @@ class Binder:
             {k: v for k, v in table.items() if k != "kind"}, pinning.place
         )
         traits = amend(plugin.bind(pinning))
+        if isinstance(plugin, Confinement):
+            self._check_view(plugin, pinning.place)
         if leaked := sorted(self._answers[name] for name in pinning.blobs if name in self._answers):
             raise BadInput(f"[{pinning.place}] pins {leaked[0]}, which holds outcomes or sealed cases")
         self.blobs |= pinning.blobs | pinning.sealed_blobs
@@ -88,6 +95,17 @@ class Binder:
         )
         self._costs[binding.encode()] = plugin.estimate(traits, pinning)
         return binding
+
+    def _check_view(self, program: Confinement, place: str) -> None:
+        for shown in (*program.mounts, *program.sandbox.shows):
+            folder = Path(shown).resolve()
+            if seen := [
+                p for p in sorted(self.unseen) if p.is_relative_to(folder) or folder.is_relative_to(p)
+            ]:
+                raise BadInput(
+                    f"[{place}] would see {seen[0]} under {shown}, and that holds outcomes, or hidden or "
+                    "sealed files; mount less, or move it"
+                )
 
 
 def _answers(pinning: Pinning) -> dict[str, str]:

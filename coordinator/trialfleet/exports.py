@@ -13,7 +13,7 @@ _PLACE = ("phase", "replicate", "round", "arm", "option")
 
 def evaluation_lines(history: History) -> list[Json]:
     """A line for each pick that has an outcome, and for every proposal."""
-    lines = [one.to_json() for one in history.picks if one.outcome or not one.key]
+    lines = [one.to_json() for one in history.picks if one.outcome or "candidate" in one.extra]
     if history.plan.evolve:
         for line in lines:
             line.setdefault("decision", None)

@@ -116,8 +116,7 @@ class History:
         return picks
 
     def _pick(self, receipt: Receipt, phase: str, pick: Json) -> Evaluation:
-        result = self.results.get(pick["key"])
-        outcome = Outcome.from_json(result.value) if result else None
+        outcome = self._outcome(pick["key"])
         option = Option(pick["option"], pick["params"])
         place = (phase, receipt.replicate, receipt.round, pick["arm"])
         return Evaluation(*place, option, pick["key"], outcome, pick.get("extra", {}))
@@ -126,6 +125,20 @@ class History:
     def evaluations(self) -> list[Evaluation]:
         """The picks that have an outcome."""
         return [one for one in self.picks if one.outcome]
+
+    def retests(self) -> Iterator[Evaluation]:
+        """The measurements that judge an evolved repository's candidates, and have no line of their own."""
+        for _, task in self.tasks("evaluate", "retest") if self.plan.evolve else ():
+            if task.phase == "retest":
+                _, replicate, round, arm, *_ = task.slot
+                option = Option(task.args["option"], task.args["params"])
+                yield Evaluation("retest", replicate, round, arm, option, task.key, self._outcome(task.key))
+
+    def _outcome(self, key: str) -> Outcome | None:
+        try:
+            return Outcome.from_json(self.results[key].value) if key in self.results else None
+        except (KeyError, TypeError, ValueError):
+            raise Corrupt(f"the result of task {key} in {self.row.id} has been edited") from None
 
     def observations(self) -> list[Observation]:
         """Each measurement of the search once, in an order that tells nothing of rounds. None is sealed."""

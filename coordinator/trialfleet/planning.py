@@ -19,6 +19,7 @@ from trialfleet_core.tables.options import add_descriptors, read_options
 from trialfleet_core.tables.results import read_results
 from trialfleet_core.usage import Usage
 from trialfleet_core.verdict import MIN_REPLICATES
+from trialfleet_workers.programs.confinement import secret_variables
 
 Recall = Callable[[str], Sequence[Observation]]
 """Gives the observations of an earlier run, for `[memory] runs`."""
@@ -48,9 +49,9 @@ def plan_study(study: Study, folder: Path, recall: Recall, file: Path | None = N
     study, warnings = _with_implied(study), list[str]()
     space = None if study.evolve else _read_space(study, folder, warnings)
     columns, listed = (space.columns, space.listed) if space else (COLUMNS, None)
-    binder = Binder(study, folder, columns, listed, warnings)
+    binder = Binder(study, folder, columns, listed, warnings, file)
     if study.evolve:
-        evolve, evaluator = bind_evolution(binder, study.evolve, file)
+        evolve, evaluator = bind_evolution(binder, study.evolve)
         searched: Json = {"evolve": evolve, "evaluator": evaluator, "baseline": START.params}
     else:
         assert space
@@ -63,6 +64,7 @@ def plan_study(study: Study, folder: Path, recall: Recall, file: Path | None = N
         design=study.design.model_copy(update={"arms": None}),
         arms=binder.arms(),
         allocator=binder.bind("allocator", study.allocator),
+        secrets=secret_variables(study),
         **searched,
     )
     if study.gateway is not None and not any("gateway" in plugin.traits.data for _, plugin in plan.plugins):

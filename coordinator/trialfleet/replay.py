@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from trialfleet.history import History
 from trialfleet_core.errors import BadInput, Fault
+from trialfleet_core.evolve.trees import blobs_of
 from trialfleet_core.messages import Item
 from trialfleet_core.outcomes import Outcome
 from trialfleet_core.tasks import Task
@@ -32,7 +33,7 @@ def replayable(history: History, option: str = "") -> list[Task]:
         raise BadInput(f"{run} has no [gateway], so no replies are recorded to replay")
     tasks = {
         task.key: task
-        for _, task in history.tasks("evaluate", "confirm")
+        for _, task in history.tasks("evaluate", "retest", "confirm")
         if task.args["option"].startswith(option) and not task.job.plugin.sealed
     }
     if not tasks:
@@ -53,7 +54,8 @@ def _again(history: History, task: Task, blobs: RunBlobs, slot: Slot) -> Replaye
     value = history.results[task.key].value
     logs = [digest for name, digest in value.get("blobs", {}).items() if name in ("calls", "gateway")]
     recording = Recording(record for log in history.payloads(logs) for record in json.loads(log))
-    plain = context_for(task.job, Item(task.key, task.args, (), 0), blobs, slot)
+    item = Item(task.key, task.args, blobs_of(task.args.get("changes", {})))
+    plain = context_for(task.job, item, blobs, slot, secrets=history.plan.secrets)
     context, action = Replaying(**vars(plain), recording=recording), ACTIONS["evaluate"]
     try:
         given = action.answer(load_plugin(task.job), action.request(task.job, task.args, context), context)

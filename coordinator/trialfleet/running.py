@@ -140,7 +140,7 @@ def wait(ledger: Ledger, run: str, timeout: float | None = None, watch: Watch = 
 
 def cancel(ledger: Ledger, settings: Settings, run: str) -> RunRow:
     """Ask the run's owner to cancel it. If it has none, take it for as long as that needs."""
-    if ledger.run(run).state != State.CANCELLED and ledger.ask(run, "cancel", {}):
+    if (before := ledger.run(run)).state != State.CANCELLED and ledger.ask(run, "cancel", {}):
         from trialfleet_broker.local import LocalBroker
 
         broker: Broker = LocalBroker(ledger.db.lock_folder)  # with no workers, so it can start nothing
@@ -148,6 +148,7 @@ def cancel(ledger: Ledger, settings: Settings, run: str) -> RunRow:
             broker = connect(settings.broker) if settings.broker else broker
         with suppress(_Answered):
             drive(ledger, broker, run, settings.lease_seconds, watch=partial(_until_answered, ledger))
+        ledger.restore_domain(run, before.lease_domain)
     return ledger.run(run)
 
 
@@ -162,4 +163,4 @@ def _until_answered(ledger: Ledger, row: RunRow) -> None:
 
 def continues_here(row: RunRow, settings: Settings) -> bool:
     """Whether a run that is queued again should go on in this process, because no fleet would take it."""
-    return settings.broker is None and (row.lease_domain or "").startswith("file:") and row.owner is None
+    return settings.broker is None and (row.lease_domain or "").startswith("file:")

@@ -73,12 +73,19 @@ def _check_chain(receipts: list[Receipt]) -> None:
     for seq, receipt in enumerate(receipts):
         if receipt.seq != seq:
             raise Corrupt(f"receipt {seq} is missing: {receipt.place} stands in its place")
-        if receipt.hash != receipt_hash(receipt.to_json()):
+        if receipt.hash != _hash(receipt):
             raise Corrupt(f"{receipt.place} has been edited or moved: its hash does not match its contents")
         if receipt.prev != (receipts[seq - 1].hash if seq else None):
             raise Corrupt(f"{receipt.place} does not follow the receipt before it")
         if seq and (receipt.epoch < receipts[seq - 1].epoch or receipts[seq - 1].phase == "verdict"):
             raise Corrupt(f"{receipt.place} was written by a former owner, or after the verdict")
+
+
+def _hash(receipt: Receipt) -> str | None:
+    try:
+        return receipt_hash(receipt.to_json())
+    except ValueError:  # a value that canonical JSON has no spelling for
+        return None
 
 
 def _check_ends(history: History, kept: str | None) -> None:

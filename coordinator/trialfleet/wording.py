@@ -79,7 +79,8 @@ def _baseline_sentence(best: Json, versus: Json, plan: Plan) -> str:
     if versus["better"]:
         return f"It beats {comparison}"
     answer = "It is worse than" if versus["interval"][1] < 0 else "It is not shown to beat"
-    return f"{answer} {comparison} The advice is no change."
+    advice = "The advice is no change." if versus["meets_limits"] else f"But {baseline} breaks a limit."
+    return f"{answer} {comparison} {advice}"
 
 
 def verdict_sentences(verdict: Json, plan: Plan, finished: bool) -> list[str]:

@@ -26,6 +26,7 @@ class FaultKind(StrEnum):
 
     PASSING = "passing"
     INVALID = "invalid"  # a reply that cannot be used; counted for each arm
+    KILLED = "killed"  # a program was ended by a signal that none of its limits sent
     THROTTLED = "throttled"
     FATAL = "fatal"  # trying again cannot help, so the run pauses at once
     STOPPED = "stopped"  # by a cancel or a worker that is leaving; not the task's doing

@@ -74,7 +74,13 @@ def _expand(folder: Path, pattern: str) -> Iterator[Path]:
         if match.is_file():
             yield match
         walked.add(match)
-        for parent, folders, names in os.walk(match):
-            folders[:] = [name for name in folders if name not in _NEVER_MATCHED]
+        for parent, folders, names in os.walk(match, followlinks=True):
+            folders[:] = [
+                name for name in folders if name not in _NEVER_MATCHED and not _loops(Path(parent, name))
+            ]
             inside = (Path(parent, name) for name in names if name not in _NEVER_MATCHED)
             yield from filter(Path.is_file, inside)
+
+
+def _loops(folder: Path) -> bool:
+    return folder.is_symlink() and any(map(folder.samefile, folder.absolute().parents))

@@ -125,6 +125,7 @@ def _versus(
     return {
         **_shown(baseline[0].option, result),
         "n": len(b),
+        "meets_limits": result.feasible(metrics),
         "gain": mean(a) - mean(b) if a and b else None,
         "interval": interval and list(interval),
         "better": confirmed

@@ -33,6 +33,7 @@ class Order:
     items: list[Item]
     parents: list[str] = field(default_factory=list)
     """For each item, the span of its phase. Empty unless the coordinator sends traces."""
+    secrets: dict[str, bool] = field(default_factory=dict)
 
     @property
     def scope(self) -> str:

@@ -92,6 +92,8 @@ class Plan(Record):
     evolve: EvolvePlan | None = None
     catalogue: str | None = None
     """The digest of its options, if they are listed. They hold no metric column."""
+    secrets: dict[str, bool] = {}
+    """Names of variables, for `Context.secrets`. They are in no job, so a new model repeats no evaluation."""
     baseline: Json | None = None
     memory: str | None = None
     """The digest of a list of earlier observations."""

@@ -41,7 +41,7 @@ def judge(plan: Plan, evaluations: Sequence[Evaluation], exploratory: bool) -> J
 
 
 def completed(evaluations: Sequence[Evaluation]) -> list[Evaluation]:
-    """The search's evaluations, less any round that some arm has yet to complete.
+    """The search's evaluations, less any round that some arm has not completed.
 
     A proposal that was not worth measuring counts as unsuccessful, unless a forecaster passed it over.
     """
@@ -51,6 +51,12 @@ def completed(evaluations: Sequence[Evaluation]) -> list[Evaluation]:
         if one.phase == "evaluate" and one.extra.get("chosen", True)
     ]
     open_rounds = {(one.replicate, one.round) for one in search if one.outcome is None}
+    arms = defaultdict(set)
+    for one in search:
+        if one.arm is not None:
+            arms[one.replicate, one.round].add(one.arm)
+    every = set().union(*arms.values())
+    open_rounds |= {place for place, present in arms.items() if present != every}  # an arm had stopped
     return [one for one in search if (one.replicate, one.round) not in open_rounds]
 
 

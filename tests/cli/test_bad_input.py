@@ -85,3 +85,8 @@ def test_check_shows_columns_and_cost_warns_of_waste_and_runs_nothing(desk):
     assert "x  number  8 levels" in done.out and "at most 160 evaluations" in done.out
     assert "more than measuring every one of the 48 options" in done.err
     assert desk.starts() == [] and not (desk.folder / ".trialfleet").exists()
+
+
+def test_a_forecaster_may_not_mount_the_results(desk):
+    forecaster = {"kind": "command", "command": ["x"], "isolation": "bubblewrap", "mounts": [desk.folder]}
+    assert "would see" in refused(desk, "run", desk.study(forecaster=forecaster))

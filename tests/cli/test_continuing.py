@@ -119,3 +119,39 @@ def test_concurrency_and_defaults_spelled_out_are_not_part_of_the_id(desk):
         "design": {"reuse": "per-arm", "arms": ["memory", "placebo", "neutral"]},
     }
     assert desk.run(**spelled)["run"] == desk.run()["run"]
+
+
+def test_resume_takes_over_from_a_killed_embedded_run(desk):
+    desk.study(evaluator=desk.program())
+    held_at(desk, 2).kill()
+    desk.open_gate()
+    assert "is finished" in desk.call("resume", "small").out
+
+
+def test_cancelling_a_submitted_run_does_not_make_it_resume_on_the_client(desk):
+    desk.call("submit", desk.study(evaluator=desk.program()))
+    desk.call("cancel", "small")
+    assert "is queued" in desk.call("resume", "small").out and desk.starts() == []
+
+
+def test_a_pattern_follows_linked_folders_and_leaves_the_study_file_out(desk):
+    desk.write("real/a.txt", "7")
+    (folder := desk.folder / "project").mkdir()
+    (folder / "linked").symlink_to("../real")
+    (folder / "loop").symlink_to(".")
+    evaluator = {
+        "kind": "command",
+        "command": ["cat", "linked/a.txt"],
+        "files": ["."],
+        "patterns": {"score": "(.)"},
+    }
+    study = {"file": "project/study.toml", "evaluator": evaluator, "design": {"rounds": 0}}
+    paused, finished = desk.run(code=3, budget={"evaluations": 1}, **study), desk.run(**study)
+    assert paused["run"] == finished["run"] and finished["best"]["metrics"] == {"score": 7}
+
+
+def test_a_model_added_to_a_study_repeats_no_evaluation(desk):
+    study = {"evaluator": desk.program(), "design": {"rounds": 0}}
+    desk.run(**study)
+    desk.run(**study, forecaster={"kind": "llm", "model": "unused", "base_url": "http://127.0.0.1:1/v1"})
+    assert len(desk.starts()) == 4

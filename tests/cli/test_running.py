@@ -212,3 +212,20 @@ def test_guidance_helps_on_measured_reactions_and_random_does_not(desk, shared):
     assert (guided["verdict"]["result"], guided["evaluations"]) == ("helps", 2600)
     assert memory["arm"] == "memory" and memory["best"] >= 97
     assert desk.run(**study, name="unguided")["verdict"]["result"] != "helps"
+
+
+def test_one_plug_ins_secret_is_masked_in_the_output_of_another(desk):
+    desk.env["DATA_TOKEN"] = "token-123456"
+    forecaster = {"kind": "command", "command": ["sh", "-c", "echo $DATA_TOKEN >&2; exit 1"]}
+    desk.run("--lease-seconds", 1, code=3, forecaster=forecaster, evaluator=desk.program(env=["DATA_TOKEN"]))
+    logs = desk.call("logs", "small").out
+    assert "stderr | ************" in logs and "token-123456" not in logs
+
+
+def test_a_baseline_that_breaks_a_limit_is_not_advised(desk):
+    desk.write("table.csv", "x,score,cost\n1,1,1\n2,2,2\n3,3,3\n9,9,9\n")
+    metrics = {"score": "max", "cost": {"goal": "min", "at_most": 5}}
+    out = desk.call(
+        "run", desk.study(options={"file": "table.csv", "baseline": {"x": 9}}, metrics=metrics)
+    ).out
+    assert "But the baseline breaks a limit." in " ".join(out.split()) and "advice" not in out

@@ -44,6 +44,7 @@ SWAP = "UPDATE receipts SET seq = 99 WHERE seq = 3; UPDATE receipts SET seq = 3 
             "prev", "phase", "replicate", "round", "input", "output", "epoch", "at", "hash"
         )),
         ("DELETE FROM receipts WHERE seq = 3", "receipt 3 is missing"),
+        ("UPDATE receipts SET epoch = 9007199254740999 WHERE seq = 3", "receipt 3"),
         ("DELETE FROM receipts", "receipt 0 is missing"),
         (SWAP + "UPDATE receipts SET seq = 4 WHERE seq = 99", "receipt 3"),
         ("DELETE FROM receipts WHERE seq > 4", "ends at receipt 4"),

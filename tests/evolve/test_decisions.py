@@ -31,6 +31,7 @@ def test_a_first_measurement_is_never_enough_to_keep():
         (outcomes(1, 1, 1), outcomes(2, 2, 2), False, "review"),
         (outcomes(1, 1, 1, size=6), outcomes(2, 2, 2), True, "review"),
         (outcomes(1, 1, 1, size=6), outcomes(2, 2, 2, size=7), True, "keep"),
+        (outcomes(1, 1, 1, size=8), outcomes(2, 2, 2, size=7), True, "review"),
         (outcomes(2, 2, 2), outcomes(2, 2, 2), True, "reject"),
         (outcomes(1, 3, 1), outcomes(3, 1, 2), True, None),
         (outcomes(*[1, 3, 1] * 2), outcomes(*[3, 1, 2] * 2), True, "reject"),

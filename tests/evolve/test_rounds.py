@@ -87,6 +87,25 @@ def test_a_crash_or_a_hang_costs_one_candidate(desk):
     assert [line["status"] for line in lines] == [None, None, None, "failed", "timeout", "ok"]
 
 
+def test_a_candidate_that_is_killed_each_time_is_a_crash_and_the_run_goes_on(desk):
+    agent = by_turn("save(killed=1)", "os.kill(os.getpid(), 9)")
+    run = desk.run("--lease-seconds", 1, **evolving(desk, agent, "process", design={"rounds": 2}))["run"]
+    assert decisions(desk, run) == ["crash", "crash"]
+    assert "crash: the proposer gave no proposal" in desk.call("logs", run, "--failed").out
+
+
+def test_a_paused_run_exports_every_proposal(desk):
+    study = evolving(desk, "save(value=-request['seed'])", budget={"evaluations": 2}, design={"batch": 4})
+    assert len(candidates(desk, desk.run(code=3, **study)["run"])) == 4
+
+
+def test_a_review_is_asked_again_when_the_checker_changes(desk):
+    study = evolving(desk, "save(value=2)", "process")
+    desk.call("approve", desk.run(code=3, **study)["run"], "--none")
+    study["evaluator"]["timeout"] = 99
+    assert "review" in desk.run(code=3, **study)["reason"]
+
+
 def test_an_empty_repeated_or_reseeded_patch_is_rejected_unmeasured(desk):
     moves = ["write('__pycache__/x.pyc')", "save(value=0)", "save(value=0)", "save(seed=43)"]
     study = evolving(desk, by_turn(*moves), files={"knobs.txt": "value=1\nseed=42\n"}, design={"rounds": 4})

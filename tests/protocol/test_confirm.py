@@ -74,3 +74,11 @@ def test_a_baseline_alone_asks_for_confirmation_and_may_itself_win():
         0,
         False,
     )
+
+
+def test_a_new_winner_is_never_set_against_old_measurements_of_the_baseline():
+    study = planned(options=GRID, design=DESIGN)
+    runs = [
+        play(study.plan, study.blobs, evaluate=lambda t, s=s: ok(s * t.args["params"]["x"])) for s in (1, -1)
+    ]
+    assert not set.intersection(*({task.key for task in run.of("evaluate")[20:]} for run in runs))

@@ -80,3 +80,9 @@ def test_fresh_noise_helps_at_most_one_time_in_twenty(forecaster, runs):
     assert sum(found["result"] == "helps" for found in verdicts) <= most
     assert sum(found["comparisons"][0]["p"] <= 0.05 for found in verdicts) <= most
     assert len({found["comparisons"][0]["effect"] for found in verdicts}) > 10
+
+
+def test_rounds_after_an_arm_has_stopped_count_for_none():
+    first = [pick(r, arm, 1) for r in range(5) for arm in ARMS]
+    later = [pick(r, "memory", 9, 2) for r in range(5)]
+    assert judge(planned().plan, first + later, False)["result"] == "inconclusive"

@@ -6,6 +6,7 @@ from pathlib import Path
 from trialfleet_core.study import Study
 from trialfleet_workers.context import Context, Slot
 from trialfleet_workers.pinning import Pinning
+from trialfleet_workers.programs.confinement import secret_variables
 
 SHARED = Path(os.environ.get("SHARED_DATA", Path(__file__).parents[3] / "shared"))
 
@@ -32,5 +33,6 @@ def context_for(scratch, pinning=None, traits=None, **fields):
     blobs = DictBlobs(pinning.blobs if pinning else {})
     if fields.get("sealed"):
         blobs |= pinning.sealed_blobs
+    fields.setdefault("secrets", secret_variables(pinning.study) if pinning else {})
     fields.setdefault("slot", Slot(scratch))
     return Context(blobs, set(blobs), data=traits.data if traits else {}, **fields)

@@ -10,6 +10,8 @@ request = json.load(sys.stdin)
 settings = dict(line.split("=") for line in open("knobs.txt").read().split())
 if "crash" in settings:
     sys.exit("the candidate is broken")
+if "killed" in settings:
+    os.kill(os.getpid(), 9)
 if "hang" in settings:
     time.sleep(600)
 noise = random.Random(request["seed"]).gauss(0, float(settings.get("noise", 0)))

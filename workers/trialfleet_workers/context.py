@@ -1,7 +1,7 @@
 """What a plug-in may use, and report, while it does one task."""
 
 import threading
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Protocol, TypeVar
@@ -46,9 +46,11 @@ class Context:
     sealed: Manifest = field(default_factory=dict)
     """The sealed files, in the final measurements alone."""
     attempt: int = 0
-    """How many earlier attempts at this task gave an invalid reply."""
+    """How many earlier attempts at this task gave an invalid reply, or were killed."""
     earlier: str | None = None
     """The digest of the calls that the last failed attempt at this task recorded."""
+    secrets: Mapping[str, bool] = field(default_factory=dict)
+    """Variables whose values must not be recorded, and whether programs are also denied them."""
     stop: threading.Event = field(default_factory=threading.Event)
     """Set when the task is no longer wanted: end any program, and raise a `Fault` of kind `STOPPED`."""
 

@@ -34,6 +34,7 @@ class Pinning:
     listed: Catalogue | None
     """Every option, unless the space has a range or is too large to list."""
     start: StartingTree | None = None
+    study_file: Path | None = None
     blobs: dict[str, bytes] = field(default_factory=dict)
     sealed: Manifest = field(default_factory=dict)
     sealed_blobs: dict[str, bytes] = field(default_factory=dict)
@@ -47,8 +48,13 @@ class Pinning:
         return name
 
     def files(self, patterns: Sequence[str], key: str = "files") -> Manifest:
-        """Pin the files that `patterns` match, leaving out any that were sealed before."""
+        """Pin the files that `patterns` match, leaving out any that were sealed before.
+
+        The study file is pinned only by its own name, or raising a budget in it would start a new run.
+        """
         paths = match_files(self.folder, patterns, f"[{self.place}] {key}")
+        if self.study_file and self.study_file.name not in patterns:
+            paths.pop(self.study_file.name, None)
         unsealed = {name: path for name, path in paths.items() if name not in self.sealed}
         return pin_files(unsealed, self.keep, f"[{self.place}] {key}")
 

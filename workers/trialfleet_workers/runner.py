@@ -43,7 +43,13 @@ class Runner:
         else:
             blobs = replace(blobs, pinned=job.needs)
             started = sum(
-                _do(job, plugin, item, context_for(job, item, blobs, slot, stop=stop), report)
+                _do(
+                    job,
+                    plugin,
+                    item,
+                    context_for(job, item, blobs, slot, secrets=order.secrets, stop=stop),
+                    report,
+                )
                 for item in order.items
             )
             report.spent += Usage(evaluations=started if job.action == "evaluate" else 0)

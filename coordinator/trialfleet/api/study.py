@@ -31,6 +31,7 @@ class Keys(TypedDict, total=False):
     budget: Table
     gateway: Table
     evolve: Table
+    proposer: Table
 
 
 class Study:

@@ -24,14 +24,13 @@ def logs(
     """Show programs' output, cards, and attempts that failed."""
     streams = ("stdout", "stderr", "patch", *(("calls", "gateway") if calls else ()))
     with opened(run, ledger) as history:
-        for one in history.evaluations:
+        for one in [*history.evaluations, *history.retests()]:
             if one.option.id.startswith(option or "") and not (
                 failed and one.outcome and one.outcome.status == "ok"
             ):
                 _evaluation(history, one, streams)
         if option is None:
-            if not failed:
-                _guidance(history, streams)
+            _guidance(history, streams, failed)
             _setbacks(history, streams)
 
 
@@ -65,12 +64,14 @@ def _evaluation(history: "History", one: "Evaluation", streams: tuple[str, ...])
     _attachments(history, value.get("blobs", {}), streams)
 
 
-def _guidance(history: "History", streams: tuple[str, ...]) -> None:
+def _guidance(history: "History", streams: tuple[str, ...], failed: bool) -> None:
     for _, task in history.tasks("reflect", "forecast", "propose"):
         value = history.results[task.key].value
         blobs = {name: digest for name, digest in value.get("blobs", {}).items() if name in streams}
-        if value.get("cards") or blobs:
+        if value.get("decision") in ("crash", "invalid") or (not failed and (value.get("cards") or blobs)):
             show(f"== {_place(*task.slot[:4])}" + f", candidate {task.key[:12]}" * ("hypothesis" in value))
+            if "decision" in value:
+                show(f"   {value['decision']}: {one_line(value['why'])}")
             for card in value.get("cards", ()):
                 show(f"   card {card['id']}: {one_line(card['text'])} (cites {', '.join(card['cites'])})")
             _attachments(history, blobs, streams)

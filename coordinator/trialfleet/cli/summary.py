@@ -49,7 +49,7 @@ def _paragraph(text: str) -> None:
 
 def _best(summary: Json, plan: Plan, finished: bool) -> None:
     best = summary["best"]
-    measured = wording.metrics(best["metrics"], plan) if best else "none"
+    measured = (wording.metrics(best["metrics"], plan) or "it failed afresh") if best else "none"
     show(f"\nBest {'tree' if plan.evolve else 'option'}{'' if finished else ' so far'}: {measured}")
     if best and not plan.evolve:
         show(f"  {one_line(wording.values(best['params']))}")

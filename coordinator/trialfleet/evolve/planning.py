@@ -1,7 +1,7 @@
 """The parts of a plan that evolves a repository: the starting tree, and who may see and change which file."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
 
@@ -29,7 +29,7 @@ def repository(evolve: Evolve, folder: Path) -> Path:
     return path
 
 
-def bind_evolution(binder: Binder, evolve: Evolve, study_file: Path | None) -> tuple[EvolvePlan, Binding]:
+def bind_evolution(binder: Binder, evolve: Evolve) -> tuple[EvolvePlan, Binding]:
     """The plan's `evolve` and its evaluator.
 
     The study file is left out of the tree, so that committing a change to `rounds` measures nothing again.
@@ -41,12 +41,17 @@ def bind_evolution(binder: Binder, evolve: Evolve, study_file: Path | None) -> t
         contents[name := digest(data)] = data
         return name
 
-    own = study_file.resolve() if study_file else None
+    own = binder.file.resolve() if binder.file else None
     without = [own.relative_to(repo).as_posix()] if own and own.is_relative_to(repo) else []
     try:
         tree = read_tree(str(repo), evolve.commit, binder.folder, keep, _KEY, without)
     except BadInput as error:
         raise BadInput(f"{error}. The run starts from a commit, so commit the files first") from None
+    if (
+        "refs/heads/trialfleet"
+        in git(repo, "for-each-ref", "--format=%(refname)", key=_KEY).decode(errors="replace").split()
+    ):
+        raise BadInput(f'{_KEY} has a branch "trialfleet", so git cannot make "trialfleet/RUN"; rename it')
     start = StartingTree(repo, tree.files, contents)
     pinning = replace(binder.pinning("evaluator"), columns=(), start=start)
     evaluator = binder.evaluator(pinning)
@@ -59,20 +64,15 @@ def bind_evolution(binder: Binder, evolve: Evolve, study_file: Path | None) -> t
     _check_disjoint(evolve, measured | evaluator.sealed, binder.blobs)
     binder.warnings += _warnings(repo, evolve, tree.left_out, without, evaluator)
     closed = sorted({*measured, *evaluator.sealed, *tree.left_out, *without} - visible.keys())
-    hidden = {file["digest"]: name for name, file in files.items() if name not in visible}
-    binder.warnings += [
-        f'"{name}" has the same contents as the hidden "{hidden[file["digest"]]}", so the proposer sees them'
-        for name, file in visible.items()
-        if file["digest"] in hidden and contents[file["digest"]].strip()
-    ]
-    unseen = [*hidden.values(), *evaluator.sealed]
-    proposer = _bind_proposer(binder, evolve, replace(start, files=visible), closed, unseen)
+    binder.warnings += _twins(files, visible, evolve, contents)
+    if unseen := [*(files.keys() - visible.keys()), *evaluator.sealed]:
+        history = git(repo, "rev-parse", "--absolute-git-dir", key=_KEY).decode().strip()
+        binder.unseen |= {(repo / name).resolve() for name in (*unseen, history, ".trialfleet")}
+    proposer = _bind_proposer(binder, evolve, replace(start, files=visible), closed)
     return EvolvePlan(commit=tree.commit, tree=binder.keep(encode(files)), proposer=proposer), evaluator
 
 
-def _bind_proposer(
-    binder: Binder, evolve: Evolve, start: StartingTree, closed: list[str], unseen: list[str]
-) -> Binding:
+def _bind_proposer(binder: Binder, evolve: Evolve, start: StartingTree, closed: list[str]) -> Binding:
     pinning: Pinning = replace(binder.pinning("proposer"), columns=(), start=start)
 
     def with_rules(traits: Traits) -> Traits:
@@ -83,7 +83,6 @@ def _bind_proposer(
                 path.relative_to(start.root).as_posix(), evolve.hidden
             ):
                 raise BadInput(f'[proposer] files pins "{name}", which [evolve] hidden keeps from it')
-        _check_mounts(binder, start.root, unseen)
         rules = {"editable": evolve.editable, "hidden": evolve.hidden}
         rules |= {"closed": tuple(sorted({*closed, *own} - start.files.keys()))}
         data = {**traits.data, "evolve": {**rules, "tree": pinning.keep(encode(pinning.starting_tree()))}}
@@ -92,11 +91,19 @@ def _bind_proposer(
     return binder.bind("proposer", binder.study.proposer or {}, pinning, with_rules)
 
 
-def _check_mounts(binder: Binder, repo: Path, unseen: list[str]) -> None:
-    mounts = (binder.study.proposer or {}).get("mounts", ())
-    for mount in [mounts] if isinstance(mounts, str) else mounts:
-        if shown := [name for name in unseen if (repo / name).is_relative_to(Path(mount).resolve())]:
-            raise BadInput(f'[proposer] mounts shows it "{shown[0]}", which is hidden or sealed; mount less')
+def _twins(
+    files: Manifest, visible: Manifest, evolve: Evolve, contents: Mapping[str, bytes]
+) -> Iterator[str]:
+    """A committed link is pinned as a copy, which may show a hidden file, or miss the edits to its target."""
+    hidden = {file["digest"]: name for name, file in files.items() if name not in visible}
+    editable = {file["digest"]: name for name, file in visible.items() if matches(name, evolve.editable)}
+    for name, file in files.items():
+        if not contents[same := file["digest"]].strip():
+            continue
+        if name in visible and same in hidden:
+            yield f'"{name}" has the same contents as the hidden "{hidden[same]}", so the proposer sees them'
+        elif same in editable and not matches(name, evolve.editable):
+            yield f'"{name}" is pinned as a copy of "{editable[same]}", and will not follow edits to it'
 
 
 def _check_patterns(evolve: Evolve, every: Manifest, visible: Manifest) -> None:

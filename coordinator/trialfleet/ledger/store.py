@@ -91,6 +91,11 @@ class Ledger:
 
         return self.db.write(work)
 
+    def restore_domain(self, run: str, domain: str | None) -> None:
+        """Whether a run was last embedded decides where it resumes, so cancelling must not change it."""
+        unowned = sa.update(runs).where(runs.c.id == run, runs.c.owner.is_(None)).values(lease_domain=domain)
+        self.db.write(lambda connection: connection.execute(unowned))
+
     def requests(self, run: str) -> list[Request]:
         return [Request(*row) for row in self.db.read(_REQUESTS, run=run)]
 

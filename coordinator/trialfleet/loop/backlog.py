@@ -15,6 +15,7 @@ MAX_WAIT_SECONDS = 3600
 TRIES: dict[FaultKind, float] = {
     FaultKind.PASSING: 5,
     FaultKind.INVALID: 5,
+    FaultKind.KILLED: 5,
     FaultKind.THROTTLED: 20,
     FaultKind.MISSING_BLOB: 20,
     FaultKind.FATAL: 1,
@@ -54,7 +55,7 @@ class Backlog:
 
     def note(self, setback: Setback, counts: bool = True) -> int:
         """Count a setback, and return how many of its kind the task has had."""
-        if setback.kind is FaultKind.INVALID:
+        if setback.kind in (FaultKind.INVALID, FaultKind.KILLED):
             self._invalid[setback.key] += 1
         if "calls" in setback.blobs:
             self._calls[setback.key] = setback.blobs["calls"]

@@ -3,7 +3,7 @@
 import json
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import UTC, datetime
 
 from trialfleet.ledger.fence import Tenure
@@ -61,6 +61,7 @@ class RunLoop:
             raise Corrupt("the chain of receipts does not end at the run's head")
         self._last = receipts[-1]
         plan = Plan.decode(self._read(row.plan))
+        self._secrets = plan.secrets
         self._trace = trace_run(tenure, plan, receipts)
         self._protocol = Protocol(
             trial(plan, self._read),
@@ -267,7 +268,8 @@ class RunLoop:
 
     def _order(self, shipment: Shipment) -> Order:
         parents = self._trace.parents(shipment.tasks) if self._trace else ()
-        return shipment.order(self._tenure.ledger.uuid, self._run, self._lease_seconds, parents)
+        order = shipment.order(self._tenure.ledger.uuid, self._run, self._lease_seconds, parents)
+        return replace(order, secrets=self._secrets)
 
     def _tell_broker(self, reports: dict[str, Report], changes: Changes, shipments: list[Shipment]) -> None:
         """An order that fails to go out here is found missing later, and its tasks are sent again."""

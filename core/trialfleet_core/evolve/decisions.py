@@ -74,7 +74,7 @@ def retest(
         return Ruling(Decision.REJECT, "its gain did not stand clear of the noise when it was measured again")
     after, before = average(ours, metrics).metrics, average(theirs, metrics).metrics
     for metric in metrics:
-        if metric.allows(before[metric.name]) and not metric.allows(after[metric.name]):
+        if _excess(metric, after[metric.name]) > _excess(metric, before[metric.name]):
             return Ruling(Decision.REVIEW, f"it gains, but breaks the limit on {metric.name}")
     if not confined:
         return Ruling(Decision.REVIEW, "it gains, but without a confining sandbox", advances=True)
@@ -84,3 +84,9 @@ def retest(
 def _values(outcomes: Sequence[Outcome], metrics: Sequence[Metric]) -> list[float]:
     primary = metrics[0]
     return [primary.sign * outcome.metrics[primary.name] for outcome in outcomes if outcome.status == "ok"]
+
+
+def _excess(metric: Metric, value: float) -> float:
+    """How far a value lies outside the metric's limits."""
+    over = 0 if metric.at_most is None else value - metric.at_most
+    return max(over, 0 if metric.at_least is None else metric.at_least - value, 0)

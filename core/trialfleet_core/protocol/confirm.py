@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from trialfleet_core.digests import Json, derive_seed, shuffled
+from trialfleet_core.digests import Json, derive_seed, digest, encode, shuffled
 from trialfleet_core.evaluations import Evaluation
 from trialfleet_core.evolve.lineage import tips
 from trialfleet_core.evolve.trees import START
@@ -44,15 +44,19 @@ def _finalists(plan: Plan, search: Sequence[Evaluation]) -> list[Option]:
 def _interleaved(plan: Plan, design: Confirm, jobs: Jobs, contenders: Sequence[tuple[str, Option]]) -> Picks:
     """Every contender once, in a seeded order, `repeats` times over: drift then touches all alike.
 
+    The whole field is in each slot, so a later run never sets a new contender against old measurements.
     A winner that is the baseline shares its measurements with it.
     """
+    field = digest(encode(sorted(option.id for _, option in contenders)))[:16]
     picks: Picks = []
     for repeat in range(design.repeats):
         for role, option in shuffled(
             contenders, derive_seed(plan.seed, "interleave", contenders[0][0], repeat)
         ):
             final = role != "finalist"
-            task = jobs.evaluation(option, ["confirm", "final" if final else role, repeat], final=final)
+            task = jobs.evaluation(
+                option, ["confirm", "final" if final else role, repeat, field], final=final
+            )
             extra: Json = {"role": role, "cases": "sealed" if task.job.plugin.sealed else "search"}
             picks.append((Evaluation("confirm", None, None, None, option, task.key, extra=extra), task))
     return picks

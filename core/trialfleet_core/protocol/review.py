@@ -17,7 +17,7 @@ def review_task(reviews: Sequence[Evaluation]) -> Task:
         "`trialfleet approve {run}` shows what to choose from"
     )
     return Task(
-        HOLD, ["review", None], {"reason": reason, "reviews": [r.extra["candidate"] for r in reviews]}
+        HOLD, ["review", None], {"reason": reason, "reviews": {r.extra["candidate"]: r.key for r in reviews}}
     )
 
 

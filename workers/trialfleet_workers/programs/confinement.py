@@ -109,13 +109,18 @@ class Confinement(Section):
                 yield f"mounts names {mount}, which holds other programs' files; mount a folder inside it"
 
 
-def key_variables(study: Study) -> list[str]:
-    """The variables that hold the keys to the study's models."""
+def secret_variables(study: Study) -> dict[str, bool]:
+    """Variables whose values are masked in every program's output, and whether programs are also denied them.
+
+    The keys to the study's models are; those that some plug-in's `env` passes on are not.
+    """
     tables = list(_tables(study.model_dump(exclude={"options", "metrics"})))
-    names = {name for table in tables if isinstance(name := table.get("api_key_env"), str)}
+    keys = {name for table in tables if isinstance(name := table.get("api_key_env"), str)}
     if study.gateway is not None or any(table.get("kind") == "llm" for table in tables):
-        names.add(DEFAULT_KEY_VARIABLE)
-    return sorted(names)
+        keys.add(DEFAULT_KEY_VARIABLE)
+    lists = [env if isinstance(env := table.get("env"), list | tuple) else [env] for table in tables]
+    passed = [name for names in lists for name in names if isinstance(name, str)]
+    return dict.fromkeys(passed, False) | dict.fromkeys(keys, True)
 
 
 def _tables(value: object) -> Iterator[Mapping[str, object]]:

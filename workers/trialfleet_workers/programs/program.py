@@ -13,20 +13,21 @@ from typing import Annotated
 from pydantic import BeforeValidator
 
 from trialfleet_core.digests import Json, digest, encode
-from trialfleet_core.errors import Fault
+from trialfleet_core.errors import Fault, FaultKind
 from trialfleet_core.files import Manifest
 from trialfleet_core.plan import Traits
 from trialfleet_core.study import Names
 from trialfleet_workers.context import Context
 from trialfleet_workers.pinning import Pinning
 from trialfleet_workers.plugins import Plugin
-from trialfleet_workers.programs.confinement import Confinement, key_variables
+from trialfleet_workers.programs.confinement import Confinement
 from trialfleet_workers.programs.results import Result
 from trialfleet_workers.sandboxes.interface import Cause, Launch
 from trialfleet_workers.sandboxes.output import MAX_LINE_BYTES, Mask, Output
 from trialfleet_workers.sandboxes.workspace import File, Workspace, workspace_in
 
 TRY_AGAIN = 75
+KILLS_FORGIVEN = 2
 
 
 def _arguments(value: object) -> object:
@@ -68,7 +69,7 @@ class Program(Confinement, Plugin):
         self.check_keys(pinning.place)
         manifest = self.pin(pinning)
         self._warn_of_unpinned(manifest, pinning)
-        data = {"files": pinning.keep(encode(manifest)), "withheld": key_variables(pinning.study)}
+        data = {"files": pinning.keep(encode(manifest))}
         data |= self.settle(manifest, pinning)
         return Traits(data=data, prepares=self.sandbox.uses_image, confined=self.sandbox.confines)
 
@@ -112,7 +113,7 @@ class Program(Confinement, Plugin):
                 context.observed["gpu"] = context.slot.gpu
             result = self._launch(call, workspace, prepared, context)
             context.observed["seconds"] = round(result.ending.seconds, 6)
-            _require_own_end(result)
+            _require_own_end(result, call, context)
             yield result, workspace
 
     def _fill(self, workspace: Workspace, call: Call, context: Context) -> str:
@@ -129,8 +130,8 @@ class Program(Confinement, Plugin):
         return digest(encode(manifest))
 
     def _launch(self, call: Call, workspace: Workspace, prepared: Json, context: Context) -> Result:
-        withheld = context.data.get("withheld", ())
-        mask = Mask(os.environ.get(name, "") for name in (*self.env, *withheld))
+        withheld = [name for name, denied in context.secrets.items() if denied]
+        mask = Mask(os.environ.get(name, "") for name in (*self.env, *context.secrets))
         launch = Launch(
             call.command,
             workspace,
@@ -168,12 +169,16 @@ class Program(Confinement, Plugin):
                 )
 
 
-def _require_own_end(result: Result) -> None:
+def _require_own_end(result: Result, call: Call, context: Context) -> None:
+    """A proposed tree, or its proposer, that is killed time after time has crashed: the run must go on."""
     cause, number = result.ending.cause, result.ending.number
     if cause is Cause.EXIT and number == TRY_AGAIN:
         raise Fault(result.quoting(f"the program exited with {TRY_AGAIN}, which asks for another attempt"))
     if cause is Cause.SIGNAL and number in (signal.SIGKILL, signal.SIGTERM):
+        if call.files is not None and context.attempt >= KILLS_FORGIVEN:
+            return
         raise Fault(
             f"the program was ended from outside by {signal.Signals(number).name}; if the machine ran "
-            "out of memory, set memory so that this counts as a failure"
+            "out of memory, set memory so that this counts as a failure",
+            FaultKind.PASSING if call.files is None else FaultKind.KILLED,
         )

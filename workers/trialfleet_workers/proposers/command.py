@@ -66,7 +66,7 @@ class CommandProposer(Program, Proposer):
         self, edits: Mapping[str, File | None], given: Manifest, context: Context, mask: Mask
     ) -> None:
         """A value that a file held already, such as the stand-in key "none", is no leak in that file."""
-        variables = (*self.env, *context.data.get("withheld", ()))
+        variables = (*self.env, *context.secrets)
         secrets = [Mask([os.environ.get(variable, "")]) for variable in variables]
         for name, file in edits.items():
             old = os.fsencode(name) + b"\0" + context.blob(given[name]["digest"]) if name in given else b""
