@@ -23,13 +23,17 @@ def arylation(rig: Rig) -> None:
     return show("A whole trial", ["seconds", "MB", "verdict", *(f"mean best, {arm}" for arm in best)], [row])
 
 
+def _one_round(rig: Rig, sides: list[int]) -> Cost:
+    with rig.desk(broker=False) as desk:
+        design = {"sample": 10, "batch": 5, "rounds": 1}
+        return timed(desk, "run", table_study(desk, sides, forecaster={"kind": "gp"}, design=design))
+
+
 def options(rig: Rig) -> None:
     rows = []
     for sides in ([10] * 4, [10] * 5):
-        with rig.desk(broker=False) as desk:
-            design = {"sample": 10, "batch": 5, "rounds": 1}
-            cost = timed(desk, "run", table_study(desk, sides, forecaster={"kind": "gp"}, design=design))
-            rows.append([f"{10 ** len(sides):,}", f"{cost.cpu:.1f}", f"{cost.megabytes:.0f}"])
+        cost = sorted((_one_round(rig, sides) for _ in range(3)), key=lambda cost: cost.cpu)[1]
+        rows.append([f"{10 ** len(sides):,}", f"{cost.cpu:.1f}", f"{cost.megabytes:.0f}"])
     show("A three-arm round, as a whole `run`", ["listed options", "CPU seconds", "MB"], rows)
 
 

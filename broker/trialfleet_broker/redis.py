@@ -50,7 +50,7 @@ class RedisBroker(Broker):
             broker_connection_retry_on_startup=True,
             broker_connection_max_retries=None,
             broker_channel_error_retry=True,
-            broker_pool_limit=None,
+            broker_pool_limit=256,  # more than the runs that one coordinator drives, so none waits
             # Together these keep a worker from taking a message for which it has no free slot.
             task_acks_late=True,
             worker_prefetch_multiplier=1,
