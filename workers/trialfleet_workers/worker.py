@@ -1,5 +1,6 @@
 """A worker of a fleet: a Celery worker with one process for each slot."""
 
+import gc
 import os
 import signal
 import socket
@@ -22,10 +23,12 @@ from trialfleet_broker.interface import Member
 from trialfleet_broker.queues import define_tasks
 from trialfleet_broker.redis import RedisBroker
 from trialfleet_core.errors import Unreachable
+from trialfleet_core.tasks import Job
 from trialfleet_workers import sandboxes, tracing
 from trialfleet_workers.attendant import Attendant
 from trialfleet_workers.blobs import BlobCache
 from trialfleet_workers.context import Slot
+from trialfleet_workers.plugins import find
 from trialfleet_workers.runner import Runner
 from trialfleet_workers.scratch import scratch_folder
 
@@ -56,6 +59,7 @@ def serve(broker: RedisBroker, settings: WorkerSettings) -> int:
     member = Member(name, settings.queues, settings.slots)
     warnings.simplefilter("ignore", SecurityWarning)  # as root, Celery advises a flag that we do not have
     sandboxes.sweep()
+    _load_for_all_slots()
     with scratch_folder() as scratch:
         (scratch / "blobs").mkdir()
         attendant = cache(lambda: _attendant(broker, settings, name, scratch))  # made after the fork
@@ -81,6 +85,14 @@ def serve(broker: RedisBroker, settings: WorkerSettings) -> int:
         with suppress(Unreachable):
             broker.announce(member, 0)
     return worker.exitcode or 0
+
+
+def _load_for_all_slots() -> None:
+    """Before the fork, or each of many slots would spend its first task importing and building the same."""
+    find("sandbox", "process")
+    for model in (Job, *(find("evaluator", kind) for kind in ("command", "python", "table"))):
+        model.model_rebuild()
+    gc.freeze()
 
 
 def _attendant(broker: RedisBroker, settings: WorkerSettings, name: str, scratch: Path) -> Attendant:
