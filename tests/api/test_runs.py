@@ -74,7 +74,9 @@ def test_a_submitted_run_can_be_reopened_waited_for_cancelled_and_resumed(here):
         run.wait(0)
     assert trialfleet.open_run("small").cancel().state == "cancelled"
     assert run.wait().reason == "cancelled on request"
-    assert run.resume().state == "finished" and len(run.frame()) == 16
+    assert run.resume().state == "queued"
+    here.start("coordinator")
+    assert run.wait().state == "finished" and len(run.frame()) == 16
 
 
 def test_a_fleet_does_the_work_when_a_broker_is_set(here, redis_server):

@@ -90,7 +90,7 @@ def without_last_receipt(contents):
         (swap("receipts.jsonl", b'"epoch":1', b'"epoch":2'), 1, "receipt 1 (sample, replicate 0, round 0)"),
         (swap("receipts.jsonl", b'"seq":2', b'"seq":"2"'), 1, "line 3 of receipts.jsonl"),
         (swap("receipts.jsonl", b'"seq":2', b'"seq":2,"approved":true'), 1, "line 3 of receipts.jsonl"),
-        (swap("receipts.jsonl", b'"epoch":1', b'"epoch":1' + b"0" * 30), 1, "wrong form"),
+        (swap("receipts.jsonl", b'"epoch":1', b'"epoch":1' + b"0" * 30), 1, "has been edited"),
         (swap("results.jsonl", b'\\"ok\\"', b'\\"failed\\"'), 1, "has been edited"),
         (swap("attempts.jsonl", b'"after_seq":', b'"after_seq":-'), 1, "the firewall is broken"),
         (swap("bundle.json", b'"small-', b'"other-'), 1, "is labelled other-"),

@@ -152,10 +152,10 @@ def test_growing_memory_hits_its_limit(box):
     assert box.run(python(growing), limits={"memory_bytes": 64 * MB}).ending.cause == "memory"
 
 
-def test_memory_is_summed_over_processes(box):
+def test_memory_is_summed_over_processes_and_ends_them_all(box):
     each = "import os, time\nos.fork(); os.fork()\nkept = b'x' * 50 * 2**20\ntime.sleep(300)"
     ran = box.run(python(each), limits={"memory_bytes": 100 * MB, "seconds": 120})
-    assert ran.ending.cause == "memory"
+    assert ran.ending.cause == "memory" and ran.ending.seconds < 120
 
 
 def test_memory_that_processes_share_counts_once(box):

@@ -20,6 +20,8 @@ class Job:
     folder: str = ""
     disk_bytes: int | None = None
     memory_bytes: int | None = None
+    memory_sign: str | None = None
+    """A file that appears once the kernel has killed one of the program's processes for its memory."""
     processes: int | None = None
     cpus: float | None = None
     after: Sequence[Sequence[str]] = ()

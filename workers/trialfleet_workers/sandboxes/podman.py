@@ -25,7 +25,7 @@ from trialfleet_workers.sandboxes.interface import (
     Limits,
     Sandbox,
 )
-from trialfleet_workers.sandboxes.jobs import Job, Report
+from trialfleet_workers.sandboxes.jobs import Job
 from trialfleet_workers.sandboxes.output import Output
 from trialfleet_workers.sandboxes.supervision import supervise
 
@@ -59,6 +59,8 @@ class Podman(Sandbox):
         name = f"trialfleet-{uuid.uuid4().hex}"
         flags = [*_confinement(launch, host), *_limits(limits, host), *_view(launch)]
         inspect = [[podman, "inspect", "--format={{.State.OOMKilled}}", name]] if limits.memory_bytes else []
+        # Podman's monitor leaves this in the client's folder. On cgroup v1 it is the only sign.
+        sign = launch.workspace.root / "oom"
         job = Job(
             [podman, "run", f"--name={name}", *flags, image, *launcher.shell_arguments(launch)],
             dict(os.environ),
@@ -67,13 +69,14 @@ class Podman(Sandbox):
             launched=True,
             folder=str(launch.workspace.root),
             disk_bytes=limits.disk_bytes or DEFAULT_DISK_BYTES,
+            memory_sign=str(sign) if limits.memory_bytes else None,
             after=[*inspect, containers.removal(podman, name)],
         )
         report = supervise(job, launch, complaints := Output())
         # Podman's own errors (125) include a busy database; those of the runtime do not pass.
         kind = FaultKind.PASSING if report.status == 125 else FaultKind.FATAL
         launcher.require_start("Podman", report, complaints, _BROKEN, kind)
-        if limits.memory_bytes and _ran_out_of_memory(report, launch):
+        if limits.memory_bytes and (report.after[0].strip() == "true" or sign.exists()):
             return Ending(Cause.MEMORY, report.seconds)
         return launcher.ending("Podman", report, launch, _MISSING)
 
@@ -140,8 +143,3 @@ def _mount(source: str, target: str, *options: str) -> str:
     row = io.StringIO()
     csv.writer(row, lineterminator="").writerow(["type=bind", f"src={source}", f"dst={target}", *options])
     return f"--mount={row.getvalue()}"
-
-
-def _ran_out_of_memory(report: Report, launch: Launch) -> bool:
-    """On cgroup v1, the only sign is a file that Podman's monitor leaves in the client's folder."""
-    return report.after[0].strip() == "true" or (launch.workspace.root / "oom").exists()

@@ -36,7 +36,7 @@ class Warden:
         tasks = self._tree()
         if job.processes and sum(one.threads for one in tasks) > job.processes:
             return "processes"
-        if job.memory_bytes and meters.exceeds_memory(tasks, job.memory_bytes):
+        if self._was_culled() or (job.memory_bytes and meters.exceeds_memory(tasks, job.memory_bytes)):
             return "memory"
         self.due = now + max(LOOK_SECONDS, 20 * (time.process_time() - before))
         if now >= self._disk_due:
@@ -52,6 +52,10 @@ class Warden:
         if self._job.memory_bytes and self._peak_bytes > self._job.memory_bytes:
             return "memory"
         return "disk" if self._exceeds_disk([]) else None
+
+    def _was_culled(self) -> bool:
+        """The rest of the program would otherwise wait for that process until its time is up."""
+        return self._job.memory_sign is not None and os.path.exists(self._job.memory_sign)
 
     def _exceeds_disk(self, tasks: list[meters.Task]) -> bool:
         limit = self._job.disk_bytes
