@@ -50,4 +50,4 @@ def enqueue(app: Celery, orders: Iterable[tuple[str, Order]], prefix: str = "") 
             message = app.amqp.create_task_message(
                 order.id, name, (order.encode(),), argsrepr="()", kwargsrepr=repr(shown), ignore_result=True
             )
-            app.amqp.send_task_message(producer, name, message, queue=prefix + queue)
+            app.amqp.send_task_message(producer, name, message, queue=prefix + queue, declare=[])

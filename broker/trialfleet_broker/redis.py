@@ -46,7 +46,8 @@ class RedisBroker(Broker):
         self.name = masked(url)
         self.app = create_app(
             url,
-            broker_transport_options={**_SOCKET, "max_retries": 0},
+            # Claims tell when a message is lost, so Celery need keep no copy of those that it has taken.
+            broker_transport_options={**_SOCKET, "max_retries": 0, "ack_emulation": False},
             broker_connection_retry_on_startup=True,
             broker_connection_max_retries=None,
             broker_channel_error_retry=True,

@@ -109,15 +109,11 @@ def test_a_redis_that_stands_still_for_longer_than_a_lease_costs_no_running_eval
 
 
 def test_an_evaluation_that_outlasts_the_redelivery_time_runs_once(scene, fleet, redis_server):
-    def delivered_again():
-        impatient.default_channel.qos.restore_visible(interval=1)
-        return not (redis_server.client.hlen("unacked") or redis_server.client.llen("evaluate"))
-
     scene.begin(concurrency=2)
-    fleet.start("worker", "--concurrency", 1)
-    assert redis_server.client.hlen("unacked") >= 2
     with kombu.Connection(redis_server.url, transport_options={"visibility_timeout": 0}) as impatient:
-        wait_for(delivered_again, "the idle worker to get both messages")
+        impatient.default_channel.qos.restore_visible(interval=1)
+    assert not redis_server.client.llen("evaluate")
+    fleet.start("worker", "--concurrency", 1)
     scene.finish(repeated=0)
 
 

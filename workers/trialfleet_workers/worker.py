@@ -5,6 +5,7 @@ import os
 import signal
 import socket
 import threading
+import time
 import warnings
 from collections.abc import Collection, Sequence
 from contextlib import suppress
@@ -33,6 +34,7 @@ from trialfleet_workers.runner import Runner
 from trialfleet_workers.scratch import scratch_folder
 
 _ANNOUNCE_SECONDS = 0.5
+_EVENT_SECONDS = 0.1
 
 
 @dataclass(frozen=True)
@@ -45,12 +47,28 @@ class WorkerSettings:
     """One for each slot, or none."""
 
 
-class _PromptConsumer(Consumer):
-    """Celery waits up to 30 s between tries to reconnect, which is longer than a lease."""
+class _Consumer(Consumer):
+    event_dispatcher: Any
+    _events_due = 0.0
 
     def ensure_connected(self, conn: Any) -> Any:
+        """Celery waits up to 30 s between tries to reconnect, which is longer than a lease."""
         pause = {"interval_start": 0.25, "interval_step": 0, "interval_max": 0.25}
         return conn.ensure_connection(max_retries=None, callback=state.maybe_shutdown, **pause)
+
+    def on_send_event_buffered(self) -> Any:
+        """Flower's events go out in bundles. One by one, they cost this process as much as its tasks do."""
+        if (now := time.monotonic()) >= self._events_due:
+            self._events_due = now + _EVENT_SECONDS
+            self.timer.call_after(_EVENT_SECONDS, self._send_events)
+
+    def shutdown(self) -> None:
+        self._send_events()
+        super().shutdown()
+
+    def _send_events(self) -> None:
+        if self.event_dispatcher:
+            self.event_dispatcher.flush()
 
 
 def serve(broker: RedisBroker, settings: WorkerSettings) -> int:
@@ -73,7 +91,7 @@ def serve(broker: RedisBroker, settings: WorkerSettings) -> int:
         worker = broker.app.Worker(
             hostname=name,
             pool="prefork",
-            consumer_cls=_PromptConsumer,
+            consumer_cls=_Consumer,
             concurrency=settings.slots,
             queues=list(settings.queues),
             loglevel="WARNING",
