@@ -98,6 +98,7 @@ def test_redis_restarted_empty_twice_costs_no_running_evaluation(scene, fleet, r
     scene.await_losses(2)  # the two that were queued
     assert len(scene.programs()) == 2
     scene.finish(repeated=0)
+    assert "DUMP STATE" not in scene.worker.err and "Deprecation" not in scene.worker.err
 
 
 def test_a_redis_that_stands_still_for_longer_than_a_lease_costs_no_running_evaluation(scene, redis_server):
@@ -188,11 +189,13 @@ def test_a_worker_cut_off_from_the_network_delivers_and_works_again_once_reconne
             fleet.open_gate()
             scene.await_losses(2)
             late = {attempt.number for attempt in scene.attempts(Fate.LOST)}
+            wait_for(lambda: not scene.programs(), "the programs to end")
+            fleet.shut_gate(after=0)  # so that one slot cannot end the run before the other has reported
             network.mend()
+            wait_for(lambda: late <= {one.number for one in scene.attempts(Fate.REPORTED)}, "late reports")
             scene.finish()
         finally:
             server.kill()
-    assert late <= {attempt.number for attempt in scene.attempts(Fate.REPORTED)}
 
 
 KILL_THE_SLOT = """

@@ -16,7 +16,7 @@ from typing import Any
 
 from billiard.process import current_process
 from celery import signals
-from celery.exceptions import SecurityWarning
+from celery.exceptions import CPendingDeprecationWarning, SecurityWarning
 from celery.worker import state
 from celery.worker.consumer import Consumer
 
@@ -49,12 +49,20 @@ class WorkerSettings:
 
 class _Consumer(Consumer):
     event_dispatcher: Any
+    task_consumer: Any
     _events_due = 0.0
 
     def ensure_connected(self, conn: Any) -> Any:
         """Celery waits up to 30 s between tries to reconnect, which is longer than a lease."""
         pause = {"interval_start": 0.25, "interval_step": 0, "interval_max": 0.25}
         return conn.ensure_connection(max_retries=None, callback=state.maybe_shutdown, **pause)
+
+    def on_connection_error_after_connected(self, exc: Exception) -> None:
+        """Running tasks go on. Kombu would try to queue their messages again, and dump them to a file."""
+        if self.task_consumer:
+            self.task_consumer.channel.do_restore = False
+        with warnings.catch_warnings(action="ignore", category=CPendingDeprecationWarning):
+            super().on_connection_error_after_connected(exc)  # it warns of a default that we set ourselves
 
     def on_send_event_buffered(self) -> Any:
         """Flower's events go out in bundles. One by one, they cost this process as much as its tasks do."""
