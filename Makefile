@@ -5,14 +5,15 @@ UV := $(BIN)/uv
 INSTALL := $(UV) pip install --quiet --python $(BIN)/python --compile-bytecode --constraint constraints.txt
 export PATH := $(BIN):$(PATH)
 
-.PHONY: demo test lint system simulate format constraints model-check clean
+.PHONY: demo test lint system test-image simulate format constraints model-check clean
 
 demo: $(VENV)/.installed
 	rm -rf build/demo
 	trialfleet init build/demo
 	cd build/demo && env -u TRIALFLEET_BROKER -u TRIALFLEET_LEDGER trialfleet run study.toml
 
-test: system lint
+test:
+	@$(MAKE) --no-print-directory --jobs 2 lint test-image
 	pytest -n 3 --dist worksteal $(ARGS)
 
 lint: $(VENV)/.dev
@@ -23,6 +24,9 @@ lint: $(VENV)/.dev
 
 system:
 	@sh infra/install-test-packages.sh
+
+test-image: system $(VENV)/.dev
+	PYTHONPATH=tests python -c "from support.images import base_image; base_image()"
 
 simulate: $(VENV)/.dev
 	SIMULATION_SEEDS=$${SIMULATION_SEEDS:-100000} pytest -n auto --timeout 0 tests/simulation $(ARGS)

@@ -44,6 +44,7 @@ def _build():
     with tempfile.TemporaryDirectory() as folder:
         archive = f"{folder}/base.tar"
         packages = "--include=python3,python3-pip"
-        subprocess.run(["mmdebstrap", "--variant=minbase", packages, "bookworm", archive], check=True)
+        print(f"Building the Podman image {BASE}", flush=True)
+        subprocess.run(["mmdebstrap", "-q", "--variant=minbase", packages, "bookworm", archive], check=True)
         path = "ENV PATH=/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
         subprocess.run(["podman", "import", "--change", path, archive, BASE], check=True)

@@ -1,5 +1,6 @@
 """The `trialfleet` command."""
 
+import atexit
 import gc
 import os
 import sys
@@ -66,6 +67,7 @@ def _options(
 
 def main() -> None:
     gc.set_threshold(50_000)  # a run keeps many small objects, which the default would scan again and again
+    atexit.register(gc.freeze)  # collecting every module at exit takes a sixth of a short command's time
     if isinstance(sys.stdout, TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
