@@ -95,6 +95,16 @@ def test_several_metrics_fill_the_gaps_in_the_front():
     assert 70 < second < 90
 
 
+def test_the_knee_beats_a_crumb_at_either_end_of_a_skewed_front():
+    seen = [(-3, 1), (-4, 2), (-5, 3), (-6, 4), (-7, 5), (-1000, 30), (-50_000, 1)]
+    evidence = observe(
+        [Option.of({"x": -1 - n}) for n in range(7)], lambda x: dict(zip("ab", seen[-1 - x], strict=True))
+    )
+    offered = {1: (-20, 18), 2: (-1, 4.5), 3: (-900, 31)}
+    expected = told(lambda x: [[value] * 3 for value in offered.get(x, (-100, 2))])
+    assert picked(expected, evidence, metrics=TWO, batch=1) == [1]
+
+
 def test_the_vast_spread_of_a_poor_option_in_a_skewed_metric_is_no_long_shot():
     evidence = observe([Option.of({"x": -x}) for x in range(1, 10)], lambda x: -(3.0**-x))
     expected = told(lambda x: (-9, -4, -2) if x == 7 else (-20_000, -3000, -100))

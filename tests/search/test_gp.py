@@ -84,6 +84,14 @@ def test_units_do_not_change_the_picks(unit, offset):
     assert picks(lambda **params: bowl(**params) * unit + offset) == picks(bowl)
 
 
+def test_what_holds_at_one_of_three_listed_numbers_is_expected_to_hold_at_the_next():
+    options = grid({"heat": [90, 105, 120], "kind": list("abcdef")}).listed
+    worth = dict(zip("abcdef", range(6), strict=True))
+    evidence = observe([one for one in options if one.params["heat"] == 90], lambda heat, kind: worth[kind])
+    next_up = options.take([row for row, one in enumerate(options) if one.params["heat"] == 105])
+    assert np.ptp(forecast(next_up, evidence).quantiles[:, 0, 1]) > 3.5
+
+
 def test_a_missing_number_is_a_level_of_its_own():
     space = grid({"dose": [None, 1, 2, 3, 4, 5], "other": list(range(6))})
     evidence = observe(space.sample(18, 1), lambda dose, other: 9 if dose is None else dose)

@@ -13,7 +13,8 @@ from trialfleet_workers.allocators.frontier import Density, Frontier
 from trialfleet_workers.allocators.outlook import Numbers, Outlook, Scale
 
 # Gains at the knee are large shares of a small volume, and at full weight would take every pick.
-_CLOSE_WEIGHT = 0.15
+_KNEE_WEIGHT = 0.15
+_LEAST_DEPTH = 0.5  # in scores, from a reference point to the best of the front
 
 
 @dataclass(frozen=True, eq=False)
@@ -25,6 +26,8 @@ class Goal:
     front: Numbers
     """The Pareto set of the points that meet every limit."""
     horizon: Numbers
+    typical: Numbers
+    """The median of the options' p50s. The evidence's median would follow the search."""
 
     @classmethod
     def of(cls, metrics: Sequence[Metric], measured: Numbers, outlook: Outlook, scale: Scale) -> Self:
@@ -36,7 +39,7 @@ class Goal:
         feasible = points[((points >= floor) & (points <= ceiling)).all(axis=1)]
         front = np.unique(feasible[pareto_rows(feasible)], axis=0)
         horizon = np.vstack([points, outlook.middle + 2 * outlook.up]).max(axis=0)
-        return cls(scale, floor, ceiling, points, front, horizon)
+        return cls(scale, floor, ceiling, points, front, horizon, np.median(outlook.middle, axis=0))
 
     def chance(self, outlook: Outlook) -> Numbers:
         """Of meeting every limit."""
@@ -49,18 +52,19 @@ class Goal:
         """Frontiers whose gains add up, each from at most `points` of the front, in at most `boxes` boxes.
 
         A study names no reference point, and any one choice neglects part of the front. From the worst
-        values, in the metrics' own units, the extremes count. From close by, in scores, the knee does.
+        values the extremes count, and from a typical option's the knee does.
         """
         if not len(self.front):
             # Any option that meets the limits is progress, so their chance should decide.
             far = np.minimum(self.points.min(axis=0), self.ceiling) - 10
             return [Frontier(far[None], self.ceiling[None], self.horizon, boxes, _even(1))]
-        nadir = self.front.min(axis=0)
-        close = np.minimum(np.median(self.points, axis=0), nadir - 0.1 * (self.horizon - nadir) - 1e-6)
-        volume = float(np.maximum(self.front.max(axis=0) - close, 0.1).prod())
-        views = [(close, _even(_CLOSE_WEIGHT / volume))]
-        if len(close) > 1:
-            views.append((np.minimum(self.points.min(axis=0), close), self.scale.stretch))
+        best, nadir = self.front.max(axis=0), self.front.min(axis=0)
+        worst = np.minimum(self.points.min(axis=0), nadir - 0.1 * (self.horizon - nadir) - 1e-6)
+        views = [(worst, _even(1))]
+        if len(best) > 1:
+            typical, stretch = np.minimum(self.typical, best - _LEAST_DEPTH), self.scale.stretch
+            weight = _KNEE_WEIGHT / float(stretch(typical[None], best[None])[0] * (best - typical).prod())
+            views = [(worst, stretch), (typical, lambda low, high: weight * stretch(low, high))]
         evenly = np.linspace(0, len(self.front) - 1, min(points, len(self.front))).round().astype(np.intp)
         whole = [Frontier(low[None], self.ceiling[None], self.horizon, boxes, worth) for low, worth in views]
         return [reduce(Frontier.after, self.front[evenly], frontier) for frontier in whole]

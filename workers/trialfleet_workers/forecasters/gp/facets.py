@@ -19,6 +19,7 @@ Codes = NDArray[np.integer]
 
 # The length scales expected before any evidence, in a space of four parameters.
 _NUMBER_LENGTH = 0.33
+_STEPS_LENGTH = 2.5  # and at least so many steps of a short list: people list values that lie close
 _CATEGORY_LENGTH = 1.5
 _NUMBER_REACH = 0.25
 _FEW_DESCRIPTORS = 6
@@ -84,7 +85,9 @@ def _column_facets(column: Column, codes: Codes, values: Sequence[Value]) -> Ite
     levels = len(column.levels)
     if column.kind == "number" and (column.range or levels > 2 or not set(values) <= set(column.levels)):
         own = levels + np.arange(len(values))
-        yield Facet(codes, own, _NUMBER_LENGTH, _numbers(column, values), _NUMBER_REACH)
+        units = _numbers(column, values)
+        steps = math.inf if column.range else max(len(np.unique(units[:, 0])) - 1, 1)
+        yield Facet(codes, own, max(_NUMBER_LENGTH, _STEPS_LENGTH / steps), units, _NUMBER_REACH)
         return
     seen, strangers = _coded(column, values)
     if levels + len(strangers) < 2:
