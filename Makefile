@@ -5,15 +5,18 @@ UV := $(BIN)/uv
 INSTALL := $(UV) pip install --quiet --python $(BIN)/python --compile-bytecode --constraint constraints.txt
 export PATH := $(BIN):$(PATH)
 
-.PHONY: demo test lint system test-image simulate format constraints model-check clean
+.PHONY: demo test pytest lint system test-image simulate format constraints model-check clean
 
 demo: $(VENV)/.installed
 	rm -rf build/demo
 	trialfleet init build/demo
 	cd build/demo && env -u TRIALFLEET_BROKER -u TRIALFLEET_LEDGER trialfleet run study.toml
 
+# The image takes minutes to build, and the first tests do not need it.
 test:
-	@$(MAKE) --no-print-directory --jobs 2 lint test-image
+	@$(MAKE) --no-print-directory --jobs 2 test-image pytest
+
+pytest: system lint
 	pytest -n 3 --dist worksteal $(ARGS)
 
 lint: $(VENV)/.dev
