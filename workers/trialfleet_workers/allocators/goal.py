@@ -57,11 +57,13 @@ class Goal:
         if not len(self.front):
             # Any option that meets the limits is progress, so their chance should decide.
             far = np.minimum(self.points.min(axis=0), self.ceiling) - 10
-            return [Frontier(far[None], self.ceiling[None], self.horizon, boxes, _even(1))]
+            return [Frontier(far[None], self.ceiling[None], self.horizon, boxes, _even)]
         best, nadir = self.front.max(axis=0), self.front.min(axis=0)
         worst = np.minimum(self.points.min(axis=0), nadir - 0.1 * (self.horizon - nadir) - 1e-6)
-        views = [(worst, _even(1))]
-        if len(best) > 1:
+        views: list[tuple[Numbers, Density]]
+        if len(best) == 1:
+            views = [(worst, _even)]
+        else:
             typical, stretch = np.minimum(self.typical, best - _LEAST_DEPTH), self.scale.stretch
             weight = _KNEE_WEIGHT / float(stretch(typical[None], best[None])[0] * (best - typical).prod())
             views = [(worst, stretch), (typical, lambda low, high: weight * stretch(low, high))]
@@ -70,5 +72,5 @@ class Goal:
         return [reduce(Frontier.after, self.front[evenly], frontier) for frontier in whole]
 
 
-def _even(worth: float) -> Density:
-    return lambda low, high: np.full(len(low), worth)
+def _even(low: Numbers, high: Numbers) -> Numbers:
+    return np.ones(len(low))
