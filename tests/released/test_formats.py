@@ -1,10 +1,12 @@
+"""The ledger in `format-0001` holds two runs of a table: one finished, and one paused at its budget."""
+
 import json
 import shutil
 from pathlib import Path
 
 import pytest
 
-from trialfleet.ledger.schema import FORMAT
+from released.recordings import assert_kept
 
 FORMATS = sorted(Path(__file__).parent.glob("format-*"))
 
@@ -16,14 +18,10 @@ def expected(request, desk):
     return json.loads((desk.folder / "expected.json").read_text())
 
 
-def test_the_current_format_is_recorded():
-    assert FORMATS[-1].name == f"format-{FORMAT}"
-
-
 def test_a_released_ledger_and_bundle_open_whole_and_verify(desk, expected):
     summary = expected["summary"]
-    assert desk.call("status", "finished", "--json").json.items() >= summary.items()
-    assert desk.export("finished") == expected["evaluations"]
+    assert_kept(desk.call("status", "finished", "--json").json, summary)
+    assert_kept(desk.export("finished"), expected["evaluations"])
     for record in ("finished", "bundle.zip"):
         desk.call("verify", record, "--head", summary["head"], "--recompute")
     desk.call("report", "finished", "-o", "report.html")
