@@ -10,12 +10,12 @@ import tempfile
 import time
 from pathlib import Path
 
-from trialfleet_core.options import Option
-from trialfleet_core.study import Study
-from trialfleet_workers.context import Context, Slot
+from trialfleet_core.space.options import Option
+from trialfleet_core.study.spec import StudySpec
 from trialfleet_workers.evaluators.command import CommandEvaluator
-from trialfleet_workers.pinning import Pinning
-from trialfleet_workers.plugins import EvaluateRequest
+from trialfleet_workers.plugins.context import Context, Slot
+from trialfleet_workers.plugins.interfaces import EvaluateRequest
+from trialfleet_workers.plugins.pinning import Pinning
 
 PROGRAMS = {
     "echo": ["/bin/echo", '{"score": 1}'],
@@ -50,7 +50,7 @@ def bare(command):
 
 def evaluation(command, folder, **keys):
     evaluator = CommandEvaluator.parse({"command": command, **keys})
-    pinning = Pinning(Study.parse(STUDY), folder, "evaluator", (), None)
+    pinning = Pinning(StudySpec.parse(STUDY), folder, "evaluator", (), None)
     data = evaluator.bind(pinning).data
     context = Context(Blobs(pinning.blobs), set(pinning.blobs), Slot(folder), data)
     context.prepared = evaluator.prepare(context)

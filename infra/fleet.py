@@ -13,8 +13,8 @@ from pathlib import Path
 
 from dotenv import dotenv_values, set_key
 
-from trialfleet.operating.ports import LOOPBACK, free_port
-from trialfleet.settings import write_secret
+from trialfleet.fleet.ports import LOOPBACK, free_port
+from trialfleet.fleet.settings import write_secret
 
 INFRA = Path(__file__).resolve().parent
 ENV = INFRA / ".env"

@@ -1,8 +1,8 @@
 """An evaluator that does nothing and is not marked cheap, so each of its tasks travels alone."""
 
-from trialfleet_core.outcomes import Outcome
-from trialfleet_workers.context import Context
-from trialfleet_workers.plugins import EvaluateRequest, Evaluator
+from trialfleet_core.protocol.outcomes import Outcome
+from trialfleet_workers.plugins.context import Context
+from trialfleet_workers.plugins.interfaces import EvaluateRequest, Evaluator
 
 
 class Empty(Evaluator):

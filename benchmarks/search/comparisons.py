@@ -13,7 +13,7 @@ import numpy as np
 from benchmarks.search import optuna_peer, product
 from benchmarks.search.problems import FUNCTIONS, GOALS, Table
 
-from trialfleet_core.pareto import hypervolume
+from trialfleet_core.stats.pareto import hypervolume
 
 Rows = Iterator[Sequence[str]]
 

@@ -14,8 +14,8 @@ import numpy as np
 from benchmarks.search import functions
 from benchmarks.search.problems import BATCH, GOALS, Function, Table
 
-from trialfleet.history import History
 from trialfleet.ledger.store import Ledger
+from trialfleet.results.history import History
 
 
 @dataclass(frozen=True)

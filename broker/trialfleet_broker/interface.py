@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from enum import StrEnum
 from typing import Protocol
 
-from trialfleet_core.messages import Order, Report
+from trialfleet_core.protocol.messages import Order, Report
 
 
 class Claim(StrEnum):

@@ -15,7 +15,7 @@ from filelock import FileLock, Timeout
 
 from trialfleet_broker.interface import Broker, Claim, Generation, Member
 from trialfleet_broker.queues import create_app, enqueue
-from trialfleet_core.messages import Order, Report
+from trialfleet_core.protocol.messages import Order, Report
 
 
 class FileLease:

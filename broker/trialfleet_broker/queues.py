@@ -5,8 +5,8 @@ from typing import Any
 
 from celery import Celery
 
-from trialfleet_core.messages import Order
-from trialfleet_core.tasks import POOLS
+from trialfleet_core.protocol.messages import Order
+from trialfleet_core.protocol.tasks import POOLS
 
 
 def queue_name(pool: str, name: str | None = None) -> str:

@@ -19,7 +19,7 @@ from trialfleet_broker.interface import Broker, Claim, Generation, Member
 from trialfleet_broker.queues import create_app, enqueue
 from trialfleet_broker.urls import broker_url, masked
 from trialfleet_core.errors import BadInput, Unreachable
-from trialfleet_core.messages import Order, Report
+from trialfleet_core.protocol.messages import Order, Report
 
 KEEP_SECONDS = 30 * 24 * 3600
 """How long the keys of a run outlive the last write to them, if nobody ever finishes the run."""

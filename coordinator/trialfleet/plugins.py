@@ -1,14 +1,13 @@
 """What a forecaster, an allocator or an evaluator of your own needs. See docs/plugins.md."""
 
 from trialfleet_core.errors import BadInput, Fault, FaultKind
-from trialfleet_core.forecasts import Forecast
-from trialfleet_core.options import Catalogue, Column, Option
-from trialfleet_core.outcomes import Observation, Outcome
-from trialfleet_core.plan import Traits
-from trialfleet_core.study import Metric
-from trialfleet_workers.context import Context
-from trialfleet_workers.pinning import Pinning
-from trialfleet_workers.plugins import (
+from trialfleet_core.protocol.forecasts import Forecast
+from trialfleet_core.protocol.outcomes import Observation, Outcome
+from trialfleet_core.protocol.plan import Traits
+from trialfleet_core.space.options import Catalogue, Column, Option
+from trialfleet_core.study.spec import Metric
+from trialfleet_workers.plugins.context import Context
+from trialfleet_workers.plugins.interfaces import (
     AllocateRequest,
     Allocator,
     EvaluateRequest,
@@ -16,6 +15,7 @@ from trialfleet_workers.plugins import (
     Forecaster,
     ForecastRequest,
 )
+from trialfleet_workers.plugins.pinning import Pinning
 
 __all__ = [
     "AllocateRequest",

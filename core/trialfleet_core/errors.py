@@ -24,7 +24,8 @@ class Corrupt(TrialfleetError):
 class FaultKind(StrEnum):
     """Why an attempt gave no result, which decides how often it is tried again."""
 
-    PASSING = "passing"
+    TRANSIENT = "passing"
+    PASSING = TRANSIENT  # an alias that plug-ins may use
     INVALID = "invalid"  # a reply that cannot be used; counted for each arm
     KILLED = "killed"  # a program was ended by a signal that none of its limits sent
     THROTTLED = "throttled"
@@ -36,7 +37,7 @@ class FaultKind(StrEnum):
 class Fault(TrialfleetError):
     """A task could not be done. It is never an outcome: the coordinator retries, then pauses the run."""
 
-    def __init__(self, message: str, kind: FaultKind = FaultKind.PASSING, retry_seconds: float = 0) -> None:
+    def __init__(self, message: str, kind: FaultKind = FaultKind.TRANSIENT, retry_seconds: float = 0) -> None:
         super().__init__(message)
         self.kind = kind
         self.retry_seconds = retry_seconds

@@ -75,7 +75,7 @@ def test_anything_but_finite_metrics_is_a_failure_with_its_reason(function, reas
 def test_exit_code_75_is_no_outcome(tmp_path):
     with pytest.raises(Fault) as raised:
         evaluate(lambda params: sys.exit(75), tmp_path)
-    assert raised.value.kind is FaultKind.PASSING
+    assert raised.value.kind is FaultKind.TRANSIENT
 
 
 def test_an_exception_is_a_failed_outcome_with_its_traceback_in_the_logs(here):

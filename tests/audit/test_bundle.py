@@ -12,7 +12,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from support.repos import by_turn, candidates, evolving
-from trialfleet.bundle import archive, read_bundle
+from trialfleet.audit.bundle import archive, read_bundle
 from trialfleet.ledger.schema import payloads
 from trialfleet_core.digests import digest
 from trialfleet_core.errors import Corrupt

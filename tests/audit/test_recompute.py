@@ -2,13 +2,13 @@
 
 import pytest
 
-from trialfleet import recompute
+from trialfleet.audit import recompute
 from trialfleet.ledger import schema
-from trialfleet_core import findings
+from trialfleet_core.designs import findings
+from trialfleet_core.designs.rounds import search
 from trialfleet_core.digests import digest, encode
-from trialfleet_core.protocol import search
-from trialfleet_core.receipts import Entry, chain
-from trialfleet_core.space import Space
+from trialfleet_core.protocol.receipts import Entry, chain
+from trialfleet_core.space.space import Space
 from trialfleet_workers.allocators.improvement import ExpectedImprovement
 from trialfleet_workers.evaluators.table import TableEvaluator
 from trialfleet_workers.forecasters.gp import GaussianProcess

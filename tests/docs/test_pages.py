@@ -13,8 +13,8 @@ import pytest
 from typer.main import get_command
 
 from trialfleet.cli.main import COMMANDS, app
-from trialfleet_core.sections import Section
-from trialfleet_core.study import Study
+from trialfleet_core.study.sections import Section
+from trialfleet_core.study.spec import StudySpec
 from trialfleet_workers.gateway.settings import GatewaySettings
 
 ROOT = Path(__file__).parents[2]
@@ -83,7 +83,7 @@ def test_every_key_command_and_page_is_in_the_manual():
     plugins = [
         point.load() for group in groups for point in entry_points(group=group) if point.name != "function"
     ]
-    keys = {key for section in (Study, GatewaySettings, *plugins) for key in keys_of(section)}
+    keys = {key for section in (StudySpec, GatewaySettings, *plugins) for key in keys_of(section)}
     assert [key for key in sorted(keys) if not re.search(rf"`[^`\n]*\b{key}\b[^`\n]*`", MANUAL)] == []
     assert [name for name in COMMANDS if f"`{name}" not in (ROOT / "docs/commands.md").read_text()] == []
     assert [

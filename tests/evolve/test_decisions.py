@@ -6,10 +6,10 @@ from hypothesis import strategies as st
 
 from support.playing import noise, ok, planned, play
 from support.repos import evolving
-from trialfleet_core.evolve.decisions import Decision, looks, retest, screen
-from trialfleet_core.evolve.trees import matches
-from trialfleet_core.outcomes import Outcome
-from trialfleet_core.study import Metric
+from trialfleet_core.designs.evolve.decisions import Decision, looks, retest, screen
+from trialfleet_core.protocol.outcomes import Outcome
+from trialfleet_core.protocol.trees import matches
+from trialfleet_core.study.spec import Metric
 
 METRICS = [Metric(name="score", goal="min"), Metric(name="size", goal="min", at_most=5)]
 

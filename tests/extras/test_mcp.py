@@ -16,8 +16,8 @@ from mcp.client.stdio import stdio_client
 
 from support.desk import Desk
 from support.servers import wait_for
-from trialfleet.mcp_server import answers, tools
-from trialfleet.settings import Settings
+from trialfleet.fleet.settings import Settings
+from trialfleet.integrations.mcp import answers, tools
 
 TINY = {"sample": 2, "batch": 1, "rounds": 1, "arms": ["memory"]}
 
@@ -155,7 +155,7 @@ def test_only_protocol_reaches_standard_output_and_no_program_outlives_the_serve
     noisy = """if True:
         import os
         from trialfleet.cli.main import main
-        from trialfleet_workers import runner
+        from trialfleet_workers.runtime import runner
         run = runner.Runner.run
         runner.Runner.run = lambda *given: (print("noise", end=""), os.write(1, b"noise"), run(*given))[-1]
         main()
@@ -183,5 +183,5 @@ def test_only_protocol_reaches_standard_output_and_no_program_outlives_the_serve
 
 def test_without_the_extra_the_command_says_what_to_install(desk, monkeypatch):
     monkeypatch.setitem(sys.modules, "mcp.server.mcpserver", None)
-    monkeypatch.delitem(sys.modules, "trialfleet.mcp_server.server", raising=False)
+    monkeypatch.delitem(sys.modules, "trialfleet.integrations.mcp.server", raising=False)
     assert "trialfleet[mcp]" in desk.call("mcp", code=2).err

@@ -8,8 +8,8 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from support.servers import free_port, wait_for
+from trialfleet.integrations.prometheus import served_metrics
 from trialfleet.ledger.store import Ledger
-from trialfleet.telemetry.metrics import served_metrics
 from trialfleet_broker.redis import RedisBroker
 from trialfleet_core.errors import BadInput
 
@@ -59,7 +59,7 @@ def test_a_scrape_outlives_the_broker_and_a_taken_port_is_bad_input(desk, redis_
 
 def test_without_the_extra_the_flag_says_what_to_install(desk, monkeypatch):
     monkeypatch.setitem(sys.modules, "prometheus_client", None)
-    monkeypatch.delitem(sys.modules, "trialfleet.telemetry.metrics")
+    monkeypatch.delitem(sys.modules, "trialfleet.integrations.prometheus")
     monkeypatch.setattr("logging.Logger.addHandler", lambda *_: None)
     monkeypatch.setattr("logging.Logger.setLevel", lambda *_: None)
     assert "trialfleet[telemetry]" in desk.call("coordinator", "--metrics-port", free_port(), code=2).err

@@ -7,7 +7,7 @@ import pytest
 
 from support.receiver import HANG
 from support.servers import free_port, wait_for
-from trialfleet import notify
+from trialfleet.integrations import webhook as notify
 
 SECRET = "T0KEN-9f27c1"
 TINY = {"rounds": 1, "arms": ["memory"]}

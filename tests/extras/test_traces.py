@@ -16,8 +16,8 @@ from support.model_server import ModelServer
 from support.receiver import HANG
 from support.servers import free_port, wait_for
 from trialfleet.ledger.records import Changes
-from trialfleet.telemetry.traces import RunTrace
-from trialfleet_workers import tracing
+from trialfleet.scheduler.traces import RunTrace
+from trialfleet_workers.runtime import tracing
 
 TINY = {"rounds": 1, "arms": ["memory"]}
 
@@ -29,7 +29,7 @@ from opentelemetry.sdk.trace import TracerProvider
 from opentelemetry.sdk.trace.export import SimpleSpanProcessor
 from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanExporter
 from trialfleet.cli.main import app
-from trialfleet_workers import otlp
+from trialfleet_workers.runtime import otlp
 otlp.FLUSH_SECONDS = 60
 untouched = trace.get_tracer_provider()
 app(["run", "study.toml"], standalone_mode=False)
@@ -95,7 +95,7 @@ def spans(desk, monkeypatch):
     """What runs in this process would send."""
     sent = []
     desk.env["OTEL_TRACES_EXPORTER"] = "otlp"
-    monkeypatch.setattr(tracing, "_outlets", {os.getpid(): SimpleNamespace(send=sent.append)})
+    monkeypatch.setattr(tracing, "_exporters", {os.getpid(): SimpleNamespace(send=sent.append)})
     return sent
 
 
@@ -150,18 +150,18 @@ def test_a_run_ends_and_exits_while_its_receiver_hangs(desk, receiver):
 
 
 def test_a_dead_receiver_is_complained_of_once_and_then_not_waited_for(monkeypatch, caplog):
-    monkeypatch.setattr(tracing, "_outlets", {})
+    monkeypatch.setattr(tracing, "_exporters", {})
     monkeypatch.setenv("OTEL_EXPORTER_OTLP_ENDPOINT", f"http://127.0.0.1:{free_port()}")
     monkeypatch.setenv("OTEL_EXPORTER_OTLP_TIMEOUT", "0.01")
     monkeypatch.setenv("OTEL_BSP_SCHEDULE_DELAY", "3600000")
     span, complaints = tracing.Span("run", tracing.trace_id(""), tracing.span_id(""), None, 1, 2, {}), []
-    monkeypatch.setattr("trialfleet_workers.otlp.FLUSH_SECONDS", 60)
+    monkeypatch.setattr("trialfleet_workers.runtime.otlp.FLUSH_SECONDS", 60)
     for _ in range(2):
-        tracing.outlet().send(span)
+        tracing.span_exporter().send(span)
         tracing.flush()
         complaints.append(len(caplog.records))
     assert complaints[0] == complaints[1] > 0
-    monkeypatch.setattr("trialfleet_workers.otlp.FLUSH_SECONDS", 1e-6)
+    monkeypatch.setattr("trialfleet_workers.runtime.otlp.FLUSH_SECONDS", 1e-6)
     monkeypatch.setattr("threading.Thread.join", lambda *_: pytest.fail("it waited"))
     tracing.flush()
 
@@ -194,23 +194,23 @@ def test_nothing_is_imported_when_off_and_a_missing_extra_is_named_once(desk):
 def test_variables_that_forbid_traces_or_are_wrong_switch_them_off(
     monkeypatch, caplog, receiver, name, value, warning
 ):
-    monkeypatch.setattr(tracing, "_outlets", {})
+    monkeypatch.setattr(tracing, "_exporters", {})
     monkeypatch.setenv("OTEL_EXPORTER_OTLP_ENDPOINT", receiver.url)
     monkeypatch.setenv(name, value)
-    assert tracing.outlet() is None
+    assert tracing.span_exporter() is None
     assert warning in caplog.text and bool(warning) == bool(caplog.text)
 
 
 def test_a_sampler_keeps_or_drops_whole_traces(monkeypatch, receiver):
-    monkeypatch.setattr(tracing, "_outlets", {})
-    monkeypatch.setattr("trialfleet_workers.otlp.FLUSH_SECONDS", 60)
+    monkeypatch.setattr(tracing, "_exporters", {})
+    monkeypatch.setattr("trialfleet_workers.runtime.otlp.FLUSH_SECONDS", 60)
     monkeypatch.setenv("OTEL_EXPORTER_OTLP_ENDPOINT", receiver.url)
     monkeypatch.setenv("OTEL_TRACES_SAMPLER", "parentbased_traceidratio")
     monkeypatch.setenv("OTEL_TRACES_SAMPLER_ARG", "0.5")
     for scope in map(str, range(20)):
         trace, root = tracing.trace_id(scope), tracing.span_id(scope)
-        tracing.outlet().send(tracing.Span("run", trace, root, None, 1, 2, {}))
-        tracing.outlet().send(tracing.Span("task", trace, tracing.span_id(scope, 1), root, 1, 2, {}))
+        tracing.span_exporter().send(tracing.Span("run", trace, root, None, 1, 2, {}))
+        tracing.span_exporter().send(tracing.Span("task", trace, tracing.span_id(scope, 1), root, 1, 2, {}))
     tracing.flush()
     sizes = Counter(span.trace for span in received(receiver))
     assert set(sizes.values()) == {2} and len(sizes) < 20

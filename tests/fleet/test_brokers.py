@@ -12,9 +12,9 @@ from trialfleet_broker.interface import Claim
 from trialfleet_broker.local import LocalBroker
 from trialfleet_broker.redis import RedisBroker
 from trialfleet_core.errors import Fault
-from trialfleet_core.messages import Item, Order, Report
-from trialfleet_workers.blobs import BlobCache
-from trialfleet_workers.runner import Runner
+from trialfleet_core.protocol.messages import Item, Order, Report
+from trialfleet_workers.runtime.blobs import BlobCache
+from trialfleet_workers.runtime.runner import Runner
 
 FIRST, SECOND = (Order("0" * 32, "run", number, "job", "evaluate", None, 600, []) for number in (9, 10))
 SCOPE = FIRST.scope
@@ -107,5 +107,5 @@ def test_a_setbacks_message_is_text_that_any_ledger_can_hold():
         raise Fault("a \0 and a \udc80")
 
     order = replace(FIRST, items=[Item("key", {}, ())])
-    (setback,) = Runner("host", BlobCache(None)).run(order, fetch, None, threading.Event()).setbacks
-    assert setback.message == r"a \x00 and a \udc80"
+    (task_error,) = Runner("host", BlobCache(None)).run(order, fetch, None, threading.Event()).task_errors
+    assert task_error.message == r"a \x00 and a \udc80"

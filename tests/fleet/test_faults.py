@@ -11,7 +11,7 @@ from support.network import HUB_ADDRESS, Network
 from support.proxy import LedgerProxy
 from support.scene import EVALUATIONS, alive, broker_keys, slot_of
 from support.servers import wait_for
-from trialfleet.ledger.records import Fate
+from trialfleet.ledger.records import AttemptState
 from trialfleet_broker import redis
 
 
@@ -75,12 +75,14 @@ def test_a_worker_frozen_past_its_lease_reports_late_and_one_result_is_recorded(
     scene.worker.signal(signal.SIGSTOP, group=True)
     other = fleet.start("worker", "--concurrency", 6)
     scene.await_losses(2)
-    late = {attempt.number for attempt in scene.attempts(Fate.LOST)}
+    late = {attempt.number for attempt in scene.attempts(AttemptState.LOST)}
     wait_for(lambda: len(scene.programs()) == 6, "the other worker to run them too")
     other.signal(signal.SIGSTOP, group=True)  # so that the run cannot end before the late reports
     fleet.open_gate()
     scene.worker.signal(signal.SIGCONT, group=True)
-    wait_for(lambda: late <= {attempt.number for attempt in scene.attempts(Fate.REPORTED)}, "late reports")
+    wait_for(
+        lambda: late <= {attempt.number for attempt in scene.attempts(AttemptState.REPORTED)}, "late reports"
+    )
     other.signal(signal.SIGCONT, group=True)
     scene.finish()
     assert late <= {result.attempt for result in scene.results().values()}
@@ -188,11 +190,13 @@ def test_a_worker_cut_off_from_the_network_delivers_and_works_again_once_reconne
             network.cut()
             fleet.open_gate()
             scene.await_losses(2)
-            late = {attempt.number for attempt in scene.attempts(Fate.LOST)}
+            late = {attempt.number for attempt in scene.attempts(AttemptState.LOST)}
             wait_for(lambda: not scene.programs(), "the programs to end")
             fleet.shut_gate(after=0)  # so that one slot cannot end the run before the other has reported
             network.mend()
-            wait_for(lambda: late <= {one.number for one in scene.attempts(Fate.REPORTED)}, "late reports")
+            wait_for(
+                lambda: late <= {one.number for one in scene.attempts(AttemptState.REPORTED)}, "late reports"
+            )
             scene.finish()
         finally:
             server.kill()
@@ -215,10 +219,12 @@ def test_a_task_that_kills_whatever_takes_it_pauses_its_run_and_no_other(scene, 
     evaluator = {"kind": "command", "command": [sys.executable, "-c", KILL_THE_SLOT]}
     study = fleet.study("poison.toml", name="poison", design={"sample": 1, "rounds": 0}, evaluator=evaluator)
     poison = fleet.call("submit", study).out.strip()
-    wait_for(lambda: any(one.state is Fate.LOST for one in scene.ledger.attempts(poison)), "a first death")
+    wait_for(
+        lambda: any(one.state is AttemptState.LOST for one in scene.ledger.attempts(poison)), "a first death"
+    )
     scene.submit()
     scene.finish()
     paused = fleet.call("wait", poison, "--json", code=3).json
     assert "no result in 5 attempts: its worker died" in paused["reason"]
     assert paused["evaluations"] == 0
-    assert sum(attempt.state is Fate.LOST for attempt in scene.ledger.attempts(poison)) == 5
+    assert sum(attempt.state is AttemptState.LOST for attempt in scene.ledger.attempts(poison)) == 5

@@ -6,7 +6,7 @@ import pytest
 
 from support.scene import broker_keys
 from support.servers import wait_for
-from trialfleet.ledger.records import Fate
+from trialfleet.ledger.records import AttemptState
 from trialfleet_core.digests import digest
 
 
@@ -54,7 +54,7 @@ def test_evaluations_go_to_their_named_queue_and_follow_a_corrected_name(scene, 
     scene.submit(queue="gpu")
     scene.halfway()
     scene.finish(repeated=0)
-    hosts = {one.host for one in scene.attempts(Fate.REPORTED) if one.phase == "evaluate"}
+    hosts = {one.host for one in scene.attempts(AttemptState.REPORTED) if one.phase == "evaluate"}
     assert [host.partition("@")[0] for host in hosts] == [f"evaluate.gpu-{special.pid}"]
 
 
@@ -63,7 +63,7 @@ def test_concurrency_caps_a_runs_evaluations_though_slots_are_free(scene, fleet)
     fleet.worker(slots=4)
     scene.submit(concurrency=2)
     scene.halfway()
-    assert len(scene.attempts(Fate.OPEN)) == 2
+    assert len(scene.attempts(AttemptState.OPEN)) == 2
     scene.finish(repeated=0)
     spans = [(one.started_at, one.ended_at) for one in scene.attempts() if one.phase == "evaluate"]
     assert max(sum(start <= moment < end for start, end in spans) for moment, _ in spans) == 2

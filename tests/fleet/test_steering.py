@@ -6,7 +6,7 @@ import pytest
 
 from support.scene import EVALUATIONS, broker_keys
 from support.servers import wait_for
-from trialfleet.ledger.records import Fate
+from trialfleet.ledger.records import AttemptState
 from trialfleet.ledger.store import Ledger
 
 
@@ -72,7 +72,7 @@ def test_sigterm_drains_a_worker_and_another_joins_mid_run(scene, fleet, redis_s
     assert len(fleet.starts()) == 4
     last = fleet.start("worker", "--concurrency", 12)
     scene.finish(repeated=0)
-    assert not scene.attempts(Fate.LOST)
+    assert not scene.attempts(AttemptState.LOST)
     last.signal(signal.SIGTERM, group)  # with slots that are idle, and some that never had a task
     assert "Error" not in last.finish(0).err
     wait_for(lambda: not broker_keys(redis_server), "a clean broker")

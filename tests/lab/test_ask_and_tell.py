@@ -16,7 +16,7 @@ from trialfleet.lab import bench as benches
 from trialfleet.lab.sheets import Columns, read_sheet, sheet_file
 from trialfleet.ledger.store import Ledger
 from trialfleet_core.errors import TrialfleetError
-from trialfleet_core.outcomes import Outcome
+from trialfleet_core.protocol.outcomes import Outcome
 
 MANUAL = {"evaluator": {"kind": "manual"}}
 

@@ -1,8 +1,8 @@
 import pytest
 
-from trialfleet import running
 from trialfleet.ledger.store import Ledger
-from trialfleet.planning import plan_file
+from trialfleet.planning.planner import plan_file
+from trialfleet.scheduler import running
 
 
 @pytest.fixture

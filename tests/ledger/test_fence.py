@@ -7,21 +7,21 @@ import sqlalchemy as sa
 
 from support.proxy import LedgerProxy
 from support.servers import wait_for
-from trialfleet import running
-from trialfleet.ledger.fence import Fenced, Tenure
-from trialfleet.ledger.records import Attempt, Changes, Fate
+from trialfleet.ledger.fence import Fenced, FencedWriter
+from trialfleet.ledger.records import Attempt, AttemptState, Changes
 from trialfleet.ledger.store import Ledger
+from trialfleet.scheduler import running
 from trialfleet_broker.local import LocalBroker
 from trialfleet_core.digests import digest
 from trialfleet_core.errors import FaultKind, Unreachable
-from trialfleet_core.messages import Setback
-from trialfleet_core.receipts import Entry, chain
-from trialfleet_core.tasks import Result
-from trialfleet_core.usage import Usage
+from trialfleet_core.protocol.messages import TaskError
+from trialfleet_core.protocol.receipts import Entry, chain
+from trialfleet_core.protocol.tasks import Result
+from trialfleet_core.protocol.usage import Usage
 
 
 def take(ledger, run, domain="here", seconds=3600):
-    return Tenure.take(ledger, run, "a test", domain, seconds)
+    return FencedWriter.take(ledger, run, "a test", domain, seconds)
 
 
 def everything(ledger, run, number=1):
@@ -42,16 +42,16 @@ def recorded(ledger, run):
 
 
 def test_a_write_is_read_back_as_it_was(ledger, run):
-    tenure = take(ledger, run)
-    tenure.write(changes := everything(ledger, run), 0)
+    writer = take(ledger, run)
+    writer.write(changes := everything(ledger, run), 0)
     assert recorded(ledger, run) == (changes.receipts, changes.results, changes.opened)
     assert ledger.payloads(changes.payloads) == changes.payloads
     assert ledger.run(run).head == changes.receipts[0].hash
 
     attempt = changes.opened[0]
-    attempt.state, attempt.spent = Fate.REPORTED, Usage()
-    attempt.setbacks = [Setback("task", FaultKind.PASSING, "a \0 and a \udc80")]
-    tenure.write(Changes(closed=[attempt]), 1)
+    attempt.state, attempt.spent = AttemptState.REPORTED, Usage()
+    attempt.task_errors = [TaskError("task", FaultKind.TRANSIENT, "a \0 and a \udc80")]
+    writer.write(Changes(closed=[attempt]), 1)
     assert ledger.attempts(run) == [attempt]
 
 
@@ -87,9 +87,9 @@ def test_of_rivals_that_take_and_write_at_once_no_write_is_lost_or_from_an_older
     def rival(name):
         landed = []
         for turn in range(10):
-            tenure, key = take(ledger, run), f"{name} {turn}"
+            writer, key = take(ledger, run), f"{name} {turn}"
             with suppress(Fenced):
-                tenure.write(Changes(results=[Result.of(key, b"{}", tenure.row.epoch)]), tenure.row.writes)
+                writer.write(Changes(results=[Result.of(key, b"{}", writer.row.epoch)]), writer.row.writes)
                 landed.append(key)
         return landed
 
@@ -127,12 +127,12 @@ def test_a_transaction_that_runs_again_after_its_commit_records_nothing_twice(le
 
 def test_a_commit_whose_answer_is_lost_on_the_wire_is_recorded_once(postgres, planned):
     with LedgerProxy(postgres.new_database()) as proxy, Ledger(proxy.url) as ledger:
-        tenure = take(ledger, run := running.submit(ledger, planned).id)
+        writer = take(ledger, run := running.submit(ledger, planned).id)
         proxy.lose_answers = 2
-        tenure.write(changes := everything(ledger, run), 0)
+        writer.write(changes := everything(ledger, run), 0)
         assert proxy.lost == 2
         assert recorded(ledger, run) == (changes.receipts, changes.results, changes.opened)
-        tenure.write(everything(ledger, run, 2), 1)
+        writer.write(everything(ledger, run, 2), 1)
         assert ledger.run(run).writes == 2
 
 
@@ -174,10 +174,10 @@ def test_a_request_that_races_with_a_halt_is_never_stranded(ledger, run):
 
     with ThreadPoolExecutor(1) as pool:
         for _ in range(40):
-            tenure, seen = take(ledger, run), [request.id for request in ledger.requests(run)]
+            writer, seen = take(ledger, run), [request.id for request in ledger.requests(run)]
             asked = pool.submit(ask)
             together.wait()
-            tenure.write(Changes(applied=seen, run={"state": "paused", "owner": None}), 0)
+            writer.write(Changes(applied=seen, run={"state": "paused", "owner": None}), 0)
             asked.result()
             assert (ledger.run(run).state, len(ledger.requests(run))) == ("queued", 1)
 

@@ -14,7 +14,7 @@ from support.model_server import DROP, HANG, Reply, completion, error, until
 from support.plugins import context_for
 from trialfleet_core.digests import digest, encode
 from trialfleet_core.errors import BadInput, Fault, FaultKind
-from trialfleet_core.usage import Usage
+from trialfleet_core.protocol.usage import Usage
 from trialfleet_workers.models.calls import CallLog
 from trialfleet_workers.models.failures import retry_seconds
 from trialfleet_workers.models.settings import DEFAULT_URL, TEMPLATE_TOKENS, ModelSettings
@@ -100,7 +100,7 @@ def test_an_overrun_is_recorded_as_it_was_with_reasoning_counted_only_in_the_tot
         (error(429, type="insufficient_quota"), FaultKind.FATAL, "no credit"),
         (error(429, code="project_spend_limit_exceeded"), FaultKind.FATAL, "no credit"),
         (error(429, "slow down"), FaultKind.THROTTLED, "slow down"),
-        (error(408), FaultKind.PASSING, "408"),
+        (error(408), FaultKind.TRANSIENT, "408"),
         (Reply(307, b"", {"Location": "/v1/chat/completions"}), FaultKind.FATAL, "base_url"),
     ],
 )
@@ -115,10 +115,10 @@ def test_a_refusal_counts_as_one_call_and_costs_nothing(server, context, reply, 
 @pytest.mark.parametrize(
     ("reply", "kind"),
     [
-        (error(500), FaultKind.PASSING),
-        (Reply(502, b"<html>\xff\x1b[2J"), FaultKind.PASSING),
-        (error(200, "provider is down"), FaultKind.PASSING),
-        (DROP, FaultKind.PASSING),
+        (error(500), FaultKind.TRANSIENT),
+        (Reply(502, b"<html>\xff\x1b[2J"), FaultKind.TRANSIENT),
+        (error(200, "provider is down"), FaultKind.TRANSIENT),
+        (DROP, FaultKind.TRANSIENT),
         (Reply(200, b""), FaultKind.INVALID),
         (Reply(200, {"choices": []}), FaultKind.INVALID),
         (Reply(200, b'{"choices": [{"x": 1e999}]}'), FaultKind.INVALID),
@@ -135,7 +135,7 @@ def test_a_failure_that_may_have_been_charged_keeps_the_worst_case(server, conte
 def test_a_hang_is_a_passing_fault(server, context):
     server.script = lambda request: HANG
     fault = call(server.url, context, timeout=1).fault
-    assert (fault.kind, context.spent) == (FaultKind.PASSING, worst(server.url))
+    assert (fault.kind, context.spent) == (FaultKind.TRANSIENT, worst(server.url))
     assert "no reply within 1 seconds" in str(fault)
 
 
@@ -161,7 +161,7 @@ def test_a_request_that_never_connected_costs_nothing(context):
     with socket.socket() as closed:
         closed.bind(("127.0.0.1", 0))
         fault = call(f"http://127.0.0.1:{closed.getsockname()[1]}/v1", context).fault
-    assert (fault.kind, context.spent) == (FaultKind.PASSING, Usage())
+    assert (fault.kind, context.spent) == (FaultKind.TRANSIENT, Usage())
 
 
 def test_a_rate_limit_carries_the_wait_that_the_server_asked_for(server, context):

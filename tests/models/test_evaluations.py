@@ -10,9 +10,9 @@ from support.images import base_image
 from support.model_server import HANG, error
 from support.plugins import context_for, pinning_for
 from trialfleet_core.errors import Fault, FaultKind
-from trialfleet_core.options import Option
-from trialfleet_core.outcomes import Outcome
-from trialfleet_workers.plugins import EvaluateRequest, find
+from trialfleet_core.protocol.outcomes import Outcome
+from trialfleet_core.space.options import Option
+from trialfleet_workers.plugins.interfaces import EvaluateRequest, find
 
 KEY = "sk-gateway-0123456789"
 CLIENT = """
@@ -96,7 +96,7 @@ def test_an_outage_is_a_fault_however_the_program_takes_it(tmp_path, server, end
     server.script = lambda request: error(500)
     with pytest.raises(Fault, match="answered 500") as raised:
         Evaluation(tmp_path, server, f"chat('hi'); {ending}")()
-    assert raised.value.kind == FaultKind.PASSING
+    assert raised.value.kind == FaultKind.TRANSIENT
 
 
 def test_a_program_that_ends_while_the_server_hangs_gets_no_score(tmp_path, server):

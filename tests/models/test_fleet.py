@@ -75,7 +75,7 @@ def test_kills_and_retries_never_take_the_server_past_a_budget_or_buy_a_recorded
 
     with fleet.history("small") as history:
         fruitless = sum(
-            bool(a.reserved.model_calls and (a.setbacks or not a.spent)) for a in history.attempts
+            bool(a.reserved.model_calls and (a.task_errors or not a.spent)) for a in history.attempts
         )
     repeats = len(server.requests) - len(recorded_requests(fleet, "small"))
     assert 4 <= repeats <= fruitless

@@ -11,15 +11,15 @@ from support.model_server import completion, learner, prompt_of
 from support.plugins import context_for, pinning_for
 from trialfleet_core.digests import shuffled
 from trialfleet_core.errors import BadInput, Fault, FaultKind
-from trialfleet_core.options import Catalogue, Column
-from trialfleet_core.outcomes import Observation, Outcome
-from trialfleet_core.study import Metric
-from trialfleet_core.usage import Usage
+from trialfleet_core.protocol.outcomes import Observation, Outcome
+from trialfleet_core.protocol.usage import Usage
+from trialfleet_core.space.options import Catalogue, Column
+from trialfleet_core.study.spec import Metric
 from trialfleet_workers.forecasters.llm import LanguageModel
 from trialfleet_workers.forecasters.llm.fitting import fit_evidence, row_tokens
 from trialfleet_workers.forecasters.llm.prompts import evidence_rows
 from trialfleet_workers.models.structured import read_answer
-from trialfleet_workers.plugins import Card, ForecastRequest, ReflectRequest, find
+from trialfleet_workers.plugins.interfaces import Card, ForecastRequest, ReflectRequest, find
 
 METRICS = [Metric(name="score", goal="max")]
 COLUMNS = [Column("x", "number", tuple(range(10))), Column("y", "number", tuple(range(10)))]

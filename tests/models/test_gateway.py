@@ -17,8 +17,8 @@ from hypothesis import strategies as st
 from support.model_server import HANG, Reply, completion, error, until
 from support.plugins import context_for, pinning_for
 from trialfleet_core.errors import BadInput, Fault, FaultKind
-from trialfleet_core.plan import Traits
-from trialfleet_core.usage import Usage
+from trialfleet_core.protocol.plan import Traits
+from trialfleet_core.protocol.usage import Usage
 from trialfleet_workers.gateway.recording import Recording, Replaying
 from trialfleet_workers.gateway.session import serving
 from trialfleet_workers.gateway.settings import GatewaySettings, most_spent, with_gateway
@@ -198,8 +198,8 @@ def test_no_calls_within_the_caps_cost_more_than_an_evaluation_reserves(calls):
 @pytest.mark.parametrize(
     ("reply", "kind"),
     [
-        (error(503), FaultKind.PASSING),
-        (Reply(200, b"<html>"), FaultKind.PASSING),
+        (error(503), FaultKind.TRANSIENT),
+        (Reply(200, b"<html>"), FaultKind.TRANSIENT),
         (error(429, headers={"Retry-After": 9}), FaultKind.THROTTLED),
         (error(401), FaultKind.FATAL),
         (error(400, "max_completion_tokens is not permitted"), FaultKind.FATAL),
@@ -241,7 +241,7 @@ def test_a_request_that_the_server_rejects_is_the_programs_own_problem(server, b
     assert (rejected.status_code, rejected.json()["error"]["message"]) == (400, "too long for the context")
 
 
-@pytest.mark.parametrize(("timeout", "kind"), [(3, FaultKind.PASSING), (300, FaultKind.STOPPED)])
+@pytest.mark.parametrize(("timeout", "kind"), [(3, FaultKind.TRANSIENT), (300, FaultKind.STOPPED)])
 def test_a_program_that_gives_up_on_a_hung_server_gets_no_score(server, bind, timeout, kind):
     server.script = lambda request: HANG
     context = bind({"timeout": timeout})

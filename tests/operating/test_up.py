@@ -14,9 +14,9 @@ import pytest
 from operating.web import ask
 from support.desk import Process
 from support.servers import free_port, wait_for
-from trialfleet.operating.local_fleet import LocalFleet, private_broker
-from trialfleet.operating.parts import Part
-from trialfleet.settings import Settings, advertised
+from trialfleet.fleet.local_fleet import LocalFleet, private_broker
+from trialfleet.fleet.parts import Part
+from trialfleet.fleet.settings import Settings, advertised
 from trialfleet_core.errors import TrialfleetError
 
 

@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy import stats
 
-from trialfleet_core.inference import difference_interval, holm, mean_interval, sign_flip
+from trialfleet_core.stats.inference import difference_interval, holm, mean_interval, sign_flip
 
 tenths = st.lists(st.integers(-10, 10).map(lambda n: n / 10), min_size=5, max_size=10)
 
@@ -53,8 +53,8 @@ def test_holm_corrects_by_rank_and_keeps_order():
 
 @pytest.mark.parametrize("seed", range(5))
 def test_intervals_of_means_agree_with_scipy(seed):
-    dice = random.Random(seed)
-    a, b = [dice.gauss(1, 3) for _ in range(5)], [dice.gauss(0, 1) for _ in range(8)]
+    rng = random.Random(seed)
+    a, b = [rng.gauss(1, 3) for _ in range(5)], [rng.gauss(0, 1) for _ in range(8)]
     assert mean_interval(a) == pytest.approx(stats.ttest_1samp(a, 0).confidence_interval(0.9))
     assert difference_interval(a, b) == pytest.approx(
         stats.ttest_ind(a, b, equal_var=False).confidence_interval(0.9)

@@ -7,13 +7,13 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from support.playing import noise, ok, planned, play
+from trialfleet_core.designs.trial import trial
 from trialfleet_core.digests import derive_seed, encode, shuffled
 from trialfleet_core.errors import Corrupt
 from trialfleet_core.protocol.machine import Protocol
-from trialfleet_core.protocol.trial import trial
-from trialfleet_core.receipts import chain
-from trialfleet_core.tasks import Result
-from trialfleet_workers import actions
+from trialfleet_core.protocol.receipts import chain
+from trialfleet_core.protocol.tasks import Result
+from trialfleet_workers.runtime import actions
 
 ARMS = ("memory", "placebo", "neutral")
 

@@ -2,11 +2,11 @@ import pytest
 from scipy import stats
 
 from support.playing import noise, ok, planned, play
-from trialfleet_core.evaluations import Evaluation
-from trialfleet_core.options import Option
-from trialfleet_core.outcomes import Outcome
-from trialfleet_core.study import Metric
-from trialfleet_core.verdict import judge, replicate_scores
+from trialfleet_core.designs.rounds.verdict import judge, replicate_scores
+from trialfleet_core.protocol.evaluations import Evaluation
+from trialfleet_core.protocol.outcomes import Outcome
+from trialfleet_core.space.options import Option
+from trialfleet_core.study.spec import Metric
 
 ARMS = ("memory", "placebo", "neutral")
 

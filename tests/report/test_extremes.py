@@ -10,7 +10,7 @@ import pytest
 
 from support.reports import MadeUp, many_picks, pick
 from trialfleet.report.page import render
-from trialfleet_core.study import MAX_ARMS, Metric
+from trialfleet_core.study.spec import MAX_ARMS, Metric
 
 ARMS = ["memory", "placebo", "neutral"]
 METRICS = (Metric(name="score", goal="max"), Metric(name="cost", goal="min", at_most=3))

@@ -10,7 +10,7 @@ from trialfleet.report.page import render
 from trialfleet.report.reading import Reading
 from trialfleet.report.sections import lineage
 from trialfleet.report.sections.changes import read_diff
-from trialfleet_core.evolve.lineage import lineages
+from trialfleet_core.designs.evolve.lineage import lineages
 
 HOSTILE = "</pre><script>alert(1)</script><img src=x>\u202e"
 

@@ -14,9 +14,9 @@ from trialfleet.report.sections.parameters import influences
 from trialfleet.report.sections.progress import best_so_far
 from trialfleet.report.sections.timeline import busy, without_pauses
 from trialfleet.report.settling import advice, replicates_needed
-from trialfleet_core.inference import ALPHA, sign_flip
-from trialfleet_core.outcomes import Outcome
-from trialfleet_core.study import Metric
+from trialfleet_core.protocol.outcomes import Outcome
+from trialfleet_core.stats.inference import ALPHA, sign_flip
+from trialfleet_core.study.spec import Metric
 
 SPREAD = np.array([-1.5, -1, -0.5, -0.1, 0.1, 0.5, 1, 1.5]) / 10
 
@@ -86,8 +86,8 @@ def test_an_outcome_at_the_end_of_its_range_is_covered_despite_single_precision(
 
 
 def test_many_levels_do_not_make_a_parameter_matter(real):
-    dice = np.random.default_rng(1)
-    options = [{"rate": dice.random(), "noise": f"n{n % 80}", "id": f"i{n}"} for n in range(400)]
+    rng = np.random.default_rng(1)
+    options = [{"rate": rng.random(), "noise": f"n{n % 80}", "id": f"i{n}"} for n in range(400)]
     picks = [pick(0, 0, None, params, -abs(params["rate"] - 0.5)) for params in options]
     shares = {one.name: one.share for one in influences(Reading(MadeUp(real, picks)))}
     assert list(shares) == ["rate", "noise"]

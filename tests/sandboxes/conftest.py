@@ -18,8 +18,8 @@ import trialfleet_core
 import trialfleet_workers
 from support.images import base_image
 from support.plugins import context_for, pinning_for
-from trialfleet_core.options import Column, Option
-from trialfleet_workers.plugins import EvaluateRequest, find
+from trialfleet_core.space.options import Column, Option
+from trialfleet_workers.plugins.interfaces import EvaluateRequest, find
 from trialfleet_workers.sandboxes.interface import Limits
 
 DRIVER = Path(__file__).with_name("driver.py")

@@ -12,8 +12,8 @@ import pytest
 
 from trialfleet_core.digests import digest, encode
 from trialfleet_core.errors import BadInput, Fault, FaultKind
-from trialfleet_core.outcomes import Outcome
-from trialfleet_workers.context import Slot
+from trialfleet_core.protocol.outcomes import Outcome
+from trialfleet_workers.plugins.context import Slot
 from trialfleet_workers.sandboxes.workspace import File
 
 SCORE = """echo '{"score": 1}'"""
@@ -91,7 +91,7 @@ def test_the_memory_limit_is_a_failure_that_names_it(bound):
 @pytest.mark.parametrize("ending", ["exit 75", "kill -KILL $$", "kill -TERM $$"])
 def test_an_outage_or_a_kill_is_tried_again_and_is_never_a_score(bound, ending):
     evaluate = bound(f"{SCORE}; {ending}")
-    assert fault_of(evaluate).kind is FaultKind.PASSING
+    assert fault_of(evaluate).kind is FaultKind.TRANSIENT
     assert evaluate.context.attachments["stdout"]
 
 

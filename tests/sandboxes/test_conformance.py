@@ -125,7 +125,7 @@ def test_losing_the_supervisor_is_a_passing_fault_and_ends_the_program(
         sleepers.wait_for(1)
         [supervisor] = psutil.Process(worker.pid).children()
         supervisor.send_signal(number)
-        assert pickle.load(worker.stdout).fault is FaultKind.PASSING
+        assert pickle.load(worker.stdout).fault is FaultKind.TRANSIENT
     until(lambda: not sleepers.alive())
 
 

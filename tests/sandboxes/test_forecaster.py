@@ -10,9 +10,9 @@ import pytest
 from support.images import base_image
 from support.plugins import context_for, pinning_for
 from trialfleet_core.errors import Fault, FaultKind
-from trialfleet_core.options import Catalogue, Column, Option
-from trialfleet_core.outcomes import Observation, Outcome
-from trialfleet_workers.plugins import ForecastRequest, find
+from trialfleet_core.protocol.outcomes import Observation, Outcome
+from trialfleet_core.space.options import Catalogue, Column, Option
+from trialfleet_workers.plugins.interfaces import ForecastRequest, find
 
 OPTIONS = Catalogue.build([Column("x", "number", (1, 2, 8))], np.array([[0], [1], [2]]))
 EVIDENCE = [

@@ -10,7 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from trialfleet_core.errors import Fault
-from trialfleet_core.files import MAX_FILE_BYTES
+from trialfleet_core.study.pinned import MAX_FILE_BYTES
 from trialfleet_workers.programs.placeholders import fill
 from trialfleet_workers.sandboxes.output import KEPT_BYTES, Mask, Output
 from trialfleet_workers.sandboxes.workspace import File, Unreadable, workspace_in

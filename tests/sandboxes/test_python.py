@@ -7,7 +7,7 @@ from dataclasses import replace
 import pytest
 
 from trialfleet_core.errors import BadInput, Fault, FaultKind
-from trialfleet_core.outcomes import Outcome
+from trialfleet_core.protocol.outcomes import Outcome
 from trialfleet_workers.sandboxes.workspace import File
 
 

@@ -7,10 +7,10 @@ from hypothesis import strategies as st
 
 from support.search import allocate, forecast, grid, observe, search
 from trialfleet_core.errors import BadInput
-from trialfleet_core.forecasts import Forecast
-from trialfleet_core.options import Option
-from trialfleet_core.pareto import hypervolume, pareto_rows
-from trialfleet_core.study import Metric
+from trialfleet_core.protocol.forecasts import Forecast
+from trialfleet_core.space.options import Option
+from trialfleet_core.stats.pareto import hypervolume, pareto_rows
+from trialfleet_core.study.spec import Metric
 from trialfleet_workers.allocators.frontier import Frontier
 from trialfleet_workers.allocators.improvement import ExpectedImprovement
 from trialfleet_workers.allocators.outlook import Outlook

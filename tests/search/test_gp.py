@@ -12,8 +12,8 @@ from scipy.optimize import approx_fprime
 
 from support.plugins import pinning_for
 from support.search import allocate, forecast, grid, observe
-from trialfleet_core.options import Option
-from trialfleet_core.study import Metric
+from trialfleet_core.space.options import Option
+from trialfleet_core.study.spec import Metric
 from trialfleet_workers.forecasters.gp import GaussianProcess, model
 from trialfleet_workers.forecasters.gp.facets import facets_of
 from trialfleet_workers.forecasters.gp.process import Surprise

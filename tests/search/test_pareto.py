@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from trialfleet_core.pareto import hypervolume, pareto_rows
+from trialfleet_core.stats.pareto import hypervolume, pareto_rows
 
 small_points = st.integers(1, 4).flatmap(
     lambda width: st.lists(st.tuples(*[st.integers(-1, 4)] * width), min_size=1, max_size=12)

@@ -11,9 +11,9 @@ from hypothesis import strategies as st
 from support.search import grid
 from trialfleet_core.digests import digest
 from trialfleet_core.errors import BadInput
-from trialfleet_core.options import Option, option_id
-from trialfleet_core.space import Space
-from trialfleet_core.study import Options
+from trialfleet_core.space.options import Option, option_id
+from trialfleet_core.space.space import Space
+from trialfleet_core.study.spec import Options
 
 UNIT = {"min": 0, "max": 1}
 MIXED = {

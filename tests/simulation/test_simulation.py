@@ -10,12 +10,12 @@ from support.simulation.stage import STUDIES, Stage
 from support.simulation.world import FAULTS
 from trialfleet.ledger import fence
 from trialfleet.ledger.schema import runs
-from trialfleet.loop.dispatch import Dispatch
-from trialfleet.loop.flights import Flights
-from trialfleet.loop.run_loop import RunLoop
+from trialfleet.scheduler.dispatch import Dispatch
+from trialfleet.scheduler.in_flight import InFlightAttempts
+from trialfleet.scheduler.run_loop import RunLoop
 from trialfleet_core.errors import Corrupt
 from trialfleet_core.protocol.machine import Protocol
-from trialfleet_core.usage import Usage
+from trialfleet_core.protocol.usage import Usage
 
 _ONE = os.environ.get("SIMULATION_SEED")
 SEEDS = range(int(_ONE), int(_ONE) + 1) if _ONE else range(int(os.environ.get("SIMULATION_SEEDS") or 200))
@@ -97,8 +97,8 @@ def _lost_attempts_are_free(patch):
 
 
 def _losses_are_noticed_late(patch):
-    init = Flights.__init__
-    patch.setattr(Flights, "__init__", lambda *arguments: init(*arguments[:-1], 6 * arguments[-1]))
+    init = InFlightAttempts.__init__
+    patch.setattr(InFlightAttempts, "__init__", lambda *arguments: init(*arguments[:-1], 6 * arguments[-1]))
 
 
 @pytest.mark.parametrize(

@@ -13,8 +13,8 @@ from unittest import mock
 
 from support.servers import wait_for
 from trialfleet.cli.main import main
-from trialfleet.history import History
 from trialfleet.ledger.store import Ledger
+from trialfleet.results.history import History
 
 # A real program, quick and deterministic. It notes each start in a file, and waits while a gate is shut.
 BENCH = """

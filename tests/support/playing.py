@@ -6,16 +6,16 @@ import threading
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from trialfleet.planning import plan_study
+from trialfleet.planning.planner import plan_study
+from trialfleet_core.designs.trial import trial
 from trialfleet_core.digests import encode
-from trialfleet_core.messages import Item, Order
 from trialfleet_core.protocol.machine import Protocol
-from trialfleet_core.protocol.trial import trial
-from trialfleet_core.study import Study
-from trialfleet_core.tasks import Result
-from trialfleet_workers.blobs import BlobCache
-from trialfleet_workers.context import Slot
-from trialfleet_workers.runner import Runner
+from trialfleet_core.protocol.messages import Item, Order
+from trialfleet_core.protocol.tasks import Result
+from trialfleet_core.study.spec import StudySpec
+from trialfleet_workers.plugins.context import Slot
+from trialfleet_workers.runtime.blobs import BlobCache
+from trialfleet_workers.runtime.runner import Runner
 
 
 def planned(folder=Path(), **tables):
@@ -28,7 +28,7 @@ def planned(folder=Path(), **tables):
         **tables,
         "design": {"sample": 4, "batch": 2, "rounds": 2, **tables.get("design", {})},
     }
-    return plan_study(Study.parse({k: v for k, v in study.items() if v is not None}), folder, recall=None)
+    return plan_study(StudySpec.parse({k: v for k, v in study.items() if v is not None}), folder, recall=None)
 
 
 def ok(score, **others):
@@ -86,6 +86,6 @@ def _run(runner, task, blobs):
         "ledger", "run", 1, task.job.digest, task.phase, None, 1, [Item(task.key, task.args, task.needs)]
     )
     report = runner.run(order, blobs.get, Slot(Path()), threading.Event())
-    assert not report.setbacks, report.setbacks
+    assert not report.task_errors, report.task_errors
     blobs |= report.blobs
     return report.results[task.key].encode()

@@ -3,9 +3,9 @@
 import os
 from pathlib import Path
 
-from trialfleet_core.study import Study
-from trialfleet_workers.context import Context, Slot
-from trialfleet_workers.pinning import Pinning
+from trialfleet_core.study.spec import StudySpec
+from trialfleet_workers.plugins.context import Context, Slot
+from trialfleet_workers.plugins.pinning import Pinning
 from trialfleet_workers.programs.confinement import secret_variables
 
 SHARED = Path(os.environ.get("SHARED_DATA", Path(__file__).parents[3] / "shared"))
@@ -26,7 +26,9 @@ def pinning_for(folder, listed=None, place="evaluator", **tables):
         "metrics": {"score": "max"},
         "evaluator": {},
     }
-    return Pinning(Study.parse(defaults | tables), folder, place, listed.columns if listed else (), listed)
+    return Pinning(
+        StudySpec.parse(defaults | tables), folder, place, listed.columns if listed else (), listed
+    )
 
 
 def context_for(scratch, pinning=None, traits=None, **fields):

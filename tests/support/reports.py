@@ -9,14 +9,14 @@ from dataclasses import replace
 import numpy as np
 from playwright.sync_api import sync_playwright
 
-from trialfleet.history import ArmForecast, History
-from trialfleet.ledger.records import Attempt, Fate, State
-from trialfleet_core.evaluations import Evaluation
-from trialfleet_core.findings import conclude
-from trialfleet_core.forecasts import Forecast
-from trialfleet_core.options import Catalogue, Option
-from trialfleet_core.outcomes import Outcome
-from trialfleet_core.usage import Usage
+from trialfleet.ledger.records import Attempt, AttemptState, State
+from trialfleet.results.history import ArmForecast, History
+from trialfleet_core.designs.findings import conclude
+from trialfleet_core.protocol.evaluations import Evaluation
+from trialfleet_core.protocol.forecasts import Forecast
+from trialfleet_core.protocol.outcomes import Outcome
+from trialfleet_core.protocol.usage import Usage
+from trialfleet_core.space.options import Catalogue, Option
 
 _QUIET = ["--disable-background-networking", "--disable-component-update", "--disable-sync", "--disable-quic"]
 _SPILLING = """() => [...document.querySelectorAll('body *:not(svg *), svg text')]
@@ -67,7 +67,7 @@ class MadeUp(History):
                 0,
                 0,
                 Usage(),
-                Fate.REPORTED,
+                AttemptState.REPORTED,
                 None,
                 f"w{n % 40}",
                 n + 1,
@@ -98,15 +98,15 @@ def pick(replicate, round, arm, params, outcome, **extra):
 
 def many_picks(arms, metrics, replicates, rounds, batch):
     """All different, and a tenth failing for reasons that are all different too."""
-    dice, picks = random.Random(1), []
+    rng, picks = random.Random(1), []
     places = [(0, None), *((round, arm) for round in range(1, rounds + 1) for arm in arms)]
     for replicate in range(replicates):
         for round, arm in places * batch:
-            word = "".join(dice.choices("abcdefgh", k=12))
-            outcome = Outcome("ok", {name: dice.uniform(0, 4) for name in metrics})
-            if dice.random() < 0.1:
+            word = "".join(rng.choices("abcdefgh", k=12))
+            outcome = Outcome("ok", {name: rng.uniform(0, 4) for name in metrics})
+            if rng.random() < 0.1:
                 outcome = Outcome("failed", reason=word)
             picks.append(
-                pick(replicate, round, arm, {"x": dice.random(), "kind": word[:2], "text": word}, outcome)
+                pick(replicate, round, arm, {"x": rng.random(), "kind": word[:2], "text": word}, outcome)
             )
     return picks

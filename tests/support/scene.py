@@ -7,9 +7,9 @@ from contextlib import suppress
 import psutil
 
 from support.servers import wait_for
-from trialfleet.history import History
-from trialfleet.ledger.records import Fate
+from trialfleet.ledger.records import AttemptState
 from trialfleet.ledger.store import Ledger
+from trialfleet.results.history import History
 
 DESIGN = {"sample": 6, "batch": 1, "rounds": 1}
 EVALUATIONS = 9
@@ -62,8 +62,8 @@ class Scene:
     def results(self):
         return {result.key: result for result, _ in self.ledger.results(self.run)}
 
-    def attempts(self, fate=None):
-        return [attempt for attempt in self.ledger.attempts(self.run) if fate in (None, attempt.state)]
+    def attempts(self, state=None):
+        return [attempt for attempt in self.ledger.attempts(self.run) if state in (None, attempt.state)]
 
     def programs(self):
         """The process ids of those that stand at the gate."""
@@ -73,7 +73,7 @@ class Scene:
         wait_for(lambda: f"process {process.pid} " in (self.row.owner or ""), "a coordinator to take the run")
 
     def await_losses(self, count):
-        wait_for(lambda: len(self.attempts(Fate.LOST)) >= count, "attempts to be given up")
+        wait_for(lambda: len(self.attempts(AttemptState.LOST)) >= count, "attempts to be given up")
 
     def finish(self, repeated=None):
         """Let the run end, and check that it ends as if nothing had happened.

@@ -1,12 +1,12 @@
 """Spaces, forecasts and allocations with no run around them."""
 
-from trialfleet_core.forecasts import Forecast
-from trialfleet_core.outcomes import Observation, Outcome
-from trialfleet_core.space import Space
-from trialfleet_core.study import Metric, Options
+from trialfleet_core.protocol.forecasts import Forecast
+from trialfleet_core.protocol.outcomes import Observation, Outcome
+from trialfleet_core.space.space import Space
+from trialfleet_core.study.spec import Metric, Options
 from trialfleet_workers.allocators.improvement import ExpectedImprovement
 from trialfleet_workers.forecasters.gp import GaussianProcess
-from trialfleet_workers.plugins import AllocateRequest, ForecastRequest
+from trialfleet_workers.plugins.interfaces import AllocateRequest, ForecastRequest
 
 SCORE = (Metric(name="score", goal="max"),)
 

@@ -2,7 +2,7 @@ import openpyxl
 import polars as pl
 import pytest
 
-from trialfleet_core.study import Metric, Options
+from trialfleet_core.study.spec import Metric, Options
 from trialfleet_core.tables.options import read_options
 
 

@@ -7,7 +7,7 @@ import polars as pl
 import pytest
 
 from trialfleet_core.errors import BadInput
-from trialfleet_core.study_file import MAX_STUDY_BYTES
+from trialfleet_core.study.file import MAX_STUDY_BYTES
 from trialfleet_core.tables import limits
 from trialfleet_core.tables.parquet_footer import read_footer
 
@@ -16,8 +16,8 @@ CAPPED = """
 import json, pathlib, resource, sys
 import openpyxl, polars, psutil
 from trialfleet_core.errors import BadInput
-from trialfleet_core.study import TableFile
-from trialfleet_core.study_file import load_study
+from trialfleet_core.study.spec import TableFile
+from trialfleet_core.study.file import load_study
 from trialfleet_core.tables.reader import read_table
 
 cap = psutil.Process().memory_info().vms + 100 * 2**20

@@ -1,8 +1,8 @@
 import pytest
 
 from trialfleet_core.errors import BadInput
-from trialfleet_core.options import Column, Range
-from trialfleet_core.study import Metric, Options
+from trialfleet_core.space.options import Column, Range
+from trialfleet_core.study.spec import Metric, Options
 from trialfleet_core.tables.options import add_descriptors
 
 LIGAND = Column("ligand", "category", ("PPh3", "XPhos"))

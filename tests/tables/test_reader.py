@@ -10,7 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from trialfleet_core.errors import BadInput
-from trialfleet_core.study import TableFile
+from trialfleet_core.study.spec import TableFile
 from trialfleet_core.tables.reader import read_table
 
 PLAIN = "base,conc,temp,y\nKOAc,0.057,90,5.47\nCsOPiv,0.1,1050,0\nKOAc,1.125,90,78.95\n"

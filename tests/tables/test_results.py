@@ -2,12 +2,12 @@ import pytest
 
 from support.plugins import context_for, pinning_for
 from trialfleet_core.errors import BadInput, Fault
-from trialfleet_core.options import Column, Option, Range
-from trialfleet_core.study import Metric, Options, TableFile
+from trialfleet_core.space.options import Column, Option, Range
+from trialfleet_core.study.spec import Metric, Options, TableFile
 from trialfleet_core.tables.options import read_options
 from trialfleet_core.tables.results import read_results
 from trialfleet_workers.evaluators.table import TableEvaluator
-from trialfleet_workers.plugins import EvaluateRequest, find
+from trialfleet_workers.plugins.interfaces import EvaluateRequest, find
 
 X = Column("x", "number", (1, 2))
 

@@ -3,7 +3,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from trialfleet_core.errors import BadInput
-from trialfleet_core.study_file import load_study
+from trialfleet_core.study.file import load_study
 
 STUDY = """name = "trial"
 [options]

@@ -6,8 +6,8 @@ import polars as pl
 import pytest
 
 from trialfleet_core.errors import BadInput
-from trialfleet_core.options import Column, Option
-from trialfleet_core.study import TableFile
+from trialfleet_core.space.options import Column, Option
+from trialfleet_core.study.spec import TableFile
 from trialfleet_core.tables.results import read_results
 from trialfleet_core.tables.writer import write_table
 

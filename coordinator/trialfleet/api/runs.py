@@ -9,15 +9,15 @@ from copy import deepcopy
 from functools import partial
 from typing import TYPE_CHECKING, Any, Self
 
-from trialfleet import running
 from trialfleet.api.fingerprint import fingerprinted
 from trialfleet.api.study import Study
-from trialfleet.exports import evaluation_lines, flattened
-from trialfleet.history import History
+from trialfleet.fleet.settings import Settings
 from trialfleet.ledger.records import ACTIVE, State
 from trialfleet.ledger.store import Ledger
-from trialfleet.planning import Planned, plan_study
-from trialfleet.settings import Settings
+from trialfleet.planning.planner import Planned, plan_study
+from trialfleet.results.exports import evaluation_lines, flattened
+from trialfleet.results.history import History
+from trialfleet.scheduler import running
 from trialfleet_broker.interface import Broker
 from trialfleet_core.errors import BadInput
 from trialfleet_core.tables.writer import write_table

@@ -7,9 +7,9 @@ from decimal import Decimal
 from pathlib import Path
 from typing import Any, Required, Self, TypedDict, Unpack
 
-from trialfleet_core import study as core
 from trialfleet_core.errors import BadInput
-from trialfleet_core.study_file import MAX_NESTING, load_study
+from trialfleet_core.study import spec as core
+from trialfleet_core.study.file import MAX_NESTING, load_study
 
 Table = Mapping[str, Any]
 MAX_VALUES = 1_000_000
@@ -46,7 +46,7 @@ class Study:
         self._function: Callable[..., Any] | None = None
         if callable(tables.get("evaluator")):
             self._function, tables["evaluator"] = tables["evaluator"], {"kind": "function"}
-        self._parsed = core.Study.parse({key: _plain(value, (key,)) for key, value in tables.items()})
+        self._parsed = core.StudySpec.parse({key: _plain(value, (key,)) for key, value in tables.items()})
         self._folder = Path(folder).absolute()
         self._file: Path | None = None
 

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 if TYPE_CHECKING:
-    from trialfleet.history import History
+    from trialfleet.results.history import History
 
 StudyPath = Annotated[Path, typer.Argument(metavar="STUDY", help="The study's TOML file.")]
 RunName = Annotated[
@@ -38,9 +38,9 @@ Workers = Annotated[
 
 @contextmanager
 def opened(run: str, ledger: str | None) -> Iterator["History"]:
-    from trialfleet.history import History
+    from trialfleet.fleet.settings import Settings
     from trialfleet.ledger.store import Ledger
-    from trialfleet.settings import Settings
+    from trialfleet.results.history import History
 
     with Ledger(Settings.given(ledger).ledger, create=False) as store:
         yield History(store, store.run(run))

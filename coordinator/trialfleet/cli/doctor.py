@@ -11,7 +11,7 @@ from trialfleet.cli.terminal import Exit, show, show_table
 from trialfleet_core.errors import TrialfleetError
 
 if TYPE_CHECKING:
-    from trialfleet.settings import Settings
+    from trialfleet.fleet.settings import Settings
 
 
 def doctor(ledger: LedgerUrl = None, broker: BrokerUrl = None) -> None:
@@ -19,7 +19,7 @@ def doctor(ledger: LedgerUrl = None, broker: BrokerUrl = None) -> None:
 
     Exits 1 only if the ledger or the broker that is set does not work: every sandbox is optional.
     """
-    from trialfleet.settings import Settings
+    from trialfleet.fleet.settings import Settings
     from trialfleet_workers.sandboxes import diagnose
 
     settings = Settings.given(ledger, broker)
@@ -55,8 +55,8 @@ def _ledger(settings: "Settings") -> str:
 
 
 def _broker(settings: "Settings") -> str:
-    from trialfleet.running import connect
-    from trialfleet.wording import count
+    from trialfleet.results.text import count
+    from trialfleet.scheduler.running import connect
     from trialfleet_broker.urls import masked
 
     if not settings.broker:

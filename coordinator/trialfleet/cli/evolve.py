@@ -11,8 +11,8 @@ from trialfleet.cli.terminal import one_line, show, show_table
 from trialfleet_core.errors import BadInput, suggestion
 
 if TYPE_CHECKING:
-    from trialfleet.history import History
-    from trialfleet_core.evaluations import Evaluation
+    from trialfleet.results.history import History
+    from trialfleet_core.protocol.evaluations import Evaluation
 
 
 def approve(
@@ -30,15 +30,15 @@ def approve(
 
     The candidate becomes its lineage's final tree, with those that it was built on. The others are declined.
     """
-    from trialfleet import running
     from trialfleet.cli.runs import drive_here
     from trialfleet.cli.summary import show_run
-    from trialfleet.history import History
+    from trialfleet.fleet.settings import Settings
+    from trialfleet.integrations.webhook import Notifier
     from trialfleet.ledger.store import Ledger
-    from trialfleet.notify import Notifier
-    from trialfleet.settings import Settings
-    from trialfleet_core.evolve.lineage import open_reviews
-    from trialfleet_core.protocol.review import review_task
+    from trialfleet.results.history import History
+    from trialfleet.scheduler import running
+    from trialfleet_core.designs.evolve.lineage import open_reviews
+    from trialfleet_core.designs.evolve.review import review_task
 
     settings, notifier = Settings.given(ledger, broker), Notifier(notify)
     with Ledger(settings.ledger, create=False) as store:
@@ -74,7 +74,7 @@ def _chosen(candidate: str | None, none: bool, reviews: list["Evaluation"]) -> s
 
 
 def _show_reviews(history: "History", reviews: list["Evaluation"]) -> None:
-    from trialfleet import wording
+    from trialfleet.results import wording
 
     for line in reversed(reviews):
         extra, retest = line.extra, line.extra["retest"]
@@ -96,9 +96,9 @@ def branch(
     ledger: LedgerUrl = None,
 ) -> None:
     """Write the branch of a run's keeps again, from the ledger."""
-    from trialfleet.evolve.branch import branch_name, write_branch
-    from trialfleet.wording import count
+    from trialfleet.results.branch import branch_name, write_branch
+    from trialfleet.results.text import count
 
     with opened(run, ledger) as history:
-        keeps = write_branch(history, repo or Path(history.row.controls.get("repo", ".")))
+        keeps = write_branch(history, repo or Path(history.row.config.get("repo", ".")))
     show(f"{branch_name(history.row.id)} has {count(keeps, 'keep')}.")

@@ -33,7 +33,7 @@ def export(
     ledger: LedgerUrl = None,
 ) -> None:
     """Write a run's evaluations, its receipts, or a bundle for audit."""
-    from trialfleet.exports import evaluation_lines, flattened
+    from trialfleet.results.exports import evaluation_lines, flattened
     from trialfleet_core.tables.writer import write_table
 
     if bundle:
@@ -57,7 +57,7 @@ def export(
 
 
 def _bundle(run: str, output: Path, ledger: str | None) -> None:
-    from trialfleet.bundle import write_bundle
+    from trialfleet.audit.bundle import write_bundle
 
     with opened(run, ledger) as history:
         head = write_bundle(history, output)

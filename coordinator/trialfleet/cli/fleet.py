@@ -14,7 +14,8 @@ import typer
 
 from trialfleet.cli.arguments import BrokerUrl, LeaseSeconds, LedgerUrl, Workers
 from trialfleet.cli.notices import NotifyUrl
-from trialfleet.cli.terminal import plain, say
+from trialfleet.cli.terminal import say
+from trialfleet.results.text import printable
 from trialfleet_core.errors import BadInput, Unreachable
 
 if TYPE_CHECKING:
@@ -51,9 +52,9 @@ def worker(
     lease_seconds: LeaseSeconds = None,
 ) -> None:
     """Do tasks from the broker. SIGTERM lets running ones finish."""
-    from trialfleet.settings import Settings, default_slots
-    from trialfleet_workers.plugins import find
-    from trialfleet_workers.worker import WorkerSettings, serve
+    from trialfleet.fleet.settings import Settings, default_slots
+    from trialfleet_workers.plugins.interfaces import find
+    from trialfleet_workers.runtime.worker import WorkerSettings, serve
 
     settings = Settings.given(None, broker, lease_seconds)
     kinds, devices = _split(allow), _split([gpus] if gpus else None)
@@ -77,12 +78,12 @@ def _split(given: list[str] | None) -> list[str]:
 
 def _queues(pools: list[Pool], names: list[str]) -> list[str]:
     from trialfleet_broker.queues import queue_name
-    from trialfleet_core.plan import Controls
+    from trialfleet_core.protocol.plan import RunConfig
 
     if names and Pool.EVALUATE not in pools:
         raise BadInput("--queue names a queue of evaluations, so it needs --pool evaluate")
     for name in names:
-        Controls.parse({"queue": name}, "worker")
+        RunConfig.parse({"queue": name}, "worker")
     return list(dict.fromkeys(queue_name(pool.value, name) for pool in pools for name in names or [""]))
 
 
@@ -119,11 +120,11 @@ def coordinator(
 
     Workers are embedded in this process unless a broker is set. SIGTERM hands its runs over.
     """
+    from trialfleet.fleet.settings import Settings
+    from trialfleet.integrations.webhook import Notifier
     from trialfleet.ledger.store import Ledger
-    from trialfleet.loop.service import coordinate
-    from trialfleet.notify import Notifier
-    from trialfleet.running import fleet
-    from trialfleet.settings import Settings
+    from trialfleet.scheduler.running import fleet
+    from trialfleet.scheduler.service import coordinate
 
     settings, notifier = Settings.given(ledger, broker, lease_seconds), Notifier(notify)
     remote = await_broker(settings.broker) if settings.broker else None
@@ -146,13 +147,13 @@ def coordinator(
 
 @contextmanager
 def _metrics(store: "Ledger", broker: "Broker", host: str, port: int | None) -> Iterator[list["Listener"]]:
-    from trialfleet_workers.tracing import NEEDS_EXTRA
+    from trialfleet_workers.runtime.tracing import NEEDS_EXTRA
 
     if port is None:
         yield []
         return
     try:
-        from trialfleet.telemetry.metrics import served_metrics
+        from trialfleet.integrations.prometheus import served_metrics
     except ImportError:
         raise BadInput(f"--metrics-port {NEEDS_EXTRA}") from None
     with served_metrics(store, broker, host, port) as listener:
@@ -161,4 +162,4 @@ def _metrics(store: "Ledger", broker: "Broker", host: str, port: int | None) -> 
 
 class _PlainFormatter(logging.Formatter):
     def format(self, record: logging.LogRecord) -> str:
-        return plain(super().format(record))
+        return printable(super().format(record))

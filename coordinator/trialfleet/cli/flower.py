@@ -28,8 +28,8 @@ def flower(
 ) -> None:
     """Watch a fleet's workers, queues and tasks in a browser."""
     from trialfleet.cli.fleet import await_broker
-    from trialfleet.operating.dashboard import check_access, serve
-    from trialfleet.settings import Settings
+    from trialfleet.fleet.flower import check_access, serve
+    from trialfleet.fleet.settings import Settings
 
     check_access(address, auth)
     serve(await_broker(Settings.given(None, broker).require_broker()), address, port, auth, say)

@@ -28,10 +28,10 @@ def ask(
     ledger: LedgerUrl = None,
 ) -> None:
     """Write a sheet of what to measure by hand."""
+    from trialfleet.fleet.settings import Settings
     from trialfleet.lab.bench import Bench
     from trialfleet.ledger.store import Ledger
-    from trialfleet.settings import Settings
-    from trialfleet.wording import count
+    from trialfleet.results.text import count
     from trialfleet_core.tables.writer import write_table
 
     if (format := _FORMATS.get(output.suffix.lower()) if output else "csv") is None:
@@ -54,7 +54,7 @@ def ask(
 def _keep_untold(path: Path, bench: "Bench") -> None:
     """The file that is about to be replaced may be the only record of a day's measurements."""
     from trialfleet.lab.sheets import read_sheet
-    from trialfleet_core.study import TableFile
+    from trialfleet_core.study.spec import TableFile
 
     if not (path.is_file() and path.stat().st_size):
         return
@@ -88,15 +88,15 @@ def tell(
 
     If the run ran embedded and no broker is set, it goes on here until it needs more.
     """
-    from trialfleet import running
     from trialfleet.cli.runs import drive_here
     from trialfleet.cli.summary import show_run
+    from trialfleet.fleet.settings import Settings
+    from trialfleet.integrations.webhook import Notifier
     from trialfleet.lab import bench as benches
     from trialfleet.lab.sheets import read_sheet, sheet_file
     from trialfleet.ledger.records import ACTIVE, State
     from trialfleet.ledger.store import Ledger
-    from trialfleet.notify import Notifier
-    from trialfleet.settings import Settings
+    from trialfleet.scheduler import running
 
     settings, notifier = Settings.given(ledger, broker, lease_seconds), Notifier(notify)
     spec = sheet_file(
@@ -123,7 +123,7 @@ def tell(
 
 
 def _account(telling: "Telling", warnings: list[str]) -> None:
-    from trialfleet.wording import count
+    from trialfleet.results.text import count
 
     for warning in warnings:
         say(f"warning: {warning}")

@@ -10,8 +10,8 @@ from trialfleet.cli.arguments import LedgerUrl, RunName, opened
 from trialfleet.cli.terminal import one_line, show
 
 if TYPE_CHECKING:
-    from trialfleet.history import History
-    from trialfleet_core.evaluations import Evaluation
+    from trialfleet.results.history import History
+    from trialfleet_core.protocol.evaluations import Evaluation
 
 
 def logs(
@@ -31,7 +31,7 @@ def logs(
                 _evaluation(history, one, streams)
         if option is None:
             _guidance(history, streams, failed)
-            _setbacks(history, streams)
+            _task_errors(history, streams)
 
 
 def _place(phase: str, replicate: int | None, round: int | None, arm: str | None) -> str:
@@ -45,7 +45,8 @@ def _place(phase: str, replicate: int | None, round: int | None, arm: str | None
 
 
 def _evaluation(history: "History", one: "Evaluation", streams: tuple[str, ...]) -> None:
-    from trialfleet import wording
+    from trialfleet.results import wording
+    from trialfleet.results.text import values
 
     result, outcome = history.results[one.key], one.outcome
     assert outcome
@@ -53,10 +54,10 @@ def _evaluation(history: "History", one: "Evaluation", streams: tuple[str, ...])
     show(
         f"== {_place(one.phase, one.replicate, one.round, one.arm)}, option {one.option.id}: {outcome.status}"
     )
-    show(f"   {one_line(wording.values(one.option.params))}\n   {one_line(detail)}")
+    show(f"   {one_line(values(one.option.params))}\n   {one_line(detail)}")
     value = result.value
     if observed := {k: v for k, v in value.get("observed", {}).items() if isinstance(v, str | int | float)}:
-        show(f"   observed: {one_line(wording.values(observed, 80))}")
+        show(f"   observed: {one_line(values(observed, 80))}")
     if outcome.notes:
         show(f"   notes: {one_line(outcome.notes)}")
     if result.source:
@@ -77,15 +78,15 @@ def _guidance(history: "History", streams: tuple[str, ...], failed: bool) -> Non
             _attachments(history, blobs, streams)
 
 
-def _setbacks(history: "History", streams: tuple[str, ...]) -> None:
+def _task_errors(history: "History", streams: tuple[str, ...]) -> None:
     for attempt in history.attempts:
-        for setback in {setback.message: setback for setback in attempt.setbacks}.values():
+        for task_error in {task_error.message: task_error for task_error in attempt.task_errors}.values():
             where = _place(attempt.phase, None, None, attempt.arm) + f", on {attempt.host}" * bool(
                 attempt.host
             )
-            show(f"== attempt {attempt.number} ({where}) gave no result: {setback.kind}")
-            show(f"   {one_line(setback.message)}")
-            _attachments(history, setback.blobs, streams)
+            show(f"== attempt {attempt.number} ({where}) gave no result: {task_error.kind}")
+            show(f"   {one_line(task_error.message)}")
+            _attachments(history, task_error.blobs, streams)
 
 
 def _attachments(history: "History", blobs: Mapping[str, str], streams: tuple[str, ...]) -> None:

@@ -22,14 +22,14 @@ def mcp(
     Unless a broker is set, this process also coordinates, with embedded workers.
     """
     try:
-        from trialfleet.mcp_server.server import serving
+        from trialfleet.integrations.mcp.server import serving
     except ImportError:
         raise BadInput('mcp needs more packages: pip install "trialfleet[mcp]"') from None
+    from trialfleet.fleet.settings import Settings
+    from trialfleet.integrations.webhook import Notifier
     from trialfleet.ledger.store import Ledger
-    from trialfleet.loop.service import coordinate
-    from trialfleet.notify import Notifier
-    from trialfleet.running import fleet
-    from trialfleet.settings import Settings
+    from trialfleet.scheduler.running import fleet
+    from trialfleet.scheduler.service import coordinate
 
     settings, notifier = Settings.given(ledger, broker, lease_seconds), Notifier(notify)
     if settings.broker and notifier.wanted:

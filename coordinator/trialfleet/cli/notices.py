@@ -9,8 +9,8 @@ import typer
 from trialfleet_core.errors import Unreachable
 
 if TYPE_CHECKING:
+    from trialfleet.integrations.webhook import Notifier
     from trialfleet.ledger.store import Ledger
-    from trialfleet.notify import Notifier
 
 NotifyUrl = Annotated[
     str | None,

@@ -14,8 +14,8 @@ def replay(
     ledger: LedgerUrl = None,
 ) -> None:
     """Run evaluations again from recorded replies, and say where they diverge."""
-    from trialfleet import replay as replaying
-    from trialfleet.wording import count, values
+    from trialfleet.audit import replay as replaying
+    from trialfleet.results.text import count, values
 
     diverged = 0
     with opened(run, ledger) as history:

@@ -13,9 +13,9 @@ from trialfleet.cli.terminal import Exit, say, show
 from trialfleet_core.errors import BadInput
 
 if TYPE_CHECKING:
+    from trialfleet.fleet.settings import Settings
     from trialfleet.ledger.records import RunRow
     from trialfleet.ledger.store import Ledger
-    from trialfleet.settings import Settings
     from trialfleet_broker.interface import Broker
 
 _EXITS = {"finished": Exit.DONE, "paused": Exit.PAUSED, "queued": Exit.PENDING, "running": Exit.PENDING}
@@ -34,10 +34,10 @@ def run(
 
     Workers are embedded in this process unless a broker is set.
     """
-    from trialfleet import running
+    from trialfleet.fleet.settings import Settings
+    from trialfleet.integrations.webhook import Notifier
     from trialfleet.ledger.store import Ledger
-    from trialfleet.notify import Notifier
-    from trialfleet.settings import Settings
+    from trialfleet.scheduler import running
 
     settings, notifier = Settings.given(ledger, broker, lease_seconds), Notifier(notify)
     planned = planned_study(study, settings)
@@ -57,8 +57,8 @@ def run(
 def drive_here(
     store: "Ledger", remote: "Broker | None", run: str, settings: "Settings", workers: int | None
 ) -> "RunRow":
-    from trialfleet import running
     from trialfleet.cli.progress import progress
+    from trialfleet.scheduler import running
 
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, signal.default_int_handler)
@@ -85,10 +85,10 @@ def submit(
     notify: Annotated[str | None, typer.Option(hidden=True)] = None,
 ) -> None:
     """Record a run for a coordinator to take, and print its id."""
-    from trialfleet import running
-    from trialfleet.history import History
+    from trialfleet.fleet.settings import Settings
     from trialfleet.ledger.store import Ledger
-    from trialfleet.settings import Settings
+    from trialfleet.results.history import History
+    from trialfleet.scheduler import running
 
     if notify is not None:
         raise BadInput(f"submit cannot take --notify: {NOT_STORED}")
@@ -110,11 +110,11 @@ def wait(
     notify: NotifyUrl = None,
 ) -> None:
     """Follow a run until it finishes, pauses or is cancelled."""
-    from trialfleet import running
     from trialfleet.cli.progress import progress
+    from trialfleet.fleet.settings import Settings
+    from trialfleet.integrations.webhook import Notifier
     from trialfleet.ledger.store import Ledger
-    from trialfleet.notify import Notifier
-    from trialfleet.settings import Settings
+    from trialfleet.scheduler import running
 
     notifier = Notifier(notify)
     with Ledger(Settings.given(ledger, broker).ledger, create=False) as store, notifier:
@@ -130,9 +130,9 @@ def cancel(
     run: RunName, ledger: LedgerUrl = None, broker: BrokerUrl = None, lease_seconds: LeaseSeconds = None
 ) -> None:
     """Stop a run and its programs, keeping finished results."""
-    from trialfleet import running
+    from trialfleet.fleet.settings import Settings
     from trialfleet.ledger.store import Ledger
-    from trialfleet.settings import Settings
+    from trialfleet.scheduler import running
 
     settings = Settings.given(ledger, broker, lease_seconds)
     with Ledger(settings.ledger, create=False) as store:
@@ -152,10 +152,10 @@ def resume(
 
     It is queued for a coordinator. If it ran embedded and no broker is set, it goes on here.
     """
-    from trialfleet import running
+    from trialfleet.fleet.settings import Settings
+    from trialfleet.integrations.webhook import Notifier
     from trialfleet.ledger.store import Ledger
-    from trialfleet.notify import Notifier
-    from trialfleet.settings import Settings
+    from trialfleet.scheduler import running
 
     settings, notifier = Settings.given(ledger, broker, lease_seconds), Notifier(notify)
     with Ledger(settings.ledger, create=False) as store:

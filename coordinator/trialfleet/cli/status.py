@@ -27,9 +27,9 @@ def status(
 ) -> None:
     """Show one run, or all runs, workers and queues."""
     from trialfleet.cli.summary import show_run
+    from trialfleet.fleet.settings import Settings
     from trialfleet.ledger.database import NoLedger
     from trialfleet.ledger.store import Ledger
-    from trialfleet.settings import Settings
 
     settings = Settings.given(ledger, broker)
     try:
@@ -55,12 +55,12 @@ def status(
 def _fleet(url: str, rows: list["RunRow"]) -> "Json":
     from trialfleet_broker.queues import queue_name
     from trialfleet_broker.redis import RedisBroker
-    from trialfleet_core.tasks import POOLS
+    from trialfleet_core.protocol.tasks import POOLS
 
     broker = RedisBroker(url)
     try:
         members = broker.members()
-        named = {queue_name("evaluate", row.controls.get("queue")) for row in rows if row.state != "finished"}
+        named = {queue_name("evaluate", row.config.get("queue")) for row in rows if row.state != "finished"}
         names = dict.fromkeys([*POOLS, *sorted(named.union(*(member.queues for member in members)))])
         slots = {name: sum(member.slots for member in members if name in member.queues) for name in names}
         return {
@@ -88,7 +88,7 @@ def _show_runs(rows: list["RunRow"]) -> None:
 
 
 def _show_fleet(fleet: "Json") -> None:
-    from trialfleet.wording import count
+    from trialfleet.results.text import count
 
     members = f"{count(len(fleet['coordinators']), 'coordinator')}, {count(len(fleet['workers']), 'worker')}"
     show(f"\nBroker {fleet['broker']}: {members}\n")

@@ -12,17 +12,17 @@ from trialfleet.cli.terminal import say, show, show_table
 from trialfleet_core.errors import BadInput
 
 if TYPE_CHECKING:
-    from trialfleet.planning import Planned
-    from trialfleet.settings import Settings
-    from trialfleet_core.options import Column
-    from trialfleet_core.study import Metric
+    from trialfleet.fleet.settings import Settings
+    from trialfleet.planning.planner import Planned
+    from trialfleet_core.space.options import Column
+    from trialfleet_core.study.spec import Metric
 
 
 def init(
     folder: Annotated[Path, typer.Argument(metavar="[DIR]", help="Where to write it.")] = Path(),
 ) -> None:
     """Write a small study that runs as it is."""
-    starter = Path(__file__).parents[1] / "starter"
+    starter = Path(__file__).parent / "starter"
     files = {folder / name: (starter / name).read_bytes() for name in ("study.toml", "bench.py")}
     for path, data in files.items():
         if path.exists() and path.read_bytes() != data:
@@ -34,8 +34,8 @@ def init(
 
 
 def planned_study(study: Path, settings: "Settings") -> "Planned":
-    from trialfleet.planning import plan_file
-    from trialfleet.running import recall
+    from trialfleet.planning.planner import plan_file
+    from trialfleet.scheduler.running import recall
 
     planned = plan_file(study, partial(recall, settings))
     for warning in planned.warnings:
@@ -45,9 +45,9 @@ def planned_study(study: Path, settings: "Settings") -> "Planned":
 
 def check(study: StudyPath, ledger: LedgerUrl = None) -> None:
     """Show how a study is read, and its cost. Runs nothing."""
-    from trialfleet.settings import Settings
-    from trialfleet.wording import count
-    from trialfleet_core.evolve.trees import matches
+    from trialfleet.fleet.settings import Settings
+    from trialfleet.results.text import count
+    from trialfleet_core.protocol.trees import matches
 
     planned = planned_study(study, Settings.given(ledger))
     plan, space, design, estimate = planned.plan, planned.space, planned.plan.design, planned.estimate
@@ -92,7 +92,7 @@ def _few(names: list[str]) -> str:
 
 
 def _column(column: "Column") -> tuple[str, str, str]:
-    from trialfleet.wording import count, number
+    from trialfleet.results.text import count, number
 
     if (span := column.range) is not None:
         scale = "".join(

@@ -4,15 +4,17 @@ import json
 import textwrap
 from collections import Counter
 
-from trialfleet import wording
 from trialfleet.cli.terminal import one_line, show, show_table
-from trialfleet.evolve.branch import branch_name, kept
-from trialfleet.history import History, Source
 from trialfleet.ledger.records import RunRow
+from trialfleet.results import wording
+from trialfleet.results.accounts import cost_sentences
+from trialfleet.results.branch import branch_name, kept
+from trialfleet.results.history import History, Source
+from trialfleet.results.text import count, number, values
+from trialfleet_core.designs.evolve.decisions import Decision
+from trialfleet_core.designs.evolve.lineage import retested
 from trialfleet_core.digests import Json
-from trialfleet_core.evolve.decisions import Decision
-from trialfleet_core.evolve.lineage import retested
-from trialfleet_core.plan import Plan
+from trialfleet_core.protocol.plan import Plan
 
 _PARETO_SHOWN = 10
 
@@ -37,7 +39,7 @@ def show_run(source: Source, row: RunRow, as_json: bool) -> None:
         show(f"\nVerdict: {verdict['result']}")
         for sentence in wording.verdict_sentences(verdict, plan, finished):
             _paragraph(sentence)
-    if sentences := wording.cost_sentences(summary):
+    if sentences := cost_sentences(summary):
         show("\n" + "\n".join(sentences))
     if finished:
         show(f"\nResult digest: {summary['result_digest']}\nChain head:    {row.head}")
@@ -52,13 +54,13 @@ def _best(summary: Json, plan: Plan, finished: bool) -> None:
     measured = (wording.metrics(best["metrics"], plan) or "it failed afresh") if best else "none"
     show(f"\nBest {'tree' if plan.evolve else 'option'}{'' if finished else ' so far'}: {measured}")
     if best and not plan.evolve:
-        show(f"  {one_line(wording.values(best['params']))}")
+        show(f"  {one_line(values(best['params']))}")
     for sentence in wording.best_sentences(best, plan):
         _paragraph(sentence)
     if (pareto := summary.get("pareto")) and not plan.evolve:
         cut = f", the first {_PARETO_SHOWN} shown; `export` marks them all" * (len(pareto) > _PARETO_SHOWN)
-        show(f"\nPareto set: {wording.count(len(pareto), 'option')}{cut}")
-        rows = [(wording.metrics(one["metrics"], plan), wording.values(one["params"], 24)) for one in pareto]
+        show(f"\nPareto set: {count(len(pareto), 'option')}{cut}")
+        rows = [(wording.metrics(one["metrics"], plan), values(one["params"], 24)) for one in pareto]
         show_table(rows[:_PARETO_SHOWN], "  ")
 
 
@@ -76,11 +78,11 @@ def _lineage(history: History) -> None:
 def _arms(verdict: Json, spent: Json, plan: Plan) -> None:
     if not verdict["arms"]:
         return
-    show(f"\nArms over {wording.count(verdict['replicates'], 'replicate')} (picks rank from 0, worst, to 1):")
+    show(f"\nArms over {count(verdict['replicates'], 'replicate')} (picks rank from 0, worst, to 1):")
     rows = [["arm", "mean rank", "90% interval", f"mean best {plan.metrics[0].name}"]]
     rows[0] += ["model calls", "tokens", "usd", "invalid replies"] if spent else []
     for arm in verdict["arms"]:
-        best = "" if arm["best"] is None else wording.number(arm["best"])
+        best = "" if arm["best"] is None else number(arm["best"])
         rows.append([arm["arm"], f"{arm['score']:.2f}", _interval(arm["interval"], ""), best])
         cost = spent.get(arm["arm"], {})
         rows[-1] += [

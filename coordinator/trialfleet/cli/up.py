@@ -28,9 +28,9 @@ def up(
     Other terminals in this folder can submit to it with no settings. Ctrl-C stops it; its runs continue
     when it is started again.
     """
-    from trialfleet.operating.local_fleet import LocalFleet, find_redis, private_broker
-    from trialfleet.settings import Settings, advertised, default_slots
-    from trialfleet.wording import count
+    from trialfleet.fleet.local_fleet import LocalFleet, find_redis, private_broker
+    from trialfleet.fleet.settings import Settings, advertised, default_slots
+    from trialfleet.results.text import count
     from trialfleet_broker.urls import masked
 
     redis, slots, signals = find_redis(), workers or default_slots(), _stop_requests()
@@ -60,7 +60,7 @@ def _stop_requests() -> list[int]:
 
 
 def _flower_port(given: int | None) -> int:
-    from trialfleet.operating.ports import LOOPBACK, free_port, refusal
+    from trialfleet.fleet.ports import LOOPBACK, free_port, refusal
 
     try:
         return free_port(PORT if given is None else given)

@@ -10,8 +10,8 @@ from trialfleet.cli.arguments import LedgerUrl, opened
 from trialfleet.cli.terminal import one_line, show
 
 if TYPE_CHECKING:
-    from trialfleet.history import History
-    from trialfleet.recompute import Recomputed
+    from trialfleet.audit.recompute import Recomputed
+    from trialfleet.results.history import History
 
 
 def verify(
@@ -25,9 +25,9 @@ def verify(
     ledger: LedgerUrl = None,
 ) -> None:
     """Check the chain, payloads, phase order and firewall of a run or a bundle."""
-    from trialfleet import verification
-    from trialfleet.bundle import read_bundle
-    from trialfleet.wording import count
+    from trialfleet.audit import verification
+    from trialfleet.audit.bundle import read_bundle
+    from trialfleet.results.text import count
 
     kept = None if head is None else head.strip().lower()
     bundled = Path(run).is_file() or "/" in run or run.endswith(".zip")
@@ -56,13 +56,13 @@ def verify(
 
 
 def _recomputed(history: "History") -> "Recomputed":
-    from trialfleet.recompute import recompute
+    from trialfleet.audit.recompute import recompute
 
     return recompute(history)
 
 
 def _show_derived(derived: "Recomputed") -> None:
-    from trialfleet.wording import count
+    from trialfleet.results.text import count
 
     if derived.receipts:
         parts = [count(derived.samples, "sample"), count(derived.allocations, "allocation")]

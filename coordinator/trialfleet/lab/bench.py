@@ -4,14 +4,14 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from trialfleet.history import History
 from trialfleet.lab.sheets import ID, Columns, Row
 from trialfleet.ledger.records import State
 from trialfleet.ledger.store import Ledger
+from trialfleet.results.history import History
 from trialfleet_core.digests import Json, digest, encode
 from trialfleet_core.errors import BadInput, TrialfleetError
-from trialfleet_core.options import Params, fold
-from trialfleet_core.outcomes import Outcome
+from trialfleet_core.protocol.outcomes import Outcome
+from trialfleet_core.space.options import Params, fold
 
 _SPREADSHEET_PRECISION = 1e-14  # they keep 15 significant digits
 

@@ -7,9 +7,9 @@ from pathlib import Path
 from typing import Self
 
 from trialfleet_core.errors import BadInput
-from trialfleet_core.options import fold
-from trialfleet_core.outcomes import MAX_NOTES, Outcome, Status
-from trialfleet_core.study import TableFile
+from trialfleet_core.protocol.outcomes import MAX_NOTES, Outcome, Status
+from trialfleet_core.space.options import fold
+from trialfleet_core.study.spec import TableFile
 from trialfleet_core.tables.reader import Table, read_table
 from trialfleet_core.tables.writer import defused
 

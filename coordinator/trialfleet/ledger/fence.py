@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Callable
-from typing import Self
+from typing import Any, Self
 
 import sqlalchemy as sa
 
@@ -38,7 +38,7 @@ class Fenced(TrialfleetError):
         super().__init__(f"another coordinator has taken over {run}")
 
 
-class Tenure:
+class FencedWriter:
     """One coordinator's time as the owner of one run."""
 
     def __init__(self, ledger: Ledger, row: RunRow) -> None:
@@ -70,8 +70,8 @@ class Tenure:
             taken = (
                 sa.update(runs).where(*free).values(epoch=runs.c.epoch + 1, state=State.RUNNING.value, **mine)
             )
-            row = connection.execute(taken.returning(runs)).mappings().first()
-            return None if row is None else RunRow(**row)
+            row: sa.Row[*tuple[Any, ...]] | None = connection.execute(taken.returning(*runs.c)).first()
+            return None if row is None else RunRow(*row)
 
         row = ledger.db.write(work)
         return None if row is None else cls(ledger, row)

@@ -6,10 +6,10 @@ from enum import StrEnum
 from typing import Any, Self
 
 from trialfleet_core.digests import Json
-from trialfleet_core.messages import Setback
-from trialfleet_core.receipts import Receipt
-from trialfleet_core.tasks import Result
-from trialfleet_core.usage import Usage
+from trialfleet_core.protocol.messages import TaskError
+from trialfleet_core.protocol.receipts import Receipt
+from trialfleet_core.protocol.tasks import Result
+from trialfleet_core.protocol.usage import Usage
 
 
 class State(StrEnum):
@@ -29,7 +29,7 @@ class RunRow:
     id: str
     name: str
     plan: str
-    controls: Json
+    config: Json
     state: str
     reason: str | None
     waiting: str | None
@@ -40,7 +40,7 @@ class RunRow:
     owner: str | None
     lease_domain: str | None
     held_until: float
-    forgiven: int
+    retries_reset_after: int
     seconds: float
     evaluations: int
     planned: int
@@ -58,7 +58,7 @@ class RunRow:
         return self.waiting
 
 
-class Fate(StrEnum):
+class AttemptState(StrEnum):
     """How an attempt ended."""
 
     OPEN = "open"
@@ -78,12 +78,12 @@ class Attempt:
     after_seq: int
     sent_at: float
     reserved: Usage
-    state: Fate = Fate.OPEN
+    state: AttemptState = AttemptState.OPEN
     spent: Usage | None = None
     host: str | None = None
     started_at: float | None = None
     ended_at: float | None = None
-    setbacks: list[Setback] = field(default_factory=list)
+    task_errors: list[TaskError] = field(default_factory=list)
     models: dict[str, list[str]] = field(default_factory=dict)
 
     @property
@@ -99,22 +99,28 @@ class Attempt:
             "host": self.host,
             "started_at": self.started_at,
             "ended_at": self.ended_at,
-            "setbacks": [setback.to_json() for setback in self.setbacks],
+            "setbacks": [task_error.to_json() for task_error in self.task_errors],
             "models": self.models,
         }
 
     def to_row(self) -> Json:
-        return {**vars(self), "reserved": self.reserved.to_json(), **self.ending()}
+        """As it stands in the ledger and in a bundle."""
+        sent = ("number", "phase", "arm", "queue", "tasks", "epoch", "after_seq", "sent_at")
+        return (
+            {name: getattr(self, name) for name in sent}
+            | {"reserved": self.reserved.to_json()}
+            | self.ending()
+        )
 
     @classmethod
     def from_row(cls, row: Json) -> Self:
-        parsed = {
+        parsed: Json = {
             "reserved": Usage.from_json(row["reserved"]),
-            "state": Fate(row["state"]),
+            "state": AttemptState(row["state"]),
             "spent": None if row["spent"] is None else Usage.from_json(row["spent"]),
-            "setbacks": [Setback.from_json(setback) for setback in row["setbacks"]],
+            "task_errors": [TaskError.from_json(task_error) for task_error in row["setbacks"]],
         }
-        return cls(**{**row, **parsed})
+        return cls(**{name: value for name, value in row.items() if name != "setbacks"} | parsed)
 
 
 @dataclass(frozen=True)

@@ -29,7 +29,7 @@ runs = Table(
     Column("id", Text, primary_key=True),
     Column("name", Text, nullable=False, index=True),
     Column("plan", Text, nullable=False),
-    Column("controls", JSON, nullable=False),
+    Column("controls", JSON, key="config", nullable=False),
     Column("state", Text, nullable=False, index=True),
     Column("reason", Text),
     Column("waiting", Text),
@@ -41,8 +41,8 @@ runs = Table(
     Column("owner", Text),
     Column("lease_domain", Text),
     Column("held_until", Double, nullable=False),
-    # Setbacks of attempts up to this number came before the last resume, and no longer count.
-    Column("forgiven", Integer, nullable=False),
+    # Task errors of attempts up to this number came before the last resume, and no longer count.
+    Column("forgiven", Integer, key="retries_reset_after", nullable=False),
     Column("seconds", Double, nullable=False),
     Column("evaluations", Integer, nullable=False),
     Column("planned", Integer, nullable=False),

@@ -11,9 +11,9 @@ from trialfleet.ledger.records import ACTIVE, Attempt, Request, RunRow, State
 from trialfleet.ledger.schema import attempts, inbox, payloads, receipts, results, runs
 from trialfleet_core.digests import Json
 from trialfleet_core.errors import BadInput, suggestion
-from trialfleet_core.plan import Controls, Plan
-from trialfleet_core.receipts import Receipt
-from trialfleet_core.tasks import Result
+from trialfleet_core.protocol.plan import Plan, RunConfig
+from trialfleet_core.protocol.receipts import Receipt
+from trialfleet_core.protocol.tasks import Result
 
 T = TypeVar("T")
 
@@ -44,16 +44,18 @@ class Ledger:
     def __exit__(self, *_: object) -> None:
         self.db.engine.dispose()
 
-    def create(self, plan: Plan, controls: Controls, blobs: Mapping[str, bytes], first: Receipt) -> bool:
+    def create(self, plan: Plan, config: RunConfig, blobs: Mapping[str, bytes], first: Receipt) -> bool:
         """Record a run, queued, with its first receipt. False if it was there already."""
         row: Json = {
             "id": plan.run_id,
             "name": plan.name,
             "plan": first.input,
-            "controls": controls.to_json(),
+            "config": config.to_json(),
         }
         row |= {"state": State.QUEUED.value, "created_at": time.time(), "head": first.hash, "tested": False}
-        counters = dict.fromkeys(("epoch", "writes", "held_until", "forgiven", "seconds", "evaluations"), 0)
+        counters = dict.fromkeys(
+            ("epoch", "writes", "held_until", "retries_reset_after", "seconds", "evaluations"), 0
+        )
         insert = (
             self.db.insert_new(runs).values(**row, **counters, planned=plan.evaluations).returning(runs.c.id)
         )

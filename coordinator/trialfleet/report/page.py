@@ -9,9 +9,6 @@ from hashlib import sha256
 from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup
 
-from trialfleet import wording
-from trialfleet.cli.terminal import plain
-from trialfleet.history import History
 from trialfleet.report import text
 from trialfleet.report.reading import Reading, Section, direction
 from trialfleet.report.sections import (
@@ -28,6 +25,8 @@ from trialfleet.report.sections import (
     record,
     timeline,
 )
+from trialfleet.results.history import History
+from trialfleet.results.text import count, number, printable, span
 
 # In the order of the page. Each gives `None` when the run has nothing for it.
 SECTIONS: tuple[Callable[[Reading], Section | None], ...] = (
@@ -76,20 +75,20 @@ def _templates() -> Environment:
     )
     templates.filters |= {
         "clipped": text.clipped,
-        "counted": wording.count,
+        "counted": count,
         "direction": direction,
         "duration": text.duration,
         "grouped": "{:,}".format,
-        "number": wording.number,
+        "number": number,
         "p_value": text.p_value,
         "percent": text.percent,
         "place": "{:.1%}".format,
         "setting": text.setting,
-        "span": wording.span,
+        "span": span,
     }
     return templates
 
 
 def _visible(value: object) -> object:
     """Control and direction characters are spelled out, or a name could reorder the words around it."""
-    return plain(value) if isinstance(value, str) and not isinstance(value, Markup) else value
+    return printable(value) if isinstance(value, str) and not isinstance(value, Markup) else value

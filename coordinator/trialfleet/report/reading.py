@@ -5,14 +5,14 @@ from dataclasses import dataclass
 from functools import cached_property
 from itertools import cycle
 
-from trialfleet.evolve.branch import kept
-from trialfleet.history import History
 from trialfleet.ledger.records import State
-from trialfleet_core.evaluations import Evaluation, average, by_option
-from trialfleet_core.options import Option, Params
-from trialfleet_core.outcomes import Outcome
-from trialfleet_core.study import Metric
-from trialfleet_core.verdict import Scores, completed, replicate_scores
+from trialfleet.results.branch import kept
+from trialfleet.results.history import History
+from trialfleet_core.designs.rounds.verdict import Scores, completed, replicate_scores
+from trialfleet_core.protocol.evaluations import Evaluation, average, by_option
+from trialfleet_core.protocol.outcomes import Outcome
+from trialfleet_core.space.options import Option, Params
+from trialfleet_core.study.spec import Metric
 
 # Mid-tones, which show on a light page and on a dark one.
 BLUE, ORANGE, GREY, GREEN = "#2b74d9", "#e08214", "#8a9099", "#14997a"

@@ -7,7 +7,7 @@ from statistics import fmean, stdev
 import numpy as np
 from scipy.special import ndtr, stdtrit
 
-from trialfleet_core.inference import ALPHA
+from trialfleet_core.stats.inference import ALPHA
 
 POWER = 0.8
 

@@ -4,7 +4,7 @@ import json
 from collections.abc import Mapping
 from itertools import islice
 
-from trialfleet import wording
+from trialfleet.results.text import values
 
 
 def clipped(value: object, most: int = 120) -> str:
@@ -14,7 +14,7 @@ def clipped(value: object, most: int = 120) -> str:
 
 def setting(params: Mapping[str, object]) -> str:
     """An option on one line."""
-    return clipped(wording.values(dict(islice(params.items(), 100)), 40), 400)
+    return clipped(values(dict(islice(params.items(), 100)), 40), 400)
 
 
 def percent(share: float) -> str:

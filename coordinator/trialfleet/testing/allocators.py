@@ -5,11 +5,11 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from trialfleet.testing.suite import Bound, Suite, Table, require_repeatable
-from trialfleet_core.forecasts import Forecast
-from trialfleet_core.options import Catalogue, Option
-from trialfleet_core.outcomes import Observation
-from trialfleet_workers.actions import ACTIONS
-from trialfleet_workers.plugins import AllocateRequest
+from trialfleet_core.protocol.forecasts import Forecast
+from trialfleet_core.protocol.outcomes import Observation
+from trialfleet_core.space.options import Catalogue, Option
+from trialfleet_workers.plugins.interfaces import AllocateRequest
+from trialfleet_workers.runtime.actions import ACTIONS
 
 
 class AllocatorSuite(Suite):
@@ -29,7 +29,9 @@ class AllocatorSuite(Suite):
         with self._bound() as bound:
             orders = bound.options, bound.options.take(range(len(bound.options))[::-1])
             ahead, back = ({one.id for one in _picks(bound, order, lambda _: 1)} for order in orders)
-            assert ahead == back, "ties follow the order of rows; break them with options.lots(request.seed)"
+            assert ahead == back, (
+                "ties follow the order of rows; break them with options.tie_break_keys(request.seed)"
+            )
 
     def test_it_follows_the_goal(self) -> None:
         for goal, best in ("max", 11), ("min", 0):

@@ -3,9 +3,9 @@
 from typing import ClassVar
 
 from trialfleet.testing.suite import GRID, SCORE, Bound, Suite, Table, require_repeatable
-from trialfleet_core.options import Option
-from trialfleet_core.outcomes import Outcome
-from trialfleet_workers.plugins import EvaluateRequest
+from trialfleet_core.protocol.outcomes import Outcome
+from trialfleet_core.space.options import Option
+from trialfleet_workers.plugins.interfaces import EvaluateRequest
 
 
 class EvaluatorSuite(Suite):

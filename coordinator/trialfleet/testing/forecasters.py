@@ -6,11 +6,11 @@ from typing import ClassVar
 import numpy as np
 
 from trialfleet.testing.suite import Bound, Suite, require_repeatable
-from trialfleet_core.forecasts import Forecast
-from trialfleet_core.options import Catalogue, Option
-from trialfleet_core.outcomes import Observation, Outcome
-from trialfleet_workers.actions import ACTIONS
-from trialfleet_workers.plugins import Card, ForecastRequest, ReflectRequest
+from trialfleet_core.protocol.forecasts import Forecast
+from trialfleet_core.protocol.outcomes import Observation, Outcome
+from trialfleet_core.space.options import Catalogue, Option
+from trialfleet_workers.plugins.interfaces import Card, ForecastRequest, ReflectRequest
+from trialfleet_workers.runtime.actions import ACTIONS
 
 
 class ForecasterSuite(Suite):

@@ -8,16 +8,16 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any, ClassVar
 
-from trialfleet.planning import plan_study
-from trialfleet_core.messages import Item
-from trialfleet_core.options import Catalogue, Option
-from trialfleet_core.outcomes import Observation, Outcome
-from trialfleet_core.plan import Traits
+from trialfleet.planning.planner import plan_study
 from trialfleet_core.protocol.jobs import prepare_job
-from trialfleet_core.study import Metric, Study
-from trialfleet_workers.actions import context_for, load_plugin
-from trialfleet_workers.blobs import BlobCache, RunBlobs
-from trialfleet_workers.context import Context, Slot
+from trialfleet_core.protocol.messages import Item
+from trialfleet_core.protocol.outcomes import Observation, Outcome
+from trialfleet_core.protocol.plan import Traits
+from trialfleet_core.space.options import Catalogue, Option
+from trialfleet_core.study.spec import Metric, StudySpec
+from trialfleet_workers.plugins.context import Context, Slot
+from trialfleet_workers.runtime.actions import context_for, load_plugin
+from trialfleet_workers.runtime.blobs import BlobCache, RunBlobs
 
 Table = Mapping[str, Any]
 
@@ -58,7 +58,7 @@ class Suite:
     @contextmanager
     def _bound(self, options: Table = GRID, metrics: Table = SCORE) -> Iterator[Bound]:
         tables = {"evaluator": {"kind": "manual"}, self.role: {"kind": self.kind, **self.settings}}
-        study = Study.parse(
+        study = StudySpec.parse(
             {"name": "suite", "options": options, "metrics": metrics, "design": {"sample": 1}, **tables}
         )
         planned = plan_study(study, Path(self.folder), lambda _: ())

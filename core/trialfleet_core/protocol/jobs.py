@@ -4,10 +4,10 @@ from collections.abc import Mapping
 from typing import Any
 
 from trialfleet_core.digests import Json, derive_seed
-from trialfleet_core.evolve.trees import START, Changes, blobs_of
-from trialfleet_core.options import Option
-from trialfleet_core.plan import Binding, Plan
-from trialfleet_core.tasks import Job, Task
+from trialfleet_core.protocol.plan import Binding, Plan
+from trialfleet_core.protocol.tasks import Job, Task
+from trialfleet_core.protocol.trees import START, Changes, blobs_of
+from trialfleet_core.space.options import Option
 
 
 def prepare_job(role: str, plugin: Binding) -> Job:

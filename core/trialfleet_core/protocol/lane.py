@@ -5,10 +5,10 @@ from dataclasses import dataclass, field
 from typing import Any, TypeAlias, TypeVar
 
 from trialfleet_core.digests import Json, digest, encode
-from trialfleet_core.evaluations import Evaluation
-from trialfleet_core.outcomes import Outcome
-from trialfleet_core.receipts import Entry
-from trialfleet_core.tasks import Result, Task
+from trialfleet_core.protocol.evaluations import Evaluation
+from trialfleet_core.protocol.outcomes import Outcome
+from trialfleet_core.protocol.receipts import Entry
+from trialfleet_core.protocol.tasks import Result, Task
 
 T = TypeVar("T")
 

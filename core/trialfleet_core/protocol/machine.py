@@ -7,8 +7,8 @@ from typing import Any
 
 from trialfleet_core.errors import Corrupt
 from trialfleet_core.protocol.lane import Commit, Fork, Steps, Work
-from trialfleet_core.receipts import Entry, Receipt
-from trialfleet_core.tasks import Result, Task
+from trialfleet_core.protocol.receipts import Entry, Receipt
+from trialfleet_core.protocol.tasks import Result, Task
 
 
 @dataclass(eq=False)

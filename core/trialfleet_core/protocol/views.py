@@ -7,11 +7,11 @@ from dataclasses import dataclass
 import numpy as np
 
 from trialfleet_core.digests import Json, digest, encode, shuffled
-from trialfleet_core.options import Catalogue
-from trialfleet_core.outcomes import Observation, Outcome
-from trialfleet_core.plan import ArmPlan, Plan
-from trialfleet_core.space import Space
-from trialfleet_core.study import Evidence
+from trialfleet_core.protocol.outcomes import Observation, Outcome
+from trialfleet_core.protocol.plan import ArmPlan, Plan
+from trialfleet_core.space.options import Catalogue
+from trialfleet_core.space.space import Space
+from trialfleet_core.study.spec import Evidence
 
 
 def arm_evidence(kind: Evidence, seen: Sequence[Observation], notes: bool, seed: int) -> list[Observation]:
@@ -86,7 +86,7 @@ def _view(
     traits = arm.forecaster.traits
     if traits.shortlist or traits.chunk:
         most = traits.shortlist and max(traits.shortlist, plan.design.batch)
-        rows = rows[np.argsort(catalogue.lots(seed)[rows], kind="stable")[:most]]
+        rows = rows[np.argsort(catalogue.tie_break_keys(seed)[rows], kind="stable")[:most]]
         eligible = {**eligible, "without": [], "rows": rows.tolist()}
     return View(
         arm, encode([one.to_json() for one in evidence]), encode(eligible), drawn, catalogue, len(rows)

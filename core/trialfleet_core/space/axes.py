@@ -11,7 +11,7 @@ from decimal import Decimal
 import numpy as np
 from numpy.typing import NDArray
 
-from trialfleet_core.options import Catalogue, Column, Range, Value, spelling
+from trialfleet_core.space.options import Catalogue, Column, Range, Value, spelling
 from trialfleet_core.space.values import is_number, level_codes
 
 Numbers = NDArray[np.float64]

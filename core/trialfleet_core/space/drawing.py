@@ -4,51 +4,51 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from trialfleet_core.options import Column, Option, fold
 from trialfleet_core.space.axes import Numbers, at, extent, locate
+from trialfleet_core.space.options import Column, Option, fold
 
 _LEADERS = 8
 _WIDEST, _NARROWEST = 0.4, 0.004
 
 
-class Dice:
+class Rng:
     """Uniform numbers from raw PCG64 bits, the one stream that NumPy promises never to change."""
 
     def __init__(self, seed: int) -> None:
         self._bits = np.random.PCG64(seed % 2**64)
 
-    def roll(self, *shape: int) -> Numbers:
+    def uniform(self, *shape: int) -> Numbers:
         return (self._bits.random_raw(shape) >> np.uint64(11)) * 2.0**-53
 
 
-def scattered(columns: Sequence[Column], count: int, grain: float, dice: Dice) -> Numbers:
+def scattered(columns: Sequence[Column], count: int, grain: float, rng: Rng) -> Numbers:
     """A Latin hypercube: each parameter's axis is cut into `count` parts, and each part is used once."""
     points, grains = np.empty((count, len(columns))), np.full(count, grain)
     for index, column in enumerate(columns):
         # A shared offset gives each level of a list its exact share.
-        offsets = dice.roll(count if column.range else 1)
-        units = (np.argsort(dice.roll(count), kind="stable") + offsets) / count
+        offsets = rng.uniform(count if column.range else 1)
+        units = (np.argsort(rng.uniform(count), kind="stable") + offsets) / count
         points[:, index] = at(column, units, grains)
     return points
 
 
-def nearby(columns: Sequence[Column], near: Sequence[Option], count: int, dice: Dice) -> Numbers:
+def nearby(columns: Sequence[Column], near: Sequence[Option], count: int, rng: Rng) -> Numbers:
     """Variations on the first few of `near`, most on the first, from slight changes to bold ones."""
     leaders = [{fold(name): value for name, value in one.params.items()} for one in near[:_LEADERS]]
-    parent = (dice.roll(count) ** 3 * len(leaders)).astype(np.intp)
-    radius = _WIDEST * (_NARROWEST / _WIDEST) ** (dice.roll(count) ** 2)
+    parent = (rng.uniform(count) ** 3 * len(leaders)).astype(np.intp)
+    radius = _WIDEST * (_NARROWEST / _WIDEST) ** (rng.uniform(count) ** 2)
     free = max(1, sum(extent(column) != 1 for column in columns))
-    share = float(free) ** -dice.roll(count)  # from one parameter in all to every one
+    share = float(free) ** -rng.uniform(count)  # from one parameter in all to every one
     points = np.empty((count, len(columns)))
     for index, column in enumerate(columns):
         numbers, places = locate(column, [leader.get(fold(column.name)) for leader in leaders])
-        start, anywhere = places[parent], dice.roll(count)
+        start, anywhere = places[parent], rng.uniform(count)
         if column.kind == "number":
             reach = np.maximum(radius, 1.5 / (extent(column) or np.inf))
-            end, chance = np.clip(start + reach * (anywhere - dice.roll(count)), 0, 1), share
+            end, chance = np.clip(start + reach * (anywhere - rng.uniform(count)), 0, 1), share
         else:
             end, chance = anywhere, np.minimum(share, 0.3)
-        stays = (dice.roll(count) >= chance) & ~np.isnan(start)
+        stays = (rng.uniform(count) >= chance) & ~np.isnan(start)
         units = np.where(np.isnan(start), anywhere, np.where(stays, start, end))
         points[:, index] = at(column, units, radius / 20)
         if extent(column) is None:

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from trialfleet_core.digests import Json
 from trialfleet_core.errors import BadInput, suggestion
-from trialfleet_core.options import Column, spelling
+from trialfleet_core.space.options import Column, spelling
 from trialfleet_core.space.values import is_number, level_codes, plain, positions, shown
 
 MAX_RULES = 10_000

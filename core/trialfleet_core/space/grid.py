@@ -8,9 +8,9 @@ from pydantic import model_validator
 
 from trialfleet_core.digests import Json
 from trialfleet_core.errors import BadInput
-from trialfleet_core.options import Column, Range, Value, fold, spelling
-from trialfleet_core.sections import Section
+from trialfleet_core.space.options import Column, Range, Value, fold, spelling
 from trialfleet_core.space.values import is_number, plain, positions, shown
+from trialfleet_core.study.sections import Section
 
 MAX_PARAMETERS = 1000
 MAX_LEVELS = 1_000_000

@@ -3,7 +3,7 @@
 import numpy as np
 from numpy.typing import NDArray
 
-from trialfleet_core.options import Catalogue
+from trialfleet_core.space.options import Catalogue
 
 # A large sample is chosen in blocks, so that its cost is a bounded number of array operations.
 _STEPS = 128
@@ -13,7 +13,7 @@ _POOL = 4096
 
 def spread_rows(options: Catalogue, count: int, seed: int) -> NDArray[np.intp]:
     """Again and again, from a window of options in seeded order, those whose levels are least used."""
-    pool = np.argsort(options.lots(seed))[: max(_POOL, 2 * count)]
+    pool = np.argsort(options.tie_break_keys(seed))[: max(_POOL, 2 * count)]
     if count >= len(pool):
         return pool
     strata = _strata(options.take(pool), count)

@@ -10,14 +10,14 @@ import numpy as np
 
 from trialfleet_core.digests import Json, encode
 from trialfleet_core.errors import BadInput
-from trialfleet_core.options import Catalogue, Column, Option
 from trialfleet_core.space.axes import Numbers, catalogue_of, every_point, extent
-from trialfleet_core.space.drawing import Dice, nearby, scattered
+from trialfleet_core.space.drawing import Rng, nearby, scattered
 from trialfleet_core.space.exclusions import Condition, Rule, allowed, read_rules
 from trialfleet_core.space.grid import grid_columns, with_text
+from trialfleet_core.space.options import Catalogue, Column, Option
 from trialfleet_core.space.sampling import spread_rows
 from trialfleet_core.space.values import matched, positions
-from trialfleet_core.study import Options
+from trialfleet_core.study.spec import Options
 
 MAX_LISTED = 250_000
 MAX_CELLS = 25_000_000
@@ -121,7 +121,7 @@ class Space:
     def _gather(self, count: int, seed: int, near: Sequence[Option], taken: Collection[str]) -> Catalogue:
         """The first `count` distinct, allowed, untaken points that are proposed."""
         points, unwanted = np.empty((0, len(self.columns))), list(taken)
-        for proposed in self._proposals(count, Dice(seed), near):
+        for proposed in self._proposals(count, Rng(seed), near):
             points = _distinct(np.concatenate([points, proposed[allowed(self.rules, proposed)]]))
             # Only an id shows that a point is taken, and ids are costly, so they wait for enough points.
             if len(points) >= count and len(found := self._untaken(points, count, unwanted)) == count:
@@ -131,19 +131,19 @@ class Space:
     def _untaken(self, points: Numbers, count: int, taken: Sequence[str]) -> Catalogue:
         options = catalogue_of(self.columns, points[: count + len(taken)])
         options = options.take(options.rows_without(taken))
-        return options.take(np.sort(np.argsort(options.lots(0))[:count]))
+        return options.take(np.sort(np.argsort(options.tie_break_keys(0))[:count]))
 
-    def _proposals(self, count: int, dice: Dice, near: Sequence[Option]) -> Iterator[Numbers]:
+    def _proposals(self, count: int, rng: Rng, near: Sequence[Option]) -> Iterator[Numbers]:
         """Ever larger and finer attempts, and at last the whole space if it can be counted through."""
         if near:
-            yield nearby(self.columns, near, int(count * _NEAR_SHARE), dice)
+            yield nearby(self.columns, near, int(count * _NEAR_SHARE), rng)
         size = self.size
         for attempt in range(_ATTEMPTS if size is None or size > count else 0):
             wanted = min(count << attempt, max(count, MAX_CELLS // 16 // len(self.columns)))
-            yield scattered(self.columns, max(wanted, min(4**attempt, 2**14)), 0.01 / 10**attempt, dice)
+            yield scattered(self.columns, max(wanted, min(4**attempt, 2**14)), 0.01 / 10**attempt, rng)
         if self._countable or (size is not None and size <= count):
             points = self._every_allowed()
-            yield points[np.argsort(dice.roll(len(points)), kind="stable")]
+            yield points[np.argsort(rng.uniform(len(points)), kind="stable")]
 
 
 def _distinct(points: Numbers) -> Numbers:

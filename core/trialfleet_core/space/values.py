@@ -6,7 +6,7 @@ from typing import TypeGuard
 
 from trialfleet_core.digests import encode
 from trialfleet_core.errors import BadInput, suggestion
-from trialfleet_core.options import Column, Value, fold, spelling
+from trialfleet_core.space.options import Column, Value, fold, spelling
 
 
 def is_number(value: object) -> TypeGuard[int | float]:

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import TextIO
 
 from trialfleet_core.errors import BadInput
-from trialfleet_core.study import TableFile
+from trialfleet_core.study.spec import TableFile
 from trialfleet_core.tables.limits import MAX_ROW_LENGTH, check_shape, long_cell
 
 # In order of preference when two fit equally well: a comma is the likeliest to be part of a cell.

@@ -7,8 +7,8 @@ from pathlib import Path
 import numpy as np
 
 from trialfleet_core.errors import BadInput, suggestion
-from trialfleet_core.options import Column, fold, spelling
-from trialfleet_core.study import Metric, Options, TableFile
+from trialfleet_core.space.options import Column, fold, spelling
+from trialfleet_core.study.spec import Metric, Options, TableFile
 from trialfleet_core.tables import values
 from trialfleet_core.tables.cells import Codes
 from trialfleet_core.tables.matching import match_column

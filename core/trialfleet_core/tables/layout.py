@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from trialfleet_core.errors import BadInput
-from trialfleet_core.study import TableFile
+from trialfleet_core.study.spec import TableFile
 from trialfleet_core.tables.cells import Cells
 from trialfleet_core.tables.limits import MAX_CELL_LENGTH, MAX_COLUMNS, MAX_ROWS, check_shape, long_cell
 from trialfleet_core.tables.values import is_number

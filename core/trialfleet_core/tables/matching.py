@@ -5,7 +5,7 @@ from dataclasses import replace
 from functools import partial
 from unicodedata import normalize
 
-from trialfleet_core.options import Column, Value
+from trialfleet_core.space.options import Column, Value
 from trialfleet_core.tables import values
 from trialfleet_core.tables.cells import Codes, trim
 from trialfleet_core.tables.table import Table

@@ -6,12 +6,12 @@ from pathlib import Path
 import numpy as np
 
 from trialfleet_core.errors import BadInput
-from trialfleet_core.options import Catalogue, fold
-from trialfleet_core.study import Metric, Options
+from trialfleet_core.space.options import Catalogue, fold
+from trialfleet_core.study.spec import Metric, Options
 from trialfleet_core.tables.descriptors import add_descriptors, attach_own_columns, own_columns
-from trialfleet_core.tables.doubts import doubts_about
 from trialfleet_core.tables.reader import read_table
 from trialfleet_core.tables.table import Table
+from trialfleet_core.tables.warnings import doubts_about
 
 __all__ = ["add_descriptors", "read_options"]
 

@@ -7,7 +7,7 @@ import numpy as np
 import polars as pl
 
 from trialfleet_core.errors import BadInput
-from trialfleet_core.study import TableFile
+from trialfleet_core.study.spec import TableFile
 from trialfleet_core.tables.cells import Cells
 from trialfleet_core.tables.limits import MAX_CELL_LENGTH, check_shape, check_unpacked, long_cell
 from trialfleet_core.tables.parquet_footer import read_footer

@@ -8,13 +8,13 @@ from pathlib import Path
 import numpy as np
 
 from trialfleet_core.errors import BadInput, suggestion
-from trialfleet_core.options import fold
-from trialfleet_core.study import TableFile
+from trialfleet_core.space.options import fold
+from trialfleet_core.study.spec import TableFile
 from trialfleet_core.tables.cells import Cells
 from trialfleet_core.tables.delimited import delimited_rows, find_separator
-from trialfleet_core.tables.furniture import without_furniture
 from trialfleet_core.tables.layout import Layout, lay_out
 from trialfleet_core.tables.limits import MAX_FILE_BYTES
+from trialfleet_core.tables.non_data_rows import without_furniture
 from trialfleet_core.tables.table import Table
 
 __all__ = ["Table", "read_table"]

@@ -9,9 +9,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from trialfleet_core.errors import BadInput
-from trialfleet_core.options import Catalogue, Column, row_ids
-from trialfleet_core.outcomes import Observation, Outcome
-from trialfleet_core.study import TableFile
+from trialfleet_core.protocol.outcomes import Observation, Outcome
+from trialfleet_core.space.options import Catalogue, Column, row_ids
+from trialfleet_core.study.spec import TableFile
 from trialfleet_core.tables.matching import match_column
 from trialfleet_core.tables.reader import read_table
 from trialfleet_core.tables.table import Table

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from trialfleet_core.errors import BadInput, suggestion
-from trialfleet_core.options import Column, Value, fold
+from trialfleet_core.space.options import Column, Value, fold
 from trialfleet_core.tables import values
 from trialfleet_core.tables.cells import Cells, Codes
 

@@ -4,7 +4,7 @@ import math
 import re
 from collections.abc import Iterable, Sequence
 
-from trialfleet_core.options import Value
+from trialfleet_core.space.options import Value
 
 _PLACEHOLDERS = frozenset(
     {"", "na", "n/a", "n.a.", "<na>", "nan", "-nan", "null", "nil", "none", "missing", "nd", "n.d.", "tbd"}

@@ -12,8 +12,8 @@ from zipfile import ZipFile
 from openpyxl import load_workbook
 
 from trialfleet_core.errors import BadInput, suggestion
-from trialfleet_core.options import fold
-from trialfleet_core.study import TableFile
+from trialfleet_core.space.options import fold
+from trialfleet_core.study.spec import TableFile
 from trialfleet_core.tables.limits import MAX_ROWS, check_unpacked
 
 

@@ -4,15 +4,15 @@ import threading
 from functools import partial
 from pathlib import Path
 
-from trialfleet.ledger.fence import Fenced, Tenure
-from trialfleet.loop.run_loop import RunLoop
+from trialfleet.ledger.fence import Fenced, FencedWriter
+from trialfleet.scheduler.run_loop import RunLoop
 from trialfleet_broker.interface import Claim, Member
 from trialfleet_core.errors import Unreachable
-from trialfleet_core.messages import Order, Report
-from trialfleet_core.tasks import POOLS
-from trialfleet_workers.blobs import BlobCache
-from trialfleet_workers.context import Slot
-from trialfleet_workers.runner import Runner
+from trialfleet_core.protocol.messages import Order, Report
+from trialfleet_core.protocol.tasks import POOLS
+from trialfleet_workers.plugins.context import Slot
+from trialfleet_workers.runtime.blobs import BlobCache
+from trialfleet_workers.runtime.runner import Runner
 
 LEASE = 10.0
 
@@ -22,7 +22,7 @@ class Crash(BaseException):
 
 
 class Worker:
-    """One slot, which does what an `Attendant` does."""
+    """One slot, which does what an `TaskConsumer` does."""
 
     def __init__(self, world, name):
         self.world, self.name = world, name
@@ -161,18 +161,18 @@ class Coordinator:
         self.lease = world.broker.lease("", f"{self.name} {self.lives}", LEASE)
         if not (domain := self._hold()):
             return
-        if (tenure := Tenure.take(world.ledger, world.run, self.name, domain, LEASE)) is None:
+        if (writer := FencedWriter.take(world.ledger, world.run, self.name, domain, LEASE)) is None:
             self.lease.release()
             return
-        tenure.write = partial(self._write, tenure, tenure.write)
-        world.epoch = self.epoch = tenure.row.epoch
-        self.loop = RunLoop(tenure, Line(self), LEASE, lambda: world.now)
+        writer.write = partial(self._write, writer, writer.write)
+        world.epoch = self.epoch = writer.row.epoch
+        self.loop = RunLoop(writer, Line(self), LEASE, lambda: world.now)
 
-    def _write(self, tenure, write, changes, after_seq):
+    def _write(self, writer, write, changes, after_seq):
         self.world.at_commit()
         self.hazard()
         write(changes, after_seq)
-        self.world.checks.written(tenure, changes)
+        self.world.checks.written(writer, changes)
         self.world.state = changes.run.get("state", self.world.state)
         self.world.at_commit()
         self.hazard()

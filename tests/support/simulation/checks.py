@@ -3,12 +3,12 @@
 import json
 from collections import Counter
 
-from trialfleet.history import History
-from trialfleet.ledger.records import ACTIVE, Fate
-from trialfleet.verification import verify
+from trialfleet.audit.verification import verify
+from trialfleet.ledger.records import ACTIVE, AttemptState
+from trialfleet.results.history import History
 from trialfleet_broker.interface import Claim
-from trialfleet_core.messages import message_id
-from trialfleet_core.usage import Usage
+from trialfleet_core.protocol.messages import message_id
+from trialfleet_core.protocol.usage import Usage
 
 
 class Checks:
@@ -20,9 +20,9 @@ class Checks:
         self._picked, self._begun = set(), set()
         self._recorded, self._open, self._opened = {}, {}, set()
 
-    def written(self, tenure, changes):
+    def written(self, writer, changes):
         """Called once the ledger has taken `changes`, so all that is noted here is durable."""
-        assert tenure.row.epoch == self.world.epoch, "fence: a former owner wrote"
+        assert writer.row.epoch == self.world.epoch, "fence: a former owner wrote"
         assert not (self.world.cancel_seen and changes.opened), "cancel: a cancelled run sent more work"
         self.world.cancel_seen |= self.world.cancelling and "cancelled" in (changes.run.get("waiting") or "")
         for result in changes.results:
@@ -35,7 +35,7 @@ class Checks:
             self._opened.add(attempt.number)
         for attempt in changes.closed:
             self._open.pop(attempt.number, None)
-            assert attempt.state is not Fate.WITHDRAWN or attempt.number not in self._begun, (
+            assert attempt.state is not AttemptState.WITHDRAWN or attempt.number not in self._begun, (
                 "a withdrawal ran"
             )
         outputs = [r.output for r in changes.receipts if r.phase not in ("forecast", "evaluate", "confirm")]
@@ -77,7 +77,7 @@ class Checks:
         assert history.row.state not in ACTIVE
         verify(history)
         assert history.results == self._recorded, "once: a recorded result was lost or changed"
-        assert not [attempt for attempt in history.attempts if attempt.state is Fate.OPEN]
+        assert not [attempt for attempt in history.attempts if attempt.state is AttemptState.OPEN]
         charged = sum((attempt.cost for attempt in history.attempts), Usage())
         assert min(vars(charged - self.truly_spent).values()) >= 0, "budget: spending is not on record"
         return history.findings["result_digest"]

@@ -12,11 +12,11 @@ from support.desk import Desk
 from support.simulation.world import FAULTS, World
 from trialfleet.ledger import schema
 from trialfleet.ledger.store import Ledger
-from trialfleet.planning import plan_file
+from trialfleet.planning.planner import plan_file
 from trialfleet_core.errors import Fault, FaultKind
-from trialfleet_core.usage import Usage
-from trialfleet_workers import actions
+from trialfleet_core.protocol.usage import Usage
 from trialfleet_workers.evaluators.table import TableEvaluator
+from trialfleet_workers.runtime import actions
 
 _SMALL = {"sample": 3, "batch": 1, "rounds": 1}
 # Each is a study's tables, and the traits that its evaluator is given.
@@ -93,7 +93,7 @@ class Stage:
         for patch in (
             mock.patch.object(actions, "find", lambda *key: Priced if key[1] == "table" else find(*key)),
             mock.patch.object(self.ledger.db, "write", write_perhaps_twice),
-            mock.patch("trialfleet.loop.run_loop.time", mock.Mock(time=lambda: self.current.now)),
-            mock.patch("trialfleet_workers.runner.threadpool_limits"),
+            mock.patch("trialfleet.scheduler.run_loop.time", mock.Mock(time=lambda: self.current.now)),
+            mock.patch("trialfleet_workers.runtime.runner.threadpool_limits"),
         ):
             self._stack.enter_context(patch)

@@ -7,8 +7,8 @@ from random import Random
 from support.simulation.actors import LEASE, Coordinator, Crash, Worker
 from support.simulation.broker import SimulatedBroker
 from support.simulation.checks import Checks
-from trialfleet import running
-from trialfleet_core.study import Budget
+from trialfleet.scheduler import running
+from trialfleet_core.study.spec import Budget
 
 FAULTS = (
     "lose",  # an order or a report
@@ -40,7 +40,7 @@ class World:
         self.crash_at, self.commit_points = crash_at, 0
         self.broker, self.checks = SimulatedBroker(lambda: self.now), Checks(self)
         self.broker.born = self.now - self.random.choice([0, 10 * LEASE])
-        self.controls, self.budget = planned.controls, planned.controls.budget
+        self.config, self.budget = planned.config, planned.config.budget
         self.state, self.epoch, self._recovered_from = "queued", 0, -math.inf
         self.cancelling = self.cancel_seen = False
         self.run = running.submit(ledger, planned).id
@@ -123,6 +123,6 @@ class World:
             self._resume()
 
     def _resume(self):
-        controls = self.controls.model_copy(update={"budget": self.budget})
-        if self.ledger.ask(self.run, "resume", {"controls": controls.to_json()}):
+        config = self.config.model_copy(update={"budget": self.budget})
+        if self.ledger.ask(self.run, "resume", {"controls": config.to_json()}):
             self.state, self.cancelling, self.cancel_seen = "queued", False, False

@@ -4,12 +4,12 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from trialfleet_core.options import Column, Option
+from trialfleet_core.space.options import Column, Option
 from trialfleet_workers.allocators.frontier import Frontier
 from trialfleet_workers.allocators.goal import Goal
 from trialfleet_workers.allocators.outlook import Numbers, Outlook, Rows, Scale
 from trialfleet_workers.allocators.overlap import Overlap
-from trialfleet_workers.plugins import AllocateRequest
+from trialfleet_workers.plugins.interfaces import AllocateRequest
 
 MAX_CONDITIONED = 24
 """Picks past this many no longer change the scores of the rest."""
@@ -23,23 +23,23 @@ _BOLDNESS = 1.2
 _FAVOUR = 0.3
 
 
-def choose(request: AllocateRequest, by_lot: Rows, risk: float, diversity: float) -> list[int]:
+def choose(request: AllocateRequest, by_key: Rows, risk: float, diversity: float) -> list[int]:
     """Options stay in the order `by_lot` throughout, so the first of equals is the one with the best lot."""
-    quantiles, measured = request.forecast.quantiles[by_lot], _measured(request)
+    quantiles, measured = request.forecast.quantiles[by_key], _measured(request)
     scale = Scale.of(measured, quantiles, request.metrics)
     outlook = Outlook.of(quantiles, scale)
     goal = Goal.of(request.metrics, measured, outlook, scale)
-    chance = (request.forecast.success[by_lot] + 1e-100) * goal.chance(outlook)
+    chance = (request.forecast.success[by_key] + 1e-100) * goal.chance(outlook)
     frontiers = goal.frontiers(MAX_FRONT, min(MAX_BOXES, _EDGES // len(request.metrics)))
     outlook = outlook.widened(risk * _boldness(outlook, request.options.columns))
 
     ranked = _ranked(outlook, chance, goal, frontiers)
     if diversity and 1 < request.batch <= _SHORTLIST:
         short = np.sort(ranked[: _SHORTLIST + request.batch])
-        overlap = Overlap(request.options.take(by_lot[short]), _best_seen(request), diversity)
+        overlap = Overlap(request.options.take(by_key[short]), _best_seen(request), diversity)
         order = _in_turn(outlook.take(short), chance[short], frontiers, overlap, request.batch)
         ranked[: len(short)] = short[order]
-    return list(by_lot[ranked[: request.batch]].tolist())
+    return list(by_key[ranked[: request.batch]].tolist())
 
 
 def _boldness(outlook: Outlook, columns: Sequence[Column]) -> Numbers:

@@ -7,8 +7,8 @@ from typing import Self
 
 import numpy as np
 
-from trialfleet_core.pareto import pareto_rows
-from trialfleet_core.study import Metric
+from trialfleet_core.stats.pareto import pareto_rows
+from trialfleet_core.study.spec import Metric
 from trialfleet_workers.allocators.frontier import Density, Frontier
 from trialfleet_workers.allocators.outlook import Numbers, Outlook, Scale
 

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 import numpy as np
 from pydantic import Field
 
-from trialfleet_workers.context import Context
-from trialfleet_workers.plugins import AllocateRequest, Allocator
+from trialfleet_workers.plugins.context import Context
+from trialfleet_workers.plugins.interfaces import AllocateRequest, Allocator
 
 
 class ExpectedImprovement(Allocator):
@@ -20,13 +20,13 @@ class ExpectedImprovement(Allocator):
     """How far a pick counts against options like it in the same batch."""
 
     def allocate(self, request: AllocateRequest, context: Context) -> Sequence[int]:
-        forecast, by_lot = request.forecast, np.argsort(request.options.lots(request.seed))
+        forecast, by_key = request.forecast, np.argsort(request.options.tie_break_keys(request.seed))
         flat = (forecast.success == forecast.success[0]).all() and (
             forecast.quantiles == forecast.quantiles[0]
         ).all()
-        if flat or request.batch == len(by_lot):
-            return list(by_lot[: request.batch].tolist())
+        if flat or request.batch == len(by_key):
+            return list(by_key[: request.batch].tolist())
         # SciPy is slow to import, and neither a coordinator nor a flat forecast needs it.
         from trialfleet_workers.allocators.batch import choose
 
-        return choose(request, by_lot, self.risk, self.diversity)
+        return choose(request, by_key, self.risk, self.diversity)

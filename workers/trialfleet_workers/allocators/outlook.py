@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy.special import ndtr
 
-from trialfleet_core.study import Metric
+from trialfleet_core.study.spec import Metric
 from trialfleet_workers.forecasters.gp.warp import Warp
 
 Numbers = NDArray[np.float64]

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from trialfleet_core.options import Catalogue, Option
+from trialfleet_core.space.options import Catalogue, Option
 from trialfleet_workers.allocators.outlook import Numbers
 from trialfleet_workers.forecasters.gp.facets import facets_of
 from trialfleet_workers.forecasters.gp.kernel import Kernel

@@ -3,11 +3,11 @@
 from collections.abc import Sequence
 
 from trialfleet_core.digests import Json
-from trialfleet_core.files import Manifest
-from trialfleet_workers.context import Context
+from trialfleet_core.study.pinned import Manifest
 from trialfleet_workers.evaluators.program import ProgramEvaluator
-from trialfleet_workers.pinning import Pinning
-from trialfleet_workers.plugins import EvaluateRequest
+from trialfleet_workers.plugins.context import Context
+from trialfleet_workers.plugins.interfaces import EvaluateRequest
+from trialfleet_workers.plugins.pinning import Pinning
 from trialfleet_workers.programs import placeholders
 from trialfleet_workers.programs.program import Command
 

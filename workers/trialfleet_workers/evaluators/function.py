@@ -11,13 +11,13 @@ from contextlib import contextmanager
 from typing import Any
 
 from trialfleet_core.errors import BadInput, Fault, FaultKind
-from trialfleet_core.outcomes import Outcome
-from trialfleet_core.plan import Traits
-from trialfleet_workers.context import Context
+from trialfleet_core.protocol.outcomes import Outcome
+from trialfleet_core.protocol.plan import Traits
 from trialfleet_workers.evaluators.program import WALL_SECONDS
 from trialfleet_workers.evaluators.python_child import call, plain
-from trialfleet_workers.pinning import Pinning
-from trialfleet_workers.plugins import EvaluateRequest, Evaluator
+from trialfleet_workers.plugins.context import Context
+from trialfleet_workers.plugins.interfaces import EvaluateRequest, Evaluator
+from trialfleet_workers.plugins.pinning import Pinning
 from trialfleet_workers.sandboxes.output import Output
 
 Function = Callable[..., Any]

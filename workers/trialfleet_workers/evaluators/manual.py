@@ -1,11 +1,11 @@
 """The `manual` evaluator: a person measures, with `trialfleet ask` and `trialfleet tell`."""
 
 from trialfleet_core.errors import Fault, FaultKind
-from trialfleet_core.outcomes import Outcome
-from trialfleet_core.plan import Traits
-from trialfleet_workers.context import Context
-from trialfleet_workers.pinning import Pinning
-from trialfleet_workers.plugins import EvaluateRequest, Evaluator
+from trialfleet_core.protocol.outcomes import Outcome
+from trialfleet_core.protocol.plan import Traits
+from trialfleet_workers.plugins.context import Context
+from trialfleet_workers.plugins.interfaces import EvaluateRequest, Evaluator
+from trialfleet_workers.plugins.pinning import Pinning
 
 
 class ManualEvaluator(Evaluator):

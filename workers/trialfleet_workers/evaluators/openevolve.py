@@ -4,10 +4,10 @@ from pydantic import Field
 
 from trialfleet_core.digests import Json
 from trialfleet_core.errors import BadInput, suggestion
-from trialfleet_core.evolve.trees import matches
-from trialfleet_core.files import Manifest
+from trialfleet_core.protocol.trees import matches
+from trialfleet_core.study.pinned import Manifest
 from trialfleet_workers.evaluators.python import InterpretedEvaluator
-from trialfleet_workers.pinning import Pinning
+from trialfleet_workers.plugins.pinning import Pinning
 
 
 class OpenEvolveEvaluator(InterpretedEvaluator):

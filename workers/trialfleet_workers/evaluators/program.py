@@ -10,18 +10,18 @@ from pydantic import Field, field_validator
 
 from trialfleet_core.digests import Json, digest
 from trialfleet_core.errors import BadInput, suggestion
-from trialfleet_core.evolve.trees import changed
-from trialfleet_core.files import Manifest
-from trialfleet_core.git import read_tree
-from trialfleet_core.outcomes import Outcome
-from trialfleet_core.plan import Traits
-from trialfleet_core.sections import Section
-from trialfleet_core.study import Names
-from trialfleet_core.usage import Usage
-from trialfleet_workers.context import Context
+from trialfleet_core.protocol.outcomes import Outcome
+from trialfleet_core.protocol.plan import Traits
+from trialfleet_core.protocol.trees import changed
+from trialfleet_core.protocol.usage import Usage
+from trialfleet_core.study.git import read_tree
+from trialfleet_core.study.pinned import Manifest
+from trialfleet_core.study.sections import Section
+from trialfleet_core.study.spec import Names
 from trialfleet_workers.gateway.settings import most_spent, with_gateway
-from trialfleet_workers.pinning import Pinning
-from trialfleet_workers.plugins import EvaluateRequest, Evaluator
+from trialfleet_workers.plugins.context import Context
+from trialfleet_workers.plugins.interfaces import EvaluateRequest, Evaluator
+from trialfleet_workers.plugins.pinning import Pinning
 from trialfleet_workers.programs.program import Call, Program
 from trialfleet_workers.programs.results import NoReply, Result
 from trialfleet_workers.sandboxes.interface import Cause

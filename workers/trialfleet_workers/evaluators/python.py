@@ -16,12 +16,12 @@ from pydantic import Field, field_validator
 
 from trialfleet_core.digests import Json
 from trialfleet_core.errors import BadInput, suggestion
-from trialfleet_core.files import Manifest
-from trialfleet_core.outcomes import Outcome
-from trialfleet_workers.context import Context
+from trialfleet_core.protocol.outcomes import Outcome
+from trialfleet_core.study.pinned import Manifest
 from trialfleet_workers.evaluators.program import ProgramEvaluator
-from trialfleet_workers.pinning import Pinning
-from trialfleet_workers.plugins import EvaluateRequest
+from trialfleet_workers.plugins.context import Context
+from trialfleet_workers.plugins.interfaces import EvaluateRequest
+from trialfleet_workers.plugins.pinning import Pinning
 from trialfleet_workers.programs.program import Call
 from trialfleet_workers.programs.results import NoReply, Result
 from trialfleet_workers.sandboxes.faults import cannot_start

@@ -9,16 +9,16 @@ import numpy as np
 
 from trialfleet_core.digests import encode
 from trialfleet_core.errors import BadInput, Fault, FaultKind
-from trialfleet_core.options import Catalogue, Option, Params, fold
-from trialfleet_core.outcomes import Outcome
-from trialfleet_core.plan import Traits
-from trialfleet_core.study import TableFile
+from trialfleet_core.protocol.outcomes import Outcome
+from trialfleet_core.protocol.plan import Traits
+from trialfleet_core.space.options import Catalogue, Option, Params, fold
+from trialfleet_core.study.spec import TableFile
 from trialfleet_core.tables.descriptors import own_columns
 from trialfleet_core.tables.reader import Table, read_table
 from trialfleet_core.tables.results import Results, results_in
-from trialfleet_workers.context import Context
-from trialfleet_workers.pinning import Pinning
-from trialfleet_workers.plugins import EvaluateRequest, Evaluator
+from trialfleet_workers.plugins.context import Context
+from trialfleet_workers.plugins.interfaces import EvaluateRequest, Evaluator
+from trialfleet_workers.plugins.pinning import Pinning
 
 Measurements = dict[str, list[list[float | None]]]
 """By option id, a row of metrics for each time that it was measured."""

@@ -8,9 +8,9 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from trialfleet_core.digests import Json
 from trialfleet_core.errors import Fault, FaultKind
-from trialfleet_core.forecasts import Forecast
-from trialfleet_workers.context import Context
-from trialfleet_workers.plugins import Forecaster, ForecastRequest
+from trialfleet_core.protocol.forecasts import Forecast
+from trialfleet_workers.plugins.context import Context
+from trialfleet_workers.plugins.interfaces import Forecaster, ForecastRequest
 from trialfleet_workers.programs.program import Call, Command, Program
 from trialfleet_workers.programs.results import NoReply
 from trialfleet_workers.sandboxes.output import MAX_LINE_BYTES

@@ -2,11 +2,11 @@
 
 import numpy as np
 
-from trialfleet_core.forecasts import Forecast
-from trialfleet_core.plan import Traits
-from trialfleet_workers.context import Context
-from trialfleet_workers.pinning import Pinning
-from trialfleet_workers.plugins import Forecaster, ForecastRequest
+from trialfleet_core.protocol.forecasts import Forecast
+from trialfleet_core.protocol.plan import Traits
+from trialfleet_workers.plugins.context import Context
+from trialfleet_workers.plugins.interfaces import Forecaster, ForecastRequest
+from trialfleet_workers.plugins.pinning import Pinning
 
 # Up to here, reading a request and encoding its forecast take under a millisecond.
 _CHEAP_NUMBERS = 5000

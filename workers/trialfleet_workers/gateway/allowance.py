@@ -2,8 +2,8 @@
 
 import threading
 
-from trialfleet_core.study import Budget
-from trialfleet_core.usage import Usage
+from trialfleet_core.protocol.usage import Usage
+from trialfleet_core.study.spec import Budget
 
 
 class Allowance:

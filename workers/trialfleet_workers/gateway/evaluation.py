@@ -3,11 +3,11 @@
 from collections.abc import Callable
 from dataclasses import replace
 
-from trialfleet_core.outcomes import Outcome
-from trialfleet_workers.context import Context
+from trialfleet_core.protocol.outcomes import Outcome
 from trialfleet_workers.gateway.session import serving
 from trialfleet_workers.gateway.settings import METRICS
-from trialfleet_workers.plugins import EvaluateRequest
+from trialfleet_workers.plugins.context import Context
+from trialfleet_workers.plugins.interfaces import EvaluateRequest
 from trialfleet_workers.programs.program import Call
 
 Measure = Callable[[Call, EvaluateRequest, Context], Outcome]

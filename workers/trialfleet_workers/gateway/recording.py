@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from trialfleet_core.digests import Json
-from trialfleet_workers.context import Context
+from trialfleet_workers.plugins.context import Context
 
 EXCERPT = 40
 

@@ -10,8 +10,7 @@ from typing import Any
 
 from trialfleet_core.digests import Json, derive_seed, digest, encode
 from trialfleet_core.errors import Fault, FaultKind, suggestion
-from trialfleet_core.usage import Usage
-from trialfleet_workers.context import Context
+from trialfleet_core.protocol.usage import Usage
 from trialfleet_workers.gateway.allowance import Allowance
 from trialfleet_workers.gateway.recording import Recording, Replaying, bought_earlier
 from trialfleet_workers.gateway.requests import Refusal, chat_parameters
@@ -19,6 +18,7 @@ from trialfleet_workers.gateway.server import listening
 from trialfleet_workers.gateway.settings import GatewaySettings
 from trialfleet_workers.models.calls import CallLog
 from trialfleet_workers.models.settings import ModelSettings
+from trialfleet_workers.plugins.context import Context
 from trialfleet_workers.sandboxes.workspace import socket_path
 
 SOCKET_VARIABLE = "TRIALFLEET_GATEWAY"

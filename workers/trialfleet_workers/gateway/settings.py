@@ -10,13 +10,13 @@ from pydantic import Field, field_validator, model_validator
 
 from trialfleet_core.digests import Json
 from trialfleet_core.errors import BadInput
-from trialfleet_core.plan import Traits
-from trialfleet_core.sections import Section
-from trialfleet_core.study import Budget
-from trialfleet_core.usage import Usage
+from trialfleet_core.protocol.plan import Traits
+from trialfleet_core.protocol.usage import Usage
+from trialfleet_core.study.sections import Section
+from trialfleet_core.study.spec import Budget
 from trialfleet_workers.gateway.tools import Tool
 from trialfleet_workers.models.settings import NEEDS_PRICE, ModelSettings
-from trialfleet_workers.pinning import Pinning
+from trialfleet_workers.plugins.pinning import Pinning
 from trialfleet_workers.programs.confinement import Confinement
 
 METRICS = ("tokens", "usd", "model_calls", "tool_calls")

@@ -6,7 +6,7 @@ from dataclasses import replace
 from pydantic import field_validator
 
 from trialfleet_core.digests import Json, encode
-from trialfleet_workers.context import Context
+from trialfleet_workers.plugins.context import Context
 from trialfleet_workers.programs.program import Call, Command, Program
 
 

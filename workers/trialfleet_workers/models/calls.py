@@ -8,11 +8,11 @@ from pydantic_core import to_json
 
 from trialfleet_core.digests import Json, digest, encode
 from trialfleet_core.errors import Fault, FaultKind
-from trialfleet_core.usage import Usage
-from trialfleet_workers.context import Context
+from trialfleet_core.protocol.usage import Usage
 from trialfleet_workers.models.client import Response, Silence, post
 from trialfleet_workers.models.failures import blames_request, diagnose, retry_seconds, said
 from trialfleet_workers.models.settings import ModelSettings
+from trialfleet_workers.plugins.context import Context
 
 MAX_REPORTED_TOKENS = 10**10
 

@@ -34,14 +34,14 @@ def diagnose(response: Response, settings: ModelSettings) -> tuple[FaultKind, st
         choices = response.body.get("choices") if isinstance(response.body, dict) else None
         if isinstance(choices, list) and choices and isinstance(choices[0], dict):
             broken = choices[0].get("finish_reason") == "error"
-            return (FaultKind.PASSING, "it failed while writing") if broken else None
-        return (FaultKind.PASSING, "") if error else (FaultKind.INVALID, "that is not a chat completion")
+            return (FaultKind.TRANSIENT, "it failed while writing") if broken else None
+        return (FaultKind.TRANSIENT, "") if error else (FaultKind.INVALID, "that is not a chat completion")
     if status == 402 or error.get("code") in _EXHAUSTED or error.get("type") in _EXHAUSTED:
         return FaultKind.FATAL, "the account has no credit or quota left"
     if status == 429:
         return FaultKind.THROTTLED, ""
     if status >= 500 or status in (408, 409):
-        return FaultKind.PASSING, ""
+        return FaultKind.TRANSIENT, ""
     if status in (401, 403):
         return FaultKind.FATAL, f"check the key in {settings.key_variable or 'api_key_env'} on the workers"
     if status in _BAD_REQUEST and not _about_model(error):

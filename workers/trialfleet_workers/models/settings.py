@@ -12,9 +12,9 @@ from pydantic_core import to_json
 
 from trialfleet_core.digests import Json
 from trialfleet_core.errors import BadInput, Fault, FaultKind
-from trialfleet_core.sections import Section
-from trialfleet_core.study import Budget
-from trialfleet_core.usage import Usage
+from trialfleet_core.protocol.usage import Usage
+from trialfleet_core.study.sections import Section
+from trialfleet_core.study.spec import Budget
 
 DEFAULT_URL = "https://api.openai.com/v1"
 DEFAULT_KEY_ENV = "OPENAI_API_KEY"

@@ -9,10 +9,10 @@ from pydantic_core import to_json
 
 from trialfleet_core.digests import Json, derive_seed
 from trialfleet_core.errors import Fault, FaultKind
-from trialfleet_core.usage import Usage
-from trialfleet_workers.context import Context
+from trialfleet_core.protocol.usage import Usage
 from trialfleet_workers.models.calls import CallLog
 from trialfleet_workers.models.settings import ModelSettings
+from trialfleet_workers.plugins.context import Context
 
 MAX_FALSE_STARTS = 200
 

@@ -9,10 +9,10 @@ from typing import Annotated
 from pydantic import BeforeValidator, Field, field_validator
 
 from trialfleet_core.errors import BadInput, Fault, FaultKind
-from trialfleet_core.sections import Section
-from trialfleet_core.study import Names, Study
-from trialfleet_workers.context import Slot
-from trialfleet_workers.plugins import find
+from trialfleet_core.study.sections import Section
+from trialfleet_core.study.spec import Names, StudySpec
+from trialfleet_workers.plugins.context import Slot
+from trialfleet_workers.plugins.interfaces import find
 from trialfleet_workers.sandboxes.interface import Limits, Sandbox
 
 DEFAULT_KEY_VARIABLE = "OPENAI_API_KEY"
@@ -109,7 +109,7 @@ class Confinement(Section):
                 yield f"mounts names {mount}, which holds other programs' files; mount a folder inside it"
 
 
-def secret_variables(study: Study) -> dict[str, bool]:
+def secret_variables(study: StudySpec) -> dict[str, bool]:
     """Variables whose values are masked in every program's output, and whether programs are also denied them.
 
     The keys to the study's models are; those that some plug-in's `env` passes on are not.

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from difflib import get_close_matches
 
 from trialfleet_core.errors import BadInput, suggestion
-from trialfleet_core.options import Value, fold
+from trialfleet_core.space.options import Value, fold
 
 _BRACES = re.compile(r"\{\{(?P<escaped>[^{}]+)\}\}|(?<!\$)\{(?P<name>[^{}]+)\}")
 _NAME = re.compile(r"[^\W\d][\w.-]*")

@@ -14,12 +14,12 @@ from pydantic import BeforeValidator
 
 from trialfleet_core.digests import Json, digest, encode
 from trialfleet_core.errors import Fault, FaultKind
-from trialfleet_core.files import Manifest
-from trialfleet_core.plan import Traits
-from trialfleet_core.study import Names
-from trialfleet_workers.context import Context
-from trialfleet_workers.pinning import Pinning
-from trialfleet_workers.plugins import Plugin
+from trialfleet_core.protocol.plan import Traits
+from trialfleet_core.study.pinned import Manifest
+from trialfleet_core.study.spec import Names
+from trialfleet_workers.plugins.context import Context
+from trialfleet_workers.plugins.interfaces import Plugin
+from trialfleet_workers.plugins.pinning import Pinning
 from trialfleet_workers.programs.confinement import Confinement
 from trialfleet_workers.programs.results import Result
 from trialfleet_workers.sandboxes.interface import Cause, Launch
@@ -180,5 +180,5 @@ def _require_own_end(result: Result, call: Call, context: Context) -> None:
         raise Fault(
             f"the program was ended from outside by {signal.Signals(number).name}; if the machine ran "
             "out of memory, set memory so that this counts as a failure",
-            FaultKind.PASSING if call.files is None else FaultKind.KILLED,
+            FaultKind.TRANSIENT if call.files is None else FaultKind.KILLED,
         )

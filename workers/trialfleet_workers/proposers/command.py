@@ -6,14 +6,14 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from trialfleet_core.evolve.decisions import Decision, Ruling
-from trialfleet_core.files import Manifest
-from trialfleet_core.plan import Traits
-from trialfleet_core.usage import Usage
-from trialfleet_workers.context import Context
+from trialfleet_core.designs.evolve.decisions import Decision, Ruling
+from trialfleet_core.protocol.plan import Traits
+from trialfleet_core.protocol.usage import Usage
+from trialfleet_core.study.pinned import Manifest
 from trialfleet_workers.gateway.session import serving
 from trialfleet_workers.gateway.settings import most_spent, with_gateway
-from trialfleet_workers.pinning import Pinning
+from trialfleet_workers.plugins.context import Context
+from trialfleet_workers.plugins.pinning import Pinning
 from trialfleet_workers.programs.program import Call, Command, Program
 from trialfleet_workers.programs.results import NoReply, Result
 from trialfleet_workers.proposers.interface import Draft, Proposer, ProposeRequest, pinned

@@ -4,13 +4,13 @@ from abc import abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
+from trialfleet_core.designs.evolve.decisions import Ruling
 from trialfleet_core.digests import Json, digest
-from trialfleet_core.evolve.decisions import Ruling
-from trialfleet_core.evolve.trees import Changes
-from trialfleet_core.files import Manifest, Pinned
-from trialfleet_core.study import Metric
-from trialfleet_workers.context import Context
-from trialfleet_workers.plugins import Plugin
+from trialfleet_core.protocol.trees import Changes
+from trialfleet_core.study.pinned import Manifest, Pinned
+from trialfleet_core.study.spec import Metric
+from trialfleet_workers.plugins.context import Context
+from trialfleet_workers.plugins.interfaces import Plugin
 from trialfleet_workers.sandboxes.workspace import File
 
 

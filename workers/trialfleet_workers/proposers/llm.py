@@ -9,16 +9,16 @@ from typing import Any, ClassVar
 from pydantic import Field
 from pydantic_core import to_json
 
+from trialfleet_core.designs.evolve.decisions import Decision, Ruling
 from trialfleet_core.digests import Json
 from trialfleet_core.errors import BadInput, Fault, FaultKind
-from trialfleet_core.evolve.decisions import Decision, Ruling
-from trialfleet_core.evolve.trees import matches
-from trialfleet_core.plan import Traits
-from trialfleet_core.usage import Usage
-from trialfleet_workers.context import Context
+from trialfleet_core.protocol.plan import Traits
+from trialfleet_core.protocol.trees import matches
+from trialfleet_core.protocol.usage import Usage
 from trialfleet_workers.models.settings import ModelSettings, most_tokens
 from trialfleet_workers.models.structured import Question, closed, invalid
-from trialfleet_workers.pinning import Pinning
+from trialfleet_workers.plugins.context import Context
+from trialfleet_workers.plugins.pinning import Pinning
 from trialfleet_workers.proposers.interface import Draft, Proposer, ProposeRequest
 from trialfleet_workers.sandboxes.workspace import File
 

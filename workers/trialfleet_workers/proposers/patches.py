@@ -6,14 +6,14 @@ from collections.abc import Iterator, Mapping
 from difflib import unified_diff
 from pathlib import PurePosixPath
 
+from trialfleet_core.designs.evolve.decisions import Decision, Ruling
+from trialfleet_core.designs.evolve.proposals import MAX_DESCRIPTION
 from trialfleet_core.digests import Json
-from trialfleet_core.evolve.decisions import Decision, Ruling
-from trialfleet_core.evolve.trees import changed, matches
-from trialfleet_core.files import Manifest, Pinned
-from trialfleet_core.outcomes import MAX_NOTES
-from trialfleet_core.protocol.proposals import MAX_DESCRIPTION
-from trialfleet_core.tasks import Job
-from trialfleet_workers.context import Context
+from trialfleet_core.protocol.outcomes import MAX_NOTES
+from trialfleet_core.protocol.tasks import Job
+from trialfleet_core.protocol.trees import changed, matches
+from trialfleet_core.study.pinned import Manifest, Pinned
+from trialfleet_workers.plugins.context import Context
 from trialfleet_workers.proposers.interface import Proposer, ProposeRequest, pinned
 from trialfleet_workers.sandboxes.workspace import File
 

@@ -74,7 +74,7 @@ class Podman(Sandbox):
         )
         report = supervise(job, launch, complaints := Output())
         # Podman's own errors (125) include a busy database; those of the runtime do not pass.
-        kind = FaultKind.PASSING if report.status == 125 else FaultKind.FATAL
+        kind = FaultKind.TRANSIENT if report.status == 125 else FaultKind.FATAL
         launcher.require_start("Podman", report, complaints, _BROKEN, kind)
         if limits.memory_bytes and (report.after[0].strip() == "true" or sign.exists()):
             return Ending(Cause.MEMORY, report.seconds)

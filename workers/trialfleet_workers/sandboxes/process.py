@@ -11,7 +11,7 @@ from trialfleet_workers.sandboxes.jobs import Job
 from trialfleet_workers.sandboxes.supervision import supervise
 
 _SETTINGS = ("TRIALFLEET_", "CELERY_")
-_PASSING = (errno.EAGAIN, errno.ENOMEM, errno.ETXTBSY, errno.EMFILE, errno.ENFILE)
+_TRANSIENT = (errno.EAGAIN, errno.ENOMEM, errno.ETXTBSY, errno.EMFILE, errno.ENFILE)
 
 
 class Process(Sandbox):
@@ -31,7 +31,7 @@ class Process(Sandbox):
             **vars(limits),
         )
         report = supervise(job, launch)
-        if report.errno in _PASSING:
+        if report.errno in _TRANSIENT:
             raise Fault(f"the worker could not start a process: {os.strerror(report.errno)}")
         if report.errno:
             remedy = 'install it on the worker, or list it in files, make it executable and write "./NAME"'

@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from trialfleet_core.errors import Fault, FaultKind
-from trialfleet_core.files import MAX_FILE_BYTES, MAX_FILES, MAX_TOTAL_BYTES
+from trialfleet_core.study.pinned import MAX_FILE_BYTES, MAX_FILES, MAX_TOTAL_BYTES
 
 
 @dataclass(frozen=True)

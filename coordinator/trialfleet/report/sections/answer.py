@@ -4,13 +4,15 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from decimal import Decimal
 
-from trialfleet import wording
-from trialfleet.evolve.branch import branch_name
 from trialfleet.report import settling
 from trialfleet.report.reading import Reading, Section
 from trialfleet.report.text import duration, setting
+from trialfleet.results import wording
+from trialfleet.results.accounts import cost_sentences
+from trialfleet.results.branch import branch_name
+from trialfleet.results.text import count
 from trialfleet_core.digests import Json
-from trialfleet_core.study import STANDARD_ARMS
+from trialfleet_core.study.spec import STANDARD_ARMS
 
 _VERDICTS = {
     "helps": ("Yes, it helps", "good"),
@@ -112,7 +114,7 @@ def _memory(run: Reading) -> Reply:
 
 def _cost(run: Reading) -> Reply:
     summary, seconds = run.summary, run.history.row.seconds
-    headline = wording.count(summary["evaluations"], "evaluation")
+    headline = count(summary["evaluations"], "evaluation")
     if usd := Decimal(summary["spent"]["usd"]):
         headline = f"${usd:,.2f} and {headline}" if usd >= Decimal("0.01") else f"${usd:f} and {headline}"
     sentences = [f"It {'took' if run.finished else 'has run for'} {duration(seconds)}."] if seconds else []
@@ -121,7 +123,7 @@ def _cost(run: Reading) -> Reply:
     if summary["evaluations"] and not summary["spent"]["model_calls"]:
         sentences.append("No model calls were recorded.")
     question = "What did it cost?" if run.finished else "What has it cost so far?"
-    return Reply(question, headline, "plain", sentences + wording.cost_sentences(summary))
+    return Reply(question, headline, "plain", sentences + cost_sentences(summary))
 
 
 def _measured_again(run: Reading) -> int:

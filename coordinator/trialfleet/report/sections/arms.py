@@ -5,7 +5,7 @@ import numpy as np
 from trialfleet.report.panels import Panel, Picture, shape_for
 from trialfleet.report.reading import GREY, Reading, Section
 from trialfleet.report.scales import Numbers, Scale, spread
-from trialfleet.wording import count
+from trialfleet.results.text import count
 from trialfleet_core.digests import Json
 
 _REPLICATES_DRAWN = 300

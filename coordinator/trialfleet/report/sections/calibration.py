@@ -8,8 +8,8 @@ import numpy as np
 from trialfleet.report.panels import Panel, Picture, shape_for
 from trialfleet.report.reading import GREY, Reading, Section
 from trialfleet.report.scales import Numbers, Scale, spread
-from trialfleet.wording import count
-from trialfleet_core.outcomes import Outcome
+from trialfleet.results.text import count
+from trialfleet_core.protocol.outcomes import Outcome
 
 _PICKS_DRAWN = 250
 

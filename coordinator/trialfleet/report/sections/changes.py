@@ -5,8 +5,8 @@ from dataclasses import dataclass
 
 from trialfleet.report.reading import Reading, Section
 from trialfleet.report.text import clipped
-from trialfleet_core.evaluations import Evaluation
-from trialfleet_core.evolve.lineage import open_reviews
+from trialfleet_core.designs.evolve.lineage import open_reviews
+from trialfleet_core.protocol.evaluations import Evaluation
 
 _KEEPS_SHOWN, _REVIEWS_SHOWN = 30, 10
 _DIFF_LINES, _DIFF_CHARACTERS, _LINE_CHARACTERS = 120, 6000, 400

@@ -5,10 +5,10 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from trialfleet.ledger.records import Fate
+from trialfleet.ledger.records import AttemptState
 from trialfleet.report.reading import Reading, Section
-from trialfleet_core.evolve.decisions import Decision
-from trialfleet_core.options import Params
+from trialfleet_core.designs.evolve.decisions import Decision
+from trialfleet_core.space.options import Params
 
 _CAUSES_SHOWN = 12
 _DIGIT = re.compile(r"\d")
@@ -37,18 +37,23 @@ def section(run: Reading) -> Section | None:
             if one.outcome and one.outcome.status != "ok"
         ]
     )
-    setbacks: list[tuple[str, str, Params]] = []
+    task_errors: list[tuple[str, str, Params]] = []
     for attempt in run.history.attempts:
-        setbacks += ((setback.kind.value, setback.message, {}) for setback in attempt.setbacks)
-        if attempt.state == Fate.LOST:
-            setbacks.append(("lost", "its worker or the broker went silent", {}))
-    if not (run.summary["evaluations"] or setbacks):
+        task_errors += ((task_error.kind.value, task_error.message, {}) for task_error in attempt.task_errors)
+        if attempt.state == AttemptState.LOST:
+            task_errors.append(("lost", "its worker or the broker went silent", {}))
+    if not (run.summary["evaluations"] or task_errors):
         return None
     crashes = sum(
         one.extra.get("decision") == Decision.CRASH and (one.outcome is None or one.outcome.status == "ok")
         for one in run.history.picks
     )
-    content = {"failed": failed, "setbacks": causes(setbacks), "most": _CAUSES_SHOWN, "crashes": crashes}
+    content = {
+        "failed": failed,
+        "task_errors": causes(task_errors),
+        "most": _CAUSES_SHOWN,
+        "crashes": crashes,
+    }
     return Section("failures", "Failures", content)
 
 

@@ -9,10 +9,10 @@ from numpy.typing import NDArray
 from trialfleet.report.panels import Panel, Picture
 from trialfleet.report.reading import BLUE, GREY, ORANGE, Reading, Section, direction
 from trialfleet.report.scales import Numbers, Scale, spread
-from trialfleet.wording import count
-from trialfleet_core.evaluations import Evaluation, average
-from trialfleet_core.evolve.decisions import Decision
-from trialfleet_core.evolve.lineage import lineages, open_reviews, retested
+from trialfleet.results.text import count
+from trialfleet_core.designs.evolve.decisions import Decision
+from trialfleet_core.designs.evolve.lineage import lineages, open_reviews, retested
+from trialfleet_core.protocol.evaluations import Evaluation, average
 
 _CANDIDATES_DRAWN = 800
 _MARKS_DRAWN = 150

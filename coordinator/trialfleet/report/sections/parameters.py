@@ -10,7 +10,7 @@ import numpy as np
 from trialfleet.report.reading import Reading, Section
 from trialfleet.report.scales import Numbers, Scale, quartiles
 from trialfleet.report.text import clipped
-from trialfleet_core.options import Value
+from trialfleet_core.space.options import Value
 
 _FEWEST_OPTIONS = 10
 _PARAMETERS_DRAWN = 6

@@ -7,7 +7,7 @@ import numpy as np
 from trialfleet.report.panels import Panel, Picture
 from trialfleet.report.reading import BLUE, GREY, ORANGE, Reading, Section, direction
 from trialfleet.report.scales import Numbers, Scale, spread
-from trialfleet_core.study import Metric
+from trialfleet_core.study.spec import Metric
 
 _OPTIONS_DRAWN = 800
 _METRICS_DRAWN = 6

@@ -9,8 +9,8 @@ import numpy as np
 from trialfleet.report.panels import Panel, Picture
 from trialfleet.report.reading import GREY, Reading, Section, direction
 from trialfleet.report.scales import Numbers, Scale, quartiles, spread
-from trialfleet_core.evaluations import Evaluation
-from trialfleet_core.evolve.lineage import retested
+from trialfleet_core.designs.evolve.lineage import retested
+from trialfleet_core.protocol.evaluations import Evaluation
 
 _POINTS = 150
 _STROKES = ("-", "--", ":", "-.")

@@ -8,7 +8,7 @@ from trialfleet.report.panels import Panel, Picture
 from trialfleet.report.reading import FURTHER, Reading, Section
 from trialfleet.report.scales import Numbers, Scale
 from trialfleet.report.text import duration, time_unit
-from trialfleet.wording import count
+from trialfleet.results.text import count
 
 _COLOURS = ("#8fa6c4", *FURTHER[::2], *FURTHER[1::2])
 _STEPS = 120

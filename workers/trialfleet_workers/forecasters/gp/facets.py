@@ -9,8 +9,8 @@ from typing import Self
 import numpy as np
 from numpy.typing import NDArray
 
-from trialfleet_core.options import Catalogue, Column, Option, Value, fold, spelling
 from trialfleet_core.space.axes import locate
+from trialfleet_core.space.options import Catalogue, Column, Option, Value, fold, spelling
 from trialfleet_core.space.values import is_number
 from trialfleet_workers.forecasters.gp.text import embed
 

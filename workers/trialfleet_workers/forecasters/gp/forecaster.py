@@ -1,9 +1,9 @@
 """The plug-in itself."""
 
-from trialfleet_core.forecasts import Forecast
-from trialfleet_workers.context import Context
+from trialfleet_core.protocol.forecasts import Forecast
 from trialfleet_workers.forecasters.random import flat_forecast
-from trialfleet_workers.plugins import Forecaster, ForecastRequest
+from trialfleet_workers.plugins.context import Context
+from trialfleet_workers.plugins.interfaces import Forecaster, ForecastRequest
 
 
 class GaussianProcess(Forecaster):

@@ -8,11 +8,11 @@ import numpy as np
 from scipy.special import ndtr
 
 from trialfleet_core.digests import shuffled
-from trialfleet_core.forecasts import Forecast
+from trialfleet_core.protocol.forecasts import Forecast
 from trialfleet_workers.forecasters.gp.facets import Codes, Facet, Numbers, facets_of
 from trialfleet_workers.forecasters.gp.process import fit, predict
 from trialfleet_workers.forecasters.gp.warp import Warp
-from trialfleet_workers.plugins import ForecastRequest
+from trialfleet_workers.plugins.interfaces import ForecastRequest
 
 MAX_FITTED = 128
 """The most observations that choose a kernel."""

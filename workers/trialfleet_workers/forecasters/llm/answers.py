@@ -7,10 +7,10 @@ import numpy as np
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from trialfleet_core.digests import Json
-from trialfleet_core.forecasts import Forecast
-from trialfleet_core.study import Metric
+from trialfleet_core.protocol.forecasts import Forecast
+from trialfleet_core.study.spec import Metric
 from trialfleet_workers.models.structured import invalid
-from trialfleet_workers.plugins import Card
+from trialfleet_workers.plugins.interfaces import Card
 
 
 class _Answer(BaseModel):

@@ -5,12 +5,12 @@ from collections.abc import Iterable, Sequence
 from pydantic_core import to_json
 
 from trialfleet_core.digests import Json, derive_seed, shuffled
-from trialfleet_core.options import Column, Option, Value
-from trialfleet_core.outcomes import Observation
-from trialfleet_core.study import Metric
+from trialfleet_core.protocol.outcomes import Observation
+from trialfleet_core.space.options import Column, Option, Value
+from trialfleet_core.study.spec import Metric
 from trialfleet_workers.forecasters.llm.prompts import card_rows, evidence_rows
 from trialfleet_workers.models.settings import most_tokens
-from trialfleet_workers.plugins import Card
+from trialfleet_workers.plugins.interfaces import Card
 
 LONGEST_NUMBER = -1.2345678901234567e-100
 ID_TOKENS = 16

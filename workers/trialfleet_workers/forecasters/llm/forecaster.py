@@ -7,12 +7,11 @@ from pydantic import ConfigDict, Field
 
 from trialfleet_core.digests import Json, encode
 from trialfleet_core.errors import BadInput, Fault, FaultKind
-from trialfleet_core.forecasts import Forecast
-from trialfleet_core.outcomes import MAX_NOTES, Observation, Outcome
-from trialfleet_core.plan import Traits
-from trialfleet_core.study import Metric
-from trialfleet_core.usage import Usage
-from trialfleet_workers.context import Context
+from trialfleet_core.protocol.forecasts import Forecast
+from trialfleet_core.protocol.outcomes import MAX_NOTES, Observation, Outcome
+from trialfleet_core.protocol.plan import Traits
+from trialfleet_core.protocol.usage import Usage
+from trialfleet_core.study.spec import Metric
 from trialfleet_workers.forecasters.llm import prompts
 from trialfleet_workers.forecasters.llm.answers import read_cards, read_forecast
 from trialfleet_workers.forecasters.llm.fitting import (
@@ -24,8 +23,9 @@ from trialfleet_workers.forecasters.llm.fitting import (
 )
 from trialfleet_workers.models.settings import ModelSettings
 from trialfleet_workers.models.structured import Question
-from trialfleet_workers.pinning import Pinning
-from trialfleet_workers.plugins import Card, Forecaster, ForecastRequest, ReflectRequest
+from trialfleet_workers.plugins.context import Context
+from trialfleet_workers.plugins.interfaces import Card, Forecaster, ForecastRequest, ReflectRequest
+from trialfleet_workers.plugins.pinning import Pinning
 
 DEFAULT_SHORTLIST = 100
 LARGEST_DEFAULT_CHUNK = 25

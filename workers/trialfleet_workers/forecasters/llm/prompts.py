@@ -3,11 +3,11 @@
 from collections.abc import Iterable, Sequence
 
 from trialfleet_core.digests import Json
-from trialfleet_core.options import Option
-from trialfleet_core.outcomes import Observation
-from trialfleet_core.study import Metric
+from trialfleet_core.protocol.outcomes import Observation
+from trialfleet_core.space.options import Option
+from trialfleet_core.study.spec import Metric
 from trialfleet_workers.models.structured import Question, closed
-from trialfleet_workers.plugins import Card
+from trialfleet_workers.plugins.interfaces import Card
 
 CARD_CHARACTERS = 400
 CITES = 8

@@ -1,0 +1,1 @@
+"""Checking a recorded run: verifying, recomputing, replaying, and bundles."""

@@ -1,0 +1,123 @@
+"""A bundle as a source of one run's history."""
+
+import io
+import json
+import struct
+from collections import Counter
+from collections.abc import Callable, Collection, Iterator
+from contextlib import closing, contextmanager
+from dataclasses import fields
+from pathlib import Path
+from typing import Any, TypeVar
+
+from pydantic import BaseModel, TypeAdapter
+
+from trialfleet.audit.bundle.archive import ATTEMPTS, FORMAT, MANIFEST, PAYLOADS, RECEIPTS, RESULTS, Archive
+from trialfleet.ledger.records import Attempt, RunRow, State
+from trialfleet.results.history import History
+from trialfleet_core.errors import BadInput, Corrupt
+from trialfleet_core.protocol.receipts import Receipt
+from trialfleet_core.protocol.tasks import Result
+
+T = TypeVar("T")
+
+_MALFORMED = (
+    ArithmeticError,
+    AttributeError,
+    LookupError,
+    RecursionError,
+    TypeError,
+    ValueError,
+    struct.error,
+)
+_RECEIPT = TypeAdapter(Receipt)
+
+
+class Manifest(BaseModel):
+    format: int
+    run: str
+    state: State
+    head: str
+
+
+class ResultLine(BaseModel, strict=True):
+    key: str
+    body: str
+    digest: str
+    attempt: int | None
+    source: str | None
+    second_look: bool
+    after_seq: int
+
+
+@contextmanager
+def read_bundle(path: Path) -> Iterator[History]:
+    """The run in a bundle, unchecked. Whatever its contents make the block raise names the file."""
+    try:
+        with closing(Archive(path)) as archive:
+            bundle = _Bundle(archive)
+            history = History(bundle, bundle.row)
+            yield history
+            if history.plan.name != bundle.row.name:
+                raise Corrupt(
+                    f"is labelled {bundle.row.id:.100}, but holds a run of {history.plan.name:.100}"
+                )
+    except (BadInput, Corrupt) as error:
+        raise type(error)(f"{path}: {error}") from None
+    except _MALFORMED as error:
+        raise Corrupt(f"{path}: is damaged: a record has the wrong form ({error!r:.200})") from None
+
+
+class _Bundle:
+    def __init__(self, archive: Archive) -> None:
+        self._archive = archive
+        described = json.loads(archive.read(MANIFEST))
+        if (format := described["format"]) != FORMAT:
+            raise BadInput(f"has format {format!r:.20}, and this release reads {FORMAT}; upgrade trialfleet")
+        manifest = Manifest.model_validate(described)
+        self._receipts = self._lines(RECEIPTS, _receipt)
+        self._results = self._lines(RESULTS, _result)
+        self._attempts = self._lines(ATTEMPTS, lambda line: Attempt.from_row(json.loads(line)))
+        # The other columns say who owns the run, which means nothing outside its ledger.
+        row: dict[str, Any] = dict.fromkeys(field.name for field in fields(RunRow))
+        row |= {"id": manifest.run, "name": manifest.run.rpartition("-")[0], "head": manifest.head}
+        row |= {"state": manifest.state.value, "plan": self._receipts[0].input if self._receipts else ""}
+        self.row = RunRow(**row)
+
+    def _lines(self, name: str, parse: Callable[[bytes], T]) -> list[T]:
+        records = []
+        for number, line in enumerate(io.BytesIO(self._archive.read(name)), 1):
+            try:
+                records.append(parse(line))
+            except _MALFORMED:
+                raise Corrupt(f"is damaged: line {number} of {name} has the wrong form") from None
+        return records
+
+    def receipts(self, run: str, last: bool = False) -> list[Receipt]:
+        return self._receipts[-1:] if last else self._receipts
+
+    def payloads(self, digests: Collection[str]) -> dict[str, bytes]:
+        held = (digest for digest in digests if PAYLOADS + digest in self._archive.names)
+        return {digest: self._archive.read(PAYLOADS + digest) for digest in held}
+
+    def results(self, run: str) -> list[tuple[Result, int]]:
+        return self._results
+
+    def attempts(self, run: str) -> list[Attempt]:
+        return self._attempts
+
+    def reused(self, run: str) -> dict[str, int]:
+        return Counter(result.source for result, _ in self._results if result.source)
+
+
+def _receipt(line: bytes) -> Receipt:
+    """With exactly its own fields, since any other would be left out of the hash."""
+    _RECEIPT.validate_json(line, strict=True)
+    return Receipt(**json.loads(line))
+
+
+def _result(line: bytes) -> tuple[Result, int]:
+    one = ResultLine.model_validate_json(line)
+    return Result(
+        one.key, one.body.encode(), one.digest, one.attempt, one.source, one.second_look
+    ), one.after_seq

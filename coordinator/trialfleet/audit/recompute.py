@@ -1,0 +1,122 @@
+"""Deriving a run again from its plan and its recorded forecasts and outcomes.
+
+The chain shows that a record is whole. This shows that it is what the protocol and the allocator give,
+which a forger who hashes the chain again cannot arrange. No forecaster or evaluator is run.
+"""
+
+import json
+from collections import Counter, defaultdict, deque
+from dataclasses import dataclass, field
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+from threadpoolctl import threadpool_limits
+
+from trialfleet.results.history import History
+from trialfleet.results.text import count
+from trialfleet_core.designs.trial import trial
+from trialfleet_core.errors import BadInput, Corrupt, Fault
+from trialfleet_core.protocol.machine import Protocol
+from trialfleet_core.protocol.messages import Item
+from trialfleet_core.protocol.plan import PROTOCOL, Binding
+from trialfleet_core.protocol.receipts import Entry, Receipt
+from trialfleet_core.protocol.tasks import Task
+from trialfleet_workers.plugins.context import Slot
+from trialfleet_workers.plugins.interfaces import find
+from trialfleet_workers.runtime.actions import ACTIONS, context_for, load_plugin
+from trialfleet_workers.runtime.blobs import BlobCache, RunBlobs
+
+
+@dataclass(frozen=True)
+class Recomputed:
+    """How much was derived again and found the same, and in `gaps` what was not, with the reason."""
+
+    receipts: int = 0
+    samples: int = 0
+    allocations: int = 0
+    verdict: bool = False
+    gaps: list[str] = field(default_factory=list)
+
+
+def recompute(history: History) -> Recomputed:
+    """Raise `Corrupt` at the first difference. The history must have passed `verification.verify`."""
+    plan = history.plan
+    if plan.protocol != PROTOCOL:
+        versions = f"the run follows protocol {plan.protocol}, and this release has {PROTOCOL}"
+        return Recomputed(gaps=[f"samples, picks and verdict, because {versions}"])
+    try:
+        return _derive(history)
+    except (LookupError, TypeError, ValueError) as error:
+        raise Corrupt(f"a recorded result is none that its task could give ({error!r:.200})") from None
+
+
+def _derive(history: History) -> Recomputed:
+    _replay(history)
+    tasks = [(receipt, task) for receipt, task in history.tasks("allocate") if task.job.action == "allocate"]
+    gaps = []
+    if tasks and (obstacle := _obstacle(history.plan.allocator)):
+        gaps, tasks = [f"the picks of {count(len(tasks), 'allocation')}, because {obstacle}"], []
+    blobs = RunBlobs(BlobCache(None), history.payload)
+    with TemporaryDirectory() as scratch, threadpool_limits(1, "blas"):  # one thread, as on a worker
+        for receipt, task in tasks:
+            _allocate(history, receipt, task, blobs, Slot(Path(scratch)))
+    phases = Counter(receipt.phase for receipt in history.receipts)
+    return Recomputed(phases.total(), phases["sample"], len(tasks), "verdict" in phases, gaps)
+
+
+def _replay(history: History) -> None:
+    """Let the protocol write its receipts afresh, and hold each lane's against the recorded ones."""
+    lanes: dict[int | None, deque[Receipt]] = defaultdict(deque)
+    for receipt in history.receipts:
+        lanes[receipt.replicate].append(receipt)
+    protocol = Protocol(trial(history.plan, history.payload), history.results.values(), [])
+    while (due := protocol.take()).entries:
+        for entry in due.entries:
+            if lanes[entry.replicate] and (receipt := lanes[entry.replicate].popleft()).entry != entry:
+                difference = _difference(history, receipt, entry, due.payloads)
+                raise Corrupt(f"{receipt.place} is not what the study and the results give: {difference}")
+        protocol.committed()
+    if left := [lane[0] for lane in lanes.values() if lane]:
+        first = min(left, key=lambda receipt: receipt.seq)
+        raise Corrupt(f"{first.place} is not what the study and the results give: they ask for other work")
+
+
+def _difference(history: History, receipt: Receipt, entry: Entry, derived: dict[str, bytes]) -> str:
+    if (receipt.phase, receipt.round) != (entry.phase, entry.round):
+        return f"the phase {entry.phase} belongs there"
+    side = "input" if receipt.input != entry.input else "output"
+    theirs = json.loads(history.payload(getattr(receipt, side)))
+    ours = json.loads(derived[getattr(entry, side)])
+    keys = [f'"{key}"' for key in sorted(ours | theirs) if ours.get(key) != theirs.get(key)]
+    return f"its {side} differs in {', '.join(keys[:5]) or 'spelling'}"
+
+
+def _obstacle(allocator: Binding) -> str | None:
+    try:
+        installed = find("allocator", allocator.kind).version
+    except BadInput as error:
+        return str(error)
+    if installed != allocator.version:
+        return (
+            f'the run used version {allocator.version} of the allocator "{allocator.kind}", '
+            f"and version {installed} is installed here"
+        )
+    return f'the allocator "{allocator.kind}" calls models' if allocator.traits.metered else None
+
+
+def _allocate(history: History, receipt: Receipt, task: Task, blobs: RunBlobs, slot: Slot) -> None:
+    needs = (*json.loads(history.payload(receipt.input))["payloads"], *task.args["forecast"])
+    context, action = (
+        context_for(task.job, Item(task.key, task.args, needs), blobs, slot),
+        ACTIONS["allocate"],
+    )
+    place = f"{receipt.place}: the picks of the arm {task.slot[-1]}"
+    try:
+        again = action.answer(load_plugin(task.job), action.request(task.job, task.args, context), context)
+    except Fault as fault:
+        raise Corrupt(f"{place} cannot be derived from what is recorded: {fault}") from None
+    if again["rows"] != history.results[task.key].value["rows"]:
+        raise Corrupt(
+            f"{place} are not those that the allocator gives for the recorded forecast. Unless other "
+            "numerical libraries or another type of CPU broke a near tie the other way, they were altered"
+        )

@@ -1,1 +1,0 @@
-"""Evolving a repository, on the side that has the repository: its plan, its branch, and reviews."""

@@ -1,0 +1,1 @@
+"""Connections to other tools: the MCP server, webhooks and Prometheus."""

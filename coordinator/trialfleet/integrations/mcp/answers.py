@@ -1,0 +1,112 @@
+"""What the tools answer. An answer lands in a model's context, so each is kept to a stated size."""
+
+import json
+from collections.abc import Sequence
+from itertools import islice
+from typing import Any
+
+from trialfleet.ledger.records import RunRow, State
+from trialfleet.planning.planner import Planned
+from trialfleet.results import wording
+from trialfleet.results.exports import evaluation_lines
+from trialfleet.results.history import History
+from trialfleet_core.digests import Json
+from trialfleet_core.protocol.outcomes import Outcome
+from trialfleet_core.space.options import Column
+
+MAX_BYTES = 32_000
+"""Of an answer as compact JSON."""
+MAX_ROWS = 200
+_ENVELOPE_BYTES = 1000
+_RUNS_LISTED = 20
+_LEVELS_SHOWN = 5
+# However hard an answer is cut, these spare every digest and every field of our own.
+_FEWEST_CHARACTERS, _FEWEST_KEYS = 64, 24
+
+
+def checked(planned: Planned) -> Json:
+    plan, space, cost = planned.plan, planned.space, planned.estimate
+    return fitted(
+        {
+            "run": plan.run_id,
+            "options": space.size if space else None,
+            "parameters": [_parameter(column) for column in space.columns] if space else [],
+            "metrics": [metric.model_dump(exclude_none=True) for metric in plan.metrics],
+            "arms": [arm.name for arm in plan.arms],
+            "replicates": plan.design.replicates,
+            "evaluator": plan.evaluator.kind,
+            "at_most": {
+                "evaluations": cost.evaluations,
+                "model_calls": cost.model_calls,
+                "tokens": cost.tokens,
+                "usd": f"{cost.usd.normalize():f}",
+            },
+            "warnings": planned.warnings,
+        }
+    )
+
+
+def _parameter(column: Column) -> Json:
+    if column.range is not None:
+        return {"name": column.name, "kind": "range", "min": column.range.min, "max": column.range.max}
+    levels = {"levels": len(column.levels), "first_levels": list(column.levels[:_LEVELS_SHOWN])}
+    return {"name": column.name, "kind": column.kind, **levels}
+
+
+def progress(row: RunRow) -> Json:
+    state = {"run": row.id, "state": row.state, "reason": row.reason, "waiting": row.held_up}
+    return {**state, "evaluations": row.evaluations, "planned": row.planned}
+
+
+def listing(rows: Sequence[RunRow]) -> Json:
+    return fitted({"total": len(rows), "runs": [progress(row) for row in reversed(rows[-_RUNS_LISTED:])]})
+
+
+def summary(history: History) -> Json:
+    """With the sentences that a person would be shown, since they say what the numbers do not prove."""
+    found, plan = history.summary(), history.plan
+    sentences = wording.best_sentences(found["best"], plan) if found["evaluations"] else []
+    if found["verdict"] and len(plan.arms) > 1:
+        sentences += wording.verdict_sentences(found["verdict"], plan, history.row.state == State.FINISHED)
+    return fitted({**found, "planned": history.row.planned, "explanation": " ".join(sentences)})
+
+
+def page(history: History, best_first: bool, offset: int, limit: int) -> Json:
+    """It ends early when it is full, but never before its first row, so paging always gets on."""
+    lines, metrics = evaluation_lines(history), history.plan.metrics
+    if best_first:
+        lines.sort(key=lambda line: Outcome(line["status"], line["metrics"]).standing(metrics), reverse=True)
+    rows: list[Json] = []
+    room = MAX_BYTES - _ENVELOPE_BYTES
+    for line in lines[offset : offset + limit]:
+        room -= _size(row := fitted(line)) + 1
+        if room < 0 and rows:
+            break
+        rows.append(row)
+    end = offset + len(rows)
+    place = {"total": len(lines), "next_offset": end if end < len(lines) else None}
+    return {"run": history.row.id, "state": history.row.state, **place, "rows": rows}
+
+
+def fitted(answer: Json) -> Json:
+    """As it is if it fits. Otherwise long texts, lists and tables lose their ends, and `cut` is true."""
+    shown, most = answer, MAX_BYTES
+    while _size(shown) > MAX_BYTES - _ENVELOPE_BYTES and most:
+        most //= 2
+        shown = {**_cut(answer, most), "cut": True}
+    return shown
+
+
+def _cut(value: Any, most: int) -> Any:
+    if isinstance(value, str) and len(value) > (characters := max(most, _FEWEST_CHARACTERS)):
+        return value[:characters] + "..."
+    if isinstance(value, list | tuple):
+        return [_cut(item, most) for item in value[:most]]
+    if isinstance(value, dict):
+        kept = islice(value.items(), max(most, _FEWEST_KEYS))
+        return {_cut(key, most): _cut(item, most) for key, item in kept}
+    return value
+
+
+def _size(answer: Json) -> int:
+    return len(json.dumps(answer, separators=(",", ":"), ensure_ascii=False).encode())

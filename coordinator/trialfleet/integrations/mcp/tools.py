@@ -1,0 +1,115 @@
+"""The tools. Their docstrings and annotations are what an agent reads."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+import anyio
+from anyio.to_thread import run_sync
+from mcp.server.mcpserver.exceptions import ToolError
+from pydantic import Field
+
+from trialfleet.fleet.settings import Settings
+from trialfleet.integrations.mcp import answers
+from trialfleet.ledger.records import ACTIVE
+from trialfleet.ledger.store import Ledger
+from trialfleet.planning.planner import Planned, plan_file
+from trialfleet.results.history import History
+from trialfleet.scheduler import running
+from trialfleet_core.errors import TrialfleetError
+
+MAX_WAIT_SECONDS = 50
+"""Clients commonly give up on a call after a minute."""
+_POLL_SECONDS = 0.2
+
+_Name = Annotated[str, Field(max_length=4096, pattern=r"^[^\x00]*$")]
+Study = Annotated[
+    _Name, Field(description="The path of a study's TOML file, absolute or from the server's folder.")
+]
+Run = Annotated[_Name, Field(description="A run's id, or a study's name for its latest run.")]
+
+
+@contextmanager
+def _as_tool_error() -> Iterator[None]:
+    """The SDK withholds the message of any other exception."""
+    try:
+        yield
+    except (TrialfleetError, OSError) as error:
+        raise ToolError(str(error)[: answers.MAX_BYTES]) from None
+
+
+class Tools:
+    def __init__(self, ledger: Ledger, settings: Settings) -> None:
+        self._ledger, self._settings = ledger, settings
+
+    def check(self, study: Study) -> dict[str, Any]:
+        """Validate a study, and show how it is read and the most that it can cost. Runs nothing."""
+        with _as_tool_error():
+            return answers.checked(self._plan(study))
+
+    def submit(self, study: Study) -> dict[str, Any]:
+        """Start a study's run and return at once. It executes the study's programs and pays for its models.
+
+        Submitting the same study again continues its run if that is paused or cancelled, and repeats no work.
+        """
+        with _as_tool_error():
+            planned = self._plan(study)
+            warnings = list(planned.warnings)
+            row = running.submit(self._ledger, planned, warnings.append)
+            return answers.fitted({**answers.progress(row), "warnings": warnings})
+
+    def status(self, run: Run | None = None) -> dict[str, Any]:
+        """Show a run's state, best option, verdict and cost. With no run, list the latest runs."""
+        with _as_tool_error():
+            if run is None:
+                return answers.listing(self._ledger.runs())
+            return answers.summary(self._history(run))
+
+    async def wait(
+        self,
+        run: Run,
+        seconds: Annotated[
+            float, Field(ge=0, description=f"More than {MAX_WAIT_SECONDS} counts as that.")
+        ] = 20,
+    ) -> dict[str, Any]:
+        """Wait until a run finishes, pauses, fails or is cancelled; `wait` is then "done".
+
+        If the time is up first, `wait` is "pending". That is no error: the run goes on, so call again.
+        """
+        with _as_tool_error():
+            row = await run_sync(self._ledger.run, run)
+            with anyio.move_on_after(min(seconds, MAX_WAIT_SECONDS)):
+                while row.state in ACTIVE:
+                    await anyio.sleep(_POLL_SECONDS)
+                    row = await run_sync(self._ledger.run, row.id, abandon_on_cancel=True)
+            if row.state in ACTIVE:
+                return {"wait": "pending", **answers.fitted(answers.progress(row))}
+            return {"wait": "done", **await run_sync(answers.summary, History(self._ledger, row))}
+
+    def results(
+        self,
+        run: Run,
+        order: Literal["best", "picked"] = "best",
+        limit: Annotated[int, Field(ge=1, le=answers.MAX_ROWS)] = 20,
+        offset: Annotated[int, Field(ge=0, description="The `next_offset` of the page before.")] = 0,
+    ) -> dict[str, Any]:
+        """Give a page of a run's evaluations so far: best first by the first metric, or as they were picked.
+
+        The best single measurement flatters a noisy option; `status` has the run's own choice.
+        """
+        with _as_tool_error():
+            return answers.page(self._history(run), order == "best", offset, limit)
+
+    def cancel(self, run: Run) -> dict[str, Any]:
+        """Stop a run and its programs. Finished results are kept, and `submit` continues it."""
+        with _as_tool_error():
+            row = running.cancel(self._ledger, self._settings, self._ledger.run(run).id)
+            return answers.fitted(answers.progress(row))
+
+    def _plan(self, study: str) -> Planned:
+        return plan_file(Path(study), partial(running.recall, self._settings))
+
+    def _history(self, run: str) -> History:
+        return History(self._ledger, self._ledger.run(run))

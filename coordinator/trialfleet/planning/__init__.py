@@ -1,0 +1,1 @@
+"""Turning a study into a plan. Nothing here writes to the ledger."""

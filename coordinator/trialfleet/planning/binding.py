@@ -1,0 +1,118 @@
+"""Binding a study's plug-ins: their settings, their pinned files, and what must be kept from each."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from trialfleet_core.digests import Json, digest
+from trialfleet_core.errors import BadInput
+from trialfleet_core.protocol.plan import ArmPlan, Binding, Traits
+from trialfleet_core.protocol.usage import Usage
+from trialfleet_core.space.options import Catalogue, Column
+from trialfleet_core.study.spec import STANDARD_ARMS, Arm, StudySpec
+from trialfleet_workers.plugins.interfaces import Plugin, find
+from trialfleet_workers.plugins.pinning import Pinning
+from trialfleet_workers.programs.confinement import Confinement
+
+CONTROLS = ("queue", "concurrency")
+"""Keys of `[evaluator]` that steer the run, and that the plug-in never sees."""
+
+_DEFAULT_KINDS = {"forecaster": "gp", "allocator": "improvement"}
+
+
+@dataclass
+class Binder:
+    """Bind the evaluator first: it settles which files the others may not pin."""
+
+    study: StudySpec
+    folder: Path
+    columns: Sequence[Column]
+    listed: Catalogue | None
+    warnings: list[str]
+    file: Path | None = None
+    unseen: set[Path] = field(default_factory=set)
+    """Files and folders that no sandbox but the evaluator's may show."""
+    blobs: dict[str, bytes] = field(default_factory=dict)
+    _costs: dict[bytes, Usage] = field(default_factory=dict)
+    _answers: dict[str, str] = field(default_factory=dict)
+
+    def keep(self, payload: bytes) -> str:
+        self.blobs[name := digest(payload)] = payload
+        return name
+
+    def cost(self, binding: Binding) -> Usage:
+        """At most what its models cost for one evaluation, one proposal, or one arm's round."""
+        return self._costs[binding.encode()]
+
+    def pinning(self, place: str) -> Pinning:
+        return Pinning(self.study, self.folder, place, self.columns, self.listed, study_file=self.file)
+
+    def evaluator(self, pinning: Pinning | None = None) -> Binding:
+        table = {key: value for key, value in self.study.evaluator.items() if key not in CONTROLS}
+        binding = self.bind("evaluator", table, pinning := pinning or self.pinning("evaluator"))
+        self._answers = _answers(pinning)
+        self.unseen |= {path.resolve() for path in pinning.answers}
+        return binding
+
+    def arms(self) -> tuple[ArmPlan, ...]:
+        shared = self.bind("forecaster", self.study.forecaster)
+        arms = []
+        for name in self.study.arm_names:
+            arm = self.study.arms.get(name) or Arm(evidence=STANDARD_ARMS[name])
+            own = self.pinning(f"arms.{name}.forecaster")
+            forecaster = shared if arm.forecaster is None else self.bind("forecaster", arm.forecaster, own)
+            arms.append(ArmPlan(name=name, evidence=arm.evidence, forecaster=forecaster))
+        return tuple(arms)
+
+    def bind(
+        self,
+        role: str,
+        table: Json,
+        pinning: Pinning | None = None,
+        amend: Callable[[Traits], Traits] = lambda traits: traits,
+    ) -> Binding:
+        pinning = pinning or self.pinning(role)
+        kind = table.get("kind", _DEFAULT_KINDS.get(role))
+        if not isinstance(kind, str):
+            raise BadInput(f'[{pinning.place}] needs the key "kind", such as kind = "command"')
+        plugin: Plugin = find(role, kind).parse(
+            {k: v for k, v in table.items() if k != "kind"}, pinning.place
+        )
+        traits = amend(plugin.bind(pinning))
+        if isinstance(plugin, Confinement):
+            self._check_view(plugin, pinning.place)
+        if leaked := sorted(self._answers[name] for name in pinning.blobs if name in self._answers):
+            raise BadInput(f"[{pinning.place}] pins {leaked[0]}, which holds outcomes or sealed cases")
+        self.blobs |= pinning.blobs | pinning.sealed_blobs
+        self.warnings += pinning.warnings
+        binding = Binding(
+            kind=kind,
+            version=plugin.version,
+            settings=plugin.model_dump(mode="json", exclude_defaults=True),
+            traits=traits,
+            needs=tuple(sorted(pinning.blobs)),
+            sealed=pinning.sealed,
+        )
+        self._costs[binding.encode()] = plugin.estimate(traits, pinning)
+        return binding
+
+    def _check_view(self, program: Confinement, place: str) -> None:
+        for shown in (*program.mounts, *program.sandbox.shows):
+            folder = Path(shown).resolve()
+            if seen := [
+                p for p in sorted(self.unseen) if p.is_relative_to(folder) or folder.is_relative_to(p)
+            ]:
+                raise BadInput(
+                    f"[{place}] would see {seen[0]} under {shown}, and that holds outcomes, or hidden or "
+                    "sealed files; mount less, or move it"
+                )
+
+
+def _answers(pinning: Pinning) -> dict[str, str]:
+    """The names, by digest, of files that only the evaluator may pin. An empty one gives nothing away."""
+    study = pinning.study
+    tables = [study.memory and study.memory.file, study.options.file]
+    paths = pinning.answers | {pinning.folder / name for name in tables if name}
+    names = {digest(path.read_bytes()): path.name for path in paths if path.is_file()}
+    names |= {file["digest"]: name for name, file in pinning.sealed.items()}
+    return {found: name for found, name in names.items() if found != digest(b"")}

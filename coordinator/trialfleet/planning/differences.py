@@ -1,0 +1,63 @@
+"""What changed between two plans, in the study's own terms."""
+
+import json
+from collections.abc import Callable, Iterator
+
+from trialfleet_core.protocol.plan import Binding, Plan
+
+_MOST = 6
+
+
+def differences(old: Plan, new: Plan, read: Callable[[str], bytes]) -> str:
+    found = list(dict.fromkeys(_plan_changes(old, new, read)))
+    more = f", and {len(found) - _MOST} more" if len(found) > _MOST else ""
+    return ", ".join(found[:_MOST] or ["the version of the protocol"]) + more
+
+
+def _plan_changes(old: Plan, new: Plan, read: Callable[[str], bytes]) -> Iterator[str]:
+    yield from _changed("", {"seed": old.seed}, {"seed": new.seed})
+    yield from _changed("design.", old.design.model_dump(), new.design.model_dump())
+    if [(arm.name, arm.evidence) for arm in old.arms] != [(arm.name, arm.evidence) for arm in new.arms]:
+        yield "the arms"
+    for field, words in {
+        "space": "options",
+        "metrics": "metrics",
+        "baseline": "baseline",
+        "memory": "memory",
+    }.items():
+        if getattr(old, field) != getattr(new, field):
+            yield f"the {words}"
+    forecasters = {arm.name: arm.forecaster for arm in old.arms}
+    for arm in new.arms:
+        yield from _plugin_changes(
+            "forecaster", forecasters.get(arm.name, arm.forecaster), arm.forecaster, read
+        )
+    if old.evolve and new.evolve:
+        yield from _changed("evolve.", {"commit": old.evolve.commit[:8]}, {"commit": new.evolve.commit[:8]})
+        yield from _plugin_changes("proposer", old.evolve.proposer, new.evolve.proposer, read)
+    yield from _plugin_changes("allocator", old.allocator, new.allocator, read)
+    yield from _plugin_changes("evaluator", old.evaluator, new.evaluator, read)
+
+
+def _plugin_changes(role: str, old: Binding, new: Binding, read: Callable[[str], bytes]) -> Iterator[str]:
+    if old.kind != new.kind:
+        yield f"{role}.kind ({old.kind} to {new.kind})"
+    elif old != new:
+        before, after = ({"version": plugin.version, **plugin.settings} for plugin in (old, new))
+        ours, theirs = (_files(plugin, read) for plugin in (old, new))
+        files = [f"the file {name}" for name in sorted(ours | theirs) if ours.get(name) != theirs.get(name)]
+        yield from [*_changed(f"{role}.", before, after), *files] or [f"what the {role} reads"]
+
+
+def _files(plugin: Binding, read: Callable[[str], bytes]) -> dict[str, object]:
+    manifest = plugin.traits.data.get("files")
+    return {**(json.loads(read(manifest)) if manifest in plugin.needs else {}), **plugin.sealed}
+
+
+def _changed(prefix: str, old: dict[str, object], new: dict[str, object]) -> Iterator[str]:
+    for key in sorted(old | new):
+        if old.get(key) != new.get(key):
+            values = " to ".join(
+                "its default" if side.get(key) is None else str(side[key]) for side in (old, new)
+            )
+            yield f"{prefix}{key} ({values})" if len(values) <= 40 else f"{prefix}{key}"

@@ -1,0 +1,35 @@
+"""Text for people. It imports nothing heavy, because every command loads it."""
+
+import json
+import re
+from collections.abc import Mapping, Sequence
+
+# Control and direction characters, with which a name or a program's output could redraw the screen.
+_UNSAFE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+
+
+def printable(text: str) -> str:
+    """The text with its control characters written as escapes."""
+    return _UNSAFE.sub(lambda match: match[0].encode("unicode_escape").decode(), text)
+
+
+def number(value: float) -> str:
+    if 1e4 <= abs(value) < 1e15:
+        return f"{value:,.0f}" if value == round(value) or abs(value) >= 1e6 else f"{value:,.1f}"
+    return f"{value:.6g}"
+
+
+def count(amount: int, noun: str) -> str:
+    return f"{amount:,} {noun}{'s' * (amount != 1)}"
+
+
+def span(interval: Sequence[float]) -> str:
+    return f"{number(interval[0])} to {number(interval[1])}"
+
+
+def values(named: Mapping[str, object], most: int = 60) -> str:
+    """Parameters or metrics on one line."""
+    shown = {name: value if isinstance(value, str) else json.dumps(value) for name, value in named.items()}
+    return ", ".join(
+        f"{name} = {text if len(text) <= most else text[: most - 3] + '...'}" for name, text in shown.items()
+    )

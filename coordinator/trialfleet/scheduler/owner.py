@@ -1,0 +1,125 @@
+"""Owning a run: its lease, its epoch, and the thread that drives its loop."""
+
+import logging
+import os
+import socket
+import threading
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import Self
+from uuid import uuid4
+
+from trialfleet.ledger.fence import Fenced, FencedWriter, Listener
+from trialfleet.ledger.records import Changes, State
+from trialfleet.ledger.store import Ledger
+from trialfleet.results.branch import branch_listener
+from trialfleet.scheduler.run_loop import RunLoop
+from trialfleet_broker.interface import Broker, Lease
+from trialfleet_core.errors import TrialfleetError, Unreachable
+from trialfleet_core.protocol.messages import scope_of
+
+log = logging.getLogger("trialfleet.coordinator")
+
+
+def process_name() -> str:
+    return f"process {os.getpid()} on {socket.gethostname()}"
+
+
+class Owner:
+    def __init__(self, writer: FencedWriter, lease: Lease, broker: Broker, lease_seconds: float) -> None:
+        self.error: Unreachable | None = None
+        """Why it gave the run up, if the ledger went away."""
+        self.ended = threading.Event()
+        self._writer, self._lease, self._broker, self._lease_seconds = writer, lease, broker, lease_seconds
+        self._leaving = False
+        self._interrupted = False
+        self._replaced = False
+        for target in (self._drive, self._keep):
+            threading.Thread(target=target, name=f"trialfleet-{writer.row.id}", daemon=True).start()
+
+    @classmethod
+    def take(
+        cls,
+        ledger: Ledger,
+        broker: Broker,
+        run: str,
+        lease_seconds: float,
+        listeners: Sequence[Listener] = (),
+    ) -> Self | None:
+        """Start to drive an active run, unless it has a live owner."""
+        lease = broker.lease(scope_of(ledger.uuid, run), uuid4().hex, lease_seconds)
+        if (domain := lease.hold()) is None:
+            return None
+        writer = None
+        try:
+            writer = FencedWriter.take(ledger, run, process_name(), domain, lease_seconds)
+        finally:
+            if writer is None:
+                lease.release()
+        if writer is None:
+            return None
+        writer.listeners += listeners
+        if writer.row.config.get("repo"):
+            writer.listeners.append(branch_listener(ledger, run))
+        return cls(writer, lease, broker, lease_seconds)
+
+    def interrupt(self) -> None:
+        """Stop the run's programs and pause it."""
+        self._interrupted = True
+
+    def leave(self) -> None:
+        """Hand the run over as it is. Its tasks go on, and their reports wait for the next owner."""
+        self._leaving = True
+
+    def _drive(self) -> None:
+        try:
+            self._steps()
+        except Fenced as error:
+            log.warning("%s", error)
+        except Unreachable as error:
+            self.error = error
+        finally:
+            self._leaving = True
+            with suppress(Unreachable):
+                self._lease.release()
+            self.ended.set()
+
+    def _steps(self) -> None:
+        try:
+            loop = RunLoop(self._writer, self._broker, self._lease_seconds)
+            halted = False
+            while not (loop.over or self._leaving):
+                if self._interrupted and not halted:
+                    halted = True
+                    loop.halt(State.PAUSED, "interrupted; run the study again to continue")
+                loop.step()
+            if self._replaced and not loop.over:
+                raise Fenced(self._writer.row.id)
+        except (Fenced, Unreachable):
+            raise
+        except Exception as error:
+            self._fail(error)
+        self._writer.release()
+
+    def _fail(self, error: Exception) -> None:
+        """Otherwise coordinators would hand the run to each other for ever."""
+        reason = str(error)
+        if not isinstance(error, TrialfleetError):
+            log.error("the run %s failed", self._writer.row.id, exc_info=error)
+            reason = f"the coordinator met an internal error: {error!r}"
+        requests = self._writer.ledger.requests(self._writer.row.id)
+        applied = [request.id for request in requests if request.kind != "tell"]  # measurements are kept
+        self._writer.write(Changes(applied=applied, run={"state": State.FAILED.value, "reason": reason}), 0)
+
+    def _keep(self) -> None:
+        """Renew the lease, and the mark in the ledger that owners in other domains go by."""
+        domain = self._writer.row.lease_domain or ""
+        while not self.ended.wait(self._lease_seconds / 4) and not self._leaving:
+            with suppress(Unreachable):
+                domain = self._lease.hold() or domain
+            with suppress(Unreachable):
+                if not self._writer.renew(domain, self._lease_seconds):
+                    self._replaced = self._leaving = True
+        with suppress(Unreachable):  # in case a renewal overtook the release
+            self.ended.wait()
+            self._lease.release()

@@ -1,0 +1,164 @@
+"""What people do with runs: submit, drive, wait, cancel and resume. The CLI and the Python API share it."""
+
+import math
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from functools import partial
+
+from trialfleet.fleet.settings import Settings, default_slots
+from trialfleet.ledger.records import ACTIVE, RunRow, State
+from trialfleet.ledger.store import Ledger
+from trialfleet.planning.differences import differences
+from trialfleet.planning.planner import Planned
+from trialfleet.results.branch import update_branch
+from trialfleet.results.history import History
+from trialfleet.scheduler.owner import Owner
+from trialfleet.scheduler.run_loop import timestamp
+from trialfleet_broker.interface import Broker
+from trialfleet_core.designs.trial import study_commit
+from trialfleet_core.errors import BadInput, Unreachable
+from trialfleet_core.protocol.outcomes import Observation
+from trialfleet_core.protocol.receipts import chain
+
+Say = Callable[[str], None]
+Watch = Callable[[RunRow], None]
+
+_POLL_SECONDS = 0.2
+
+
+def _ignore(_: object) -> None:
+    pass
+
+
+def recall(settings: Settings, run: str) -> Sequence[Observation]:
+    """The observations of an earlier run. It must be named in full and halted, so they stay put."""
+    with Ledger(settings.ledger, create=False) as ledger:
+        row = ledger.run(run)
+        if row.id != run or row.state in ACTIVE:
+            raise BadInput(
+                f"[memory] runs needs the whole id of a run that is not running; {row.id} is {row.state}"
+            )
+        return History(ledger, row).observations()
+
+
+def submit(ledger: Ledger, planned: Planned, say: Say = _ignore) -> RunRow:
+    """Record a run. If it is there already and unfinished, queue it again under its present budget."""
+    plan, first = planned.plan, study_commit(planned.plan)
+    earlier = ledger.runs(plan.name)
+    known = next((row for row in earlier if row.id == plan.run_id), None)
+    if known is None:
+        blobs = {**planned.blobs, **first.payloads}
+        if ledger.create(plan, planned.config, blobs, chain(first.entry, None, 0, timestamp())) and earlier:
+            last = History(ledger, earlier[-1])
+            changed = differences(last.plan, plan, lambda name: blobs.get(name) or last.payload(name))
+            say(
+                f"The study has changed since {last.row.id}: {changed}. "
+                "This is a new run, which reuses what it can."
+            )
+    elif known.plan != first.entry.input:
+        raise BadInput(f"another study has the id {known.id}; change this one's name or seed")
+    elif known.state not in ACTIVE or known.config != planned.config.to_json() or ledger.requests(known.id):
+        ledger.ask(known.id, "resume", {"controls": planned.config.to_json()})
+    return ledger.run(plan.run_id)
+
+
+def connect(url: str) -> Broker:
+    from trialfleet_broker.redis import RedisBroker
+
+    broker = RedisBroker(url)
+    broker.check()
+    return broker
+
+
+@contextmanager
+def fleet(ledger: Ledger, broker: Broker | None, slots: int | None = None) -> Iterator[Broker]:
+    """The broker given, or else an embedded one with its own workers."""
+    if broker is not None:
+        yield broker
+        return
+    from trialfleet_broker.local import LocalBroker
+    from trialfleet_workers.runtime.embedded import embedded_workers
+
+    local = LocalBroker(ledger.db.lock_folder)
+    with embedded_workers(local, slots or default_slots()):
+        yield local
+
+
+def drive(
+    ledger: Ledger, broker: Broker, run: str, lease_seconds: float, say: Say = _ignore, watch: Watch = _ignore
+) -> RunRow:
+    """Coordinate a run until it halts. While it has another owner, follow it, and take over if that one dies.
+
+    On `KeyboardInterrupt` a run that this process owns is paused first.
+    """
+    owner: Owner | None = None
+    followed = None
+    try:
+        while (row := ledger.run(run)).state in ACTIVE:
+            watch(row)
+            if owner is None or owner.ended.is_set():
+                if owner and owner.error:
+                    raise owner.error
+                with suppress(Unreachable):
+                    owner = None
+                    owner = Owner.take(ledger, broker, run, lease_seconds)
+            if owner is None and row.owner not in (None, followed):
+                followed = row.owner
+                say(f"{run} is owned by {row.owner}; following it, and taking over if that is gone.")
+            if owner:
+                owner.ended.wait(_POLL_SECONDS)
+            else:
+                time.sleep(_POLL_SECONDS)
+    except KeyboardInterrupt:
+        if owner:
+            owner.interrupt()
+            owner.ended.wait()
+        raise
+    finally:
+        if owner:
+            owner.leave()
+            owner.ended.wait()
+    if owner is None:
+        update_branch(ledger, run)
+    watch(row)
+    return row
+
+
+def wait(ledger: Ledger, run: str, timeout: float | None = None, watch: Watch = _ignore) -> RunRow:
+    """The run once it has halted, or as it is when the time is up."""
+    deadline = time.monotonic() + (math.inf if timeout is None else timeout)
+    while True:
+        watch(row := ledger.run(run))
+        if row.state not in ACTIVE or time.monotonic() >= deadline:
+            update_branch(ledger, run)  # its coordinator may be on a machine without the repository
+            return row
+        time.sleep(max(min(_POLL_SECONDS, deadline - time.monotonic()), 0))
+
+
+def cancel(ledger: Ledger, settings: Settings, run: str) -> RunRow:
+    """Ask the run's owner to cancel it. If it has none, take it for as long as that needs."""
+    if (before := ledger.run(run)).state != State.CANCELLED and ledger.ask(run, "cancel", {}):
+        from trialfleet_broker.local import LocalBroker
+
+        broker: Broker = LocalBroker(ledger.db.lock_folder)  # with no workers, so it can start nothing
+        with suppress(Unreachable):
+            broker = connect(settings.broker) if settings.broker else broker
+        with suppress(_Answered):
+            drive(ledger, broker, run, settings.lease_seconds, watch=partial(_until_answered, ledger))
+        ledger.restore_domain(run, before.lease_domain)
+    return ledger.run(run)
+
+
+class _Answered(Exception):
+    """The run was cancelled, or someone resumed it, and then it is not `cancel`'s to drive."""
+
+
+def _until_answered(ledger: Ledger, row: RunRow) -> None:
+    if not any(request.kind == "cancel" for request in ledger.requests(row.id)):
+        raise _Answered
+
+
+def continues_here(row: RunRow, settings: Settings) -> bool:
+    """Whether a run that is queued again should go on in this process, because no fleet would take it."""
+    return settings.broker is None and (row.lease_domain or "").startswith("file:")

@@ -1,0 +1,1 @@
+"""Designs: how a run chooses, orders and judges its evaluations."""

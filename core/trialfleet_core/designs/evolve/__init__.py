@@ -1,0 +1,1 @@
+"""The evolve design: rounds in which the options are proposed changes to a repository."""

@@ -1,1 +1,0 @@
-"""Evolving a repository: its trees, how a candidate is judged, and which trees lead to the best."""

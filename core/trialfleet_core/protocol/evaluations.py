@@ -1,0 +1,52 @@
+"""Evaluations: each sampled or picked option with its outcome. Findings and exports are made of these."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from statistics import mean
+
+from trialfleet_core.digests import Json
+from trialfleet_core.protocol.outcomes import Outcome
+from trialfleet_core.space.options import Option
+from trialfleet_core.study.spec import Metric
+
+
+@dataclass(slots=True)
+class Evaluation:
+    phase: str
+    replicate: int | None
+    round: int | None
+    arm: str | None
+    option: Option
+    key: str
+    """The key of the task that measures it. Under wider reuse several evaluations share one.
+    It is empty for a proposal that is not measured."""
+    outcome: Outcome | None = None
+    extra: Json = field(default_factory=dict)
+    """Further fields of its line in an export."""
+
+    def to_pick(self) -> Json:
+        """How it stands in the receipt that allows it to be measured."""
+        pick = {"arm": self.arm, "option": self.option.id, "params": self.option.params, "key": self.key}
+        return {**pick, "extra": self.extra} if self.extra else pick
+
+    def to_json(self) -> Json:
+        place = {"phase": self.phase, "replicate": self.replicate, "round": self.round, "arm": self.arm}
+        outcome = self.outcome.to_json() if self.outcome else {"status": None, "metrics": {}}
+        return {**place, "option": self.option.id, "params": self.option.params, **outcome, **self.extra}
+
+
+def average(outcomes: Sequence[Outcome], metrics: Sequence[Metric]) -> Outcome:
+    """The mean of the successful outcomes, or `failed` if there is none."""
+    good = [outcome for outcome in outcomes if outcome.status == "ok"]
+    if len(good) < 2:
+        return good[0] if good else Outcome("failed")
+    return Outcome("ok", {metric.name: mean(o.metrics[metric.name] for o in good) for metric in metrics})
+
+
+def by_option(evaluations: Sequence[Evaluation]) -> list[tuple[Option, list[Outcome]]]:
+    """Each option's measurements, in order of option id. One that was shared counts once."""
+    found: dict[str, tuple[Option, dict[str, Outcome]]] = {}
+    for one in evaluations:
+        if one.outcome:
+            found.setdefault(one.option.id, (one.option, {}))[1][one.key] = one.outcome
+    return [(option, list(outcomes.values())) for _, (option, outcomes) in sorted(found.items())]

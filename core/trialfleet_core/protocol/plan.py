@@ -1,0 +1,138 @@
+"""The plan: a study with everything resolved that decides its results. It is a run's first payload."""
+
+from typing import Self
+
+from pydantic import BaseModel, ConfigDict, Field
+
+from trialfleet_core.digests import Json, digest, encode
+from trialfleet_core.study.pinned import Manifest
+from trialfleet_core.study.sections import Section
+from trialfleet_core.study.spec import Budget, DesignSpec, Evidence, Metric
+
+PROTOCOL = 1
+"""Raised whenever the same plan would give other tasks or picks."""
+
+
+class Record(BaseModel):
+    """A stored value. Defaults are left out, so a key added in a later release changes no digest."""
+
+    model_config = ConfigDict(frozen=True, defer_build=True)
+
+    def to_json(self) -> Json:
+        return self.model_dump(mode="json", exclude_defaults=True)
+
+    def encode(self) -> bytes:
+        return encode(self.to_json())
+
+    @classmethod
+    def decode(cls, payload: bytes) -> Self:
+        return cls.model_validate_json(payload)
+
+
+class Traits(Record):
+    """What a plug-in says about itself once it has seen the study. The protocol acts on these alone."""
+
+    data: Json = {}
+    """Anything that the plug-in wants on the worker, where it is `context.data`."""
+    cheap: bool = False
+    """A task takes well under a millisecond and calls no model, so many may travel in one message."""
+    metered: bool = False
+    """Tasks call models, so each attempt reserves the plug-in's `worst_case` first."""
+    prepares: bool = False
+    """`prepare` runs on a worker once, at the start of the run."""
+    manual: bool = False
+    """No worker does its tasks: a person tells their results."""
+    recorded: bool = False
+    """Outcomes are looked up, not measured."""
+    confined: bool = False
+    """Its programs run in a sandbox that confines them."""
+    reflects: bool = False
+    """The forecaster draws cards from the evidence before it forecasts."""
+    shortlist: int | None = None
+    """The forecaster sees at most this many eligible options, drawn by seed."""
+    chunk: int | None = None
+    """One forecast task covers at most this many options."""
+
+
+class Binding(Record):
+    """A plug-in, its settings, and the blobs that its tasks may read."""
+
+    kind: str
+    version: str
+    settings: Json = {}
+    traits: Traits = Traits()
+    needs: tuple[str, ...] = ()
+    sealed: Manifest = {}
+
+
+class ArmPlan(Record):
+    name: str
+    evidence: Evidence
+    forecaster: Binding
+
+
+class EvolvePlan(Record):
+    commit: str
+    tree: str
+    """The digest of the starting tree's manifest, which has no sealed file."""
+    proposer: Binding
+
+
+class Plan(Record):
+    protocol: int
+    name: str
+    seed: int
+    metrics: tuple[Metric, ...]
+    design: DesignSpec
+    arms: tuple[ArmPlan, ...]
+    allocator: Binding
+    evaluator: Binding
+    space: str | None = None
+    """The digest of the search space, unless options are proposed."""
+    evolve: EvolvePlan | None = None
+    catalogue: str | None = None
+    """The digest of its options, if they are listed. They hold no metric column."""
+    secrets: dict[str, bool] = {}
+    """Names of variables, for `Context.secrets`. They are in no job, so a new model repeats no evaluation."""
+    baseline: Json | None = None
+    memory: str | None = None
+    """The digest of a list of earlier observations."""
+
+    @property
+    def run_id(self) -> str:
+        return f"{self.name}-{digest(self.encode())[:8]}"
+
+    @property
+    def plugins(self) -> list[tuple[str, Binding]]:
+        """Each plug-in with its role."""
+        forecasters = [("forecaster", arm.forecaster) for arm in self.arms]
+        proposer = [("proposer", self.evolve.proposer)] if self.evolve else []
+        return [*forecasters, ("allocator", self.allocator), *proposer, ("evaluator", self.evaluator)]
+
+    @property
+    def confined(self) -> bool:
+        """Whether neither a proposer nor a candidate could have reached outside its sandbox."""
+        return self.evaluator.traits.confined and (not self.evolve or self.evolve.proposer.traits.confined)
+
+    @property
+    def search_evaluations(self) -> int:
+        design = self.design
+        return design.replicates * (design.sample + design.rounds * design.batch * len(self.arms))
+
+    @property
+    def evaluations(self) -> int:
+        """How many the design asks for. A run makes fewer if it runs out of options."""
+        if (confirm := self.design.confirm) is None:
+            return self.search_evaluations
+        finalists = min(confirm.top, self.design.replicates * len(self.arms)) if self.evolve else confirm.top
+        return self.search_evaluations + confirm.repeats * (finalists + (1 if self.baseline is None else 2))
+
+
+class RunConfig(Record, Section):
+    """What steers a run without deciding its results. They may change between sittings of one run."""
+
+    budget: Budget = Budget()
+    queue: str | None = Field(None, pattern=r"^[A-Za-z0-9][\w.-]{0,63}$")
+    concurrency: int | None = Field(None, ge=1)
+    repo: str | None = None
+    """Where the branch of an evolved repository goes."""

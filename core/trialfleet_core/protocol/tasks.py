@@ -1,0 +1,113 @@
+"""Tasks, the jobs that they share, and their results."""
+
+import json
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any, Self
+
+from trialfleet_core.digests import Json, digest, encode
+from trialfleet_core.protocol.plan import Binding, Record
+from trialfleet_core.study.spec import Metric
+
+POOLS = ("forecast", "allocate", "evaluate")
+_POOL_OF_ROLE = {
+    "forecaster": "forecast",
+    "proposer": "forecast",
+    "allocator": "allocate",
+    "evaluator": "evaluate",
+}
+
+
+class Job(Record):
+    """What many tasks have in common: a plug-in, which of its methods to call, and what it may read."""
+
+    role: str
+    action: str
+    plugin: Binding
+    metrics: tuple[Metric, ...] = ()
+    metric_names: tuple[str, ...] = ()
+    """All that an evaluator learns of the metrics, so a changed goal or limit measures nothing again."""
+    prepared: Json = {}
+    catalogue: str | None = None
+
+    @cached_property
+    def payload(self) -> bytes:
+        return self.encode()
+
+    @cached_property
+    def digest(self) -> str:
+        return digest(self.payload)
+
+    @cached_property
+    def needs(self) -> frozenset[str]:
+        sealed = (file["digest"] for file in self.plugin.sealed.values())
+        return frozenset((*self.plugin.needs, *sealed, *([self.catalogue] if self.catalogue else [])))
+
+    @cached_property
+    def pool(self) -> str | None:
+        """The pool that does its tasks, or `None` if a person does."""
+        return None if self.plugin.traits.manual else _POOL_OF_ROLE[self.role]
+
+
+HOLD = Job.model_validate(
+    {
+        "role": "person",
+        "action": "hold",
+        "plugin": {"kind": "hold", "version": "1", "traits": {"manual": True}},
+    }
+)
+"""A task of this job keeps its lane waiting, for `args["reason"]`, until a person answers it.
+If `args["until"]` is "resumed", resuming the paused run is the answer."""
+
+
+def task_key(job: str, slot: list[Any], args: Json) -> str:
+    return digest(encode([job, slot, args]))
+
+
+@dataclass(slots=True, eq=False)
+class Task:
+    """A unit of work. The plug-in sees `args`; the slot only keeps equal tasks apart."""
+
+    job: Job
+    slot: list[Any]
+    args: Json
+    needs: tuple[str, ...] = ()
+    """Blobs that it may read beyond those of its job."""
+    arm: str | None = None
+    """For accounts and for Flower."""
+    key: str = field(init=False)
+
+    def __post_init__(self) -> None:
+        self.key = task_key(self.job.digest, self.slot, self.args)
+
+    @property
+    def phase(self) -> str:
+        return str(self.slot[0])
+
+
+@dataclass(frozen=True, slots=True)
+class Result:
+    """What a task gave. `value["blobs"]`, if present, names further payloads, such as a program's output."""
+
+    key: str
+    body: bytes
+    digest: str
+    attempt: int | None = None
+    source: str | None = None
+    """The run that made it, if it was reused."""
+    second_look: bool = False
+    """It was reused, and has already been part of a tested verdict."""
+
+    @classmethod
+    def of(cls, key: str, body: bytes, attempt: int | None = None) -> Self:
+        return cls(key, body, digest(body), attempt)
+
+    @property
+    def value(self) -> Json:
+        value: Json = json.loads(self.body.decode())
+        return value
+
+    @property
+    def bound(self) -> list[Any]:
+        """How it stands in its phase's output payload."""
+        return [self.digest, self.attempt, self.source, self.second_look]

@@ -1,0 +1,163 @@
+"""Options: sets of parameter values, one at a time and as columns."""
+
+import json
+from base64 import b64decode, b64encode
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import asdict, dataclass
+from hashlib import sha256
+from typing import Literal, Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+from trialfleet_core.digests import Json, encode
+
+Value = str | int | float | bool | None
+Params = Mapping[str, Value]
+
+
+def fold(name: str) -> str:
+    """A column's name with case and padding removed. Names that fold alike are the same name."""
+    return " ".join(name.split()).casefold()
+
+
+def spelling(value: Value) -> bytes:
+    """What identifies a value: 1 and 1.0 are one value, as in a spreadsheet; "1" and true are others."""
+    if isinstance(value, float):
+        return b"%d" % value if value.is_integer() else float.__repr__(value).encode()
+    return encode(value)
+
+
+def option_id(params: Params) -> str:
+    """Sixteen hex digits derived from the values, whatever the order or case of their names."""
+    named = sorted((fold(name), spelling(value)) for name, value in params.items())
+    return sha256(b"".join(encode(name) + value + b"," for name, value in named)).hexdigest()[:16]
+
+
+@dataclass(frozen=True)
+class Option:
+    """One candidate."""
+
+    id: str
+    params: Params
+
+    @classmethod
+    def of(cls, params: Params) -> Self:
+        return cls(option_id(params), params)
+
+
+@dataclass(frozen=True)
+class Range:
+    """The numbers that a parameter may take, when they are not listed."""
+
+    min: float
+    max: float
+    log: bool = False
+    integer: bool = False
+    step: float | None = None
+
+
+@dataclass(frozen=True)
+class Column:
+    """One parameter.
+
+    `levels` are its distinct values, in an order that depends on the values alone: `None` (missing)
+    first, and numbers ascending. For a range they are only the values that were drawn.
+    `descriptors`, if any, hold a row of numbers for each level of a category.
+    """
+
+    name: str
+    kind: Literal["number", "category", "text"]
+    levels: tuple[Value, ...]
+    range: Range | None = None
+    descriptors: tuple[tuple[float, ...], ...] | None = None
+
+    def to_json(self) -> Json:
+        return {**vars(self), "range": self.range and asdict(self.range)}
+
+    @classmethod
+    def from_json(cls, data: Json) -> Self:
+        return cls(
+            data["name"],
+            data["kind"],
+            tuple(data["levels"]),
+            data["range"] and Range(**data["range"]),
+            data["descriptors"] and tuple(map(tuple, data["descriptors"])),
+        )
+
+
+@dataclass(frozen=True, eq=False)
+class Catalogue:
+    """Listed options. `codes[row, c]` indexes `columns[c].levels`, and `ids[row]` is the option's id."""
+
+    columns: tuple[Column, ...]
+    codes: NDArray[np.uint32]
+    ids: NDArray[np.uint64]
+
+    @classmethod
+    def build(cls, columns: Sequence[Column], codes: NDArray[np.integer]) -> Self:
+        """Drop repeated rows, and order columns by name and rows by id, so no order in a file matters."""
+        order = sorted(range(len(columns)), key=lambda index: fold(columns[index].name))
+        ordered = tuple(columns[index] for index in order)
+        codes = codes[:, order]
+        ids, first = np.unique(row_ids(ordered, codes), return_index=True)
+        return cls(ordered, codes[first].astype(np.uint32), ids)
+
+    def __len__(self) -> int:
+        return len(self.ids)
+
+    def __iter__(self) -> Iterator[Option]:
+        for number, codes in zip(self.ids.tolist(), self.codes.tolist(), strict=True):
+            values = {
+                column.name: column.levels[code] for column, code in zip(self.columns, codes, strict=True)
+            }
+            yield Option(f"{number:016x}", values)
+
+    def take(self, rows: Sequence[int] | NDArray[np.integer]) -> Self:
+        """These rows, in this order. Columns keep all their levels."""
+        index = np.asarray(rows, dtype=np.intp)
+        return type(self)(self.columns, self.codes[index], self.ids[index])
+
+    def rows_without(self, ids: Sequence[str]) -> NDArray[np.intp]:
+        unwanted = np.array([int(one, 16) for one in ids], dtype=np.uint64)
+        return np.flatnonzero(~np.isin(self.ids, unwanted))
+
+    def tie_break_keys(self, seed: int) -> NDArray[np.uint64]:
+        """A seeded hash of each option's id (SplitMix64), to break ties without regard to row order."""
+        mixed = self.ids + np.uint64((seed + 1) * 0x9E3779B97F4A7C15 % 2**64)
+        mixed = (mixed ^ (mixed >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
+        mixed = (mixed ^ (mixed >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
+        tie_break_keys: NDArray[np.uint64] = mixed ^ (mixed >> np.uint64(31))
+        return tie_break_keys
+
+    lots = tie_break_keys  # an alias that plug-ins may use
+
+    def encode(self) -> bytes:
+        narrow = np.min_scalar_type(max(len(column.levels) for column in self.columns)).newbyteorder("<")
+        return encode(
+            {
+                "columns": [column.to_json() for column in self.columns],
+                "width": narrow.itemsize,
+                "codes": b64encode(self.codes.astype(narrow).tobytes()).decode(),
+                "ids": b64encode(self.ids.astype(">u8").tobytes()).decode(),
+            }
+        )
+
+    @classmethod
+    def decode(cls, payload: bytes) -> Self:
+        data = json.loads(payload)
+        columns = tuple(map(Column.from_json, data["columns"]))
+        codes = np.frombuffer(b64decode(data["codes"]), f"<u{data['width']}").reshape(-1, len(columns))
+        ids = np.frombuffer(b64decode(data["ids"]), ">u8")
+        return cls(columns, codes.astype(np.uint32), ids.astype(np.uint64))
+
+
+def row_ids(columns: Sequence[Column], codes: NDArray[np.integer]) -> NDArray[np.uint64]:
+    """`option_id` of every row at once, as numbers. Each level is spelled only once."""
+    parts = []
+    for index in sorted(range(len(columns)), key=lambda index: fold(columns[index].name)):
+        name = encode(fold(columns[index].name))
+        spelled = [name + spelling(level) + b"," for level in columns[index].levels]
+        parts.append(map(spelled.__getitem__, codes[:, index].tolist()))
+    hashes = b"".join([sha256(b"".join(row)).digest()[:8] for row in zip(*parts, strict=True)])
+    return np.frombuffer(hashes, ">u8").astype(np.uint64)

@@ -1,0 +1,226 @@
+"""The study: what to search, how to measure, and the design."""
+
+import re
+from collections.abc import Mapping
+from decimal import Decimal
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BeforeValidator, Field, field_validator, model_validator
+
+from trialfleet_core.digests import Json
+from trialfleet_core.errors import suggestion
+from trialfleet_core.study.sections import Section
+
+Evidence = Literal["true", "shuffled", "none"]
+STANDARD_ARMS: dict[str, Evidence] = {"memory": "true", "placebo": "shuffled", "neutral": "none"}
+MAX_METRICS = 32
+MAX_ARMS = 32
+MAX_EVALUATIONS = 10_000_000
+NAME = re.compile(r"\w[\w.-]{0,63}")
+
+
+def _listed(value: object) -> object:
+    return [value] if isinstance(value, str) else value
+
+
+Names = Annotated[tuple[str, ...], BeforeValidator(_listed)]
+"""A list of strings, where a single string stands for a list of one."""
+
+
+class Metric(Section):
+    """A number that an evaluation gives, the direction that is better, and its limits."""
+
+    name: str
+    goal: Literal["min", "max"]
+    at_most: float | None = None
+    at_least: float | None = None
+
+    @model_validator(mode="after")
+    def _satisfiable(self) -> Self:
+        if self.at_most is not None and self.at_least is not None and self.at_least > self.at_most:
+            raise ValueError("has at_least above at_most, so no option could meet its limits")
+        return self
+
+    @property
+    def sign(self) -> int:
+        """Multiply a value by this and more is better."""
+        return 1 if self.goal == "max" else -1
+
+    def allows(self, value: float) -> bool:
+        return (self.at_most is None or value <= self.at_most) and (
+            self.at_least is None or value >= self.at_least
+        )
+
+
+class TableFile(Section):
+    """A table on disk, with the keys that settle what the file itself leaves ambiguous."""
+
+    file: str | None = None
+    encoding: str | None = None
+    sheet: str | None = None
+    separator: Annotated[str, Field(min_length=1, max_length=1)] | None = None
+    decimal: Literal[".", ","] | None = None
+    header_row: Annotated[int, Field(ge=1)] | None = None
+
+
+class Options(TableFile):
+    """The search space: the rows of a file, or a grid of lists and ranges."""
+
+    ignore: Names = ()
+    grid: Json | None = None
+    exclude: tuple[Json, ...] = ()
+    text: Names = ()
+    descriptors: Json = {}
+    baseline: Json | None = None
+
+    @model_validator(mode="after")
+    def _one_source(self) -> Self:
+        if (self.file is None) == (self.grid is None):
+            raise ValueError('needs either "file" or "grid", and not both')
+        return self
+
+
+class Confirm(Section):
+    """How many finalists are measured again, and how often."""
+
+    top: int = Field(5, ge=1, le=100)
+    repeats: int = Field(5, ge=2, le=1000)
+
+
+class DesignSpec(Section):
+    """How many evaluations are made, and how they are divided."""
+
+    sample: int = Field(10, ge=1, le=100_000)
+    batch: int = Field(5, ge=1, le=100_000)
+    rounds: int = Field(8, ge=0, le=100_000)
+    replicates: int = Field(1, ge=1, le=10_000)
+    arms: Names | None = None
+    reuse: Literal["per-arm", "per-replicate", "per-run"] = "per-arm"
+    notes: bool = False
+    candidates: int = Field(2000, ge=1, le=1_000_000)
+    confirm: Confirm | None = None
+    proposals: int | None = Field(None, ge=1, le=10_000)
+    plateau: int | None = Field(None, ge=1)
+    retests: int = Field(12, ge=2, le=1000)
+
+
+class Arm(Section):
+    """A further arm: what it is shown, and its own forecaster if it has one."""
+
+    evidence: Evidence = "true"
+    forecaster: Json | None = None
+
+    @field_validator("evidence", mode="before")
+    @classmethod
+    def _unquoted(cls, value: object) -> object:
+        return "true" if value is True else value
+
+
+class Budget(Section):
+    """Hard limits on what a run may spend. They are not part of its id, so they can be raised."""
+
+    usd: Annotated[Decimal, Field(ge=0)] | None = None
+    tokens: Annotated[int, Field(ge=0)] | None = None
+    model_calls: Annotated[int, Field(ge=0)] | None = None
+    evaluations: Annotated[int, Field(ge=0)] | None = None
+    minutes: Annotated[float, Field(ge=0)] | None = None
+
+
+class Memory(TableFile):
+    """Earlier results that enter the evidence: a table, or runs in the same ledger."""
+
+    runs: Names = ()
+
+    @model_validator(mode="after")
+    def _has_source(self) -> Self:
+        if self.file is None and not self.runs:
+            raise ValueError('needs "file" or "runs"')
+        return self
+
+
+class Evolve(Section):
+    """A repository to improve. Patterns are relative to `repo`; what is not editable is protected."""
+
+    repo: str = "."
+    commit: str = "HEAD"
+    editable: Names = Field(min_length=1)
+    hidden: Names = ()
+    disjoint: Names = ()
+
+
+class StudySpec(Section):
+    """A whole study file. Plug-in tables stay raw here; each plug-in validates its own."""
+
+    name: str
+    seed: int = 1
+    options: Options = Options.model_construct()
+    evolve: Evolve | None = None
+    proposer: Json | None = None
+    metrics: dict[str, Metric] = Field(min_length=1, max_length=MAX_METRICS)
+    design: DesignSpec = DesignSpec()
+    forecaster: Json = {}
+    allocator: Json = {}
+    evaluator: Json
+    arms: dict[str, Arm] = Field({}, max_length=MAX_ARMS)
+    memory: Memory | None = None
+    budget: Budget = Budget()
+    gateway: Json | None = None
+
+    @field_validator("name")
+    @classmethod
+    def _plain_name(cls, name: str) -> str:
+        if not NAME.fullmatch(name):
+            raise ValueError(f'"{name:.80}" must be 1 to 64 letters, digits, "_", "-" or "."')
+        return name
+
+    @field_validator("metrics", mode="before")
+    @classmethod
+    def _named_metrics(cls, metrics: Any) -> Any:
+        if not isinstance(metrics, Mapping):
+            return metrics
+        return {
+            name: {**(value if isinstance(value, Mapping) else {"goal": value}), "name": name}
+            for name, value in metrics.items()
+        }
+
+    @model_validator(mode="after")
+    def _listed_or_proposed(self) -> Self:
+        given, design = self.model_fields_set, self.design
+        if self.evolve is None:
+            if "options" not in given:
+                raise ValueError('needs the key "options", or [evolve] to improve a repository')
+            keys = sorted(design.model_fields_set & {"proposals", "plateau", "retests"})
+            if extra := [f"[design] {key}" for key in keys] + ["[proposer]"] * (self.proposer is not None):
+                raise ValueError(f"has {extra[0]}, which needs [evolve]")
+        elif self.proposer is None:
+            raise ValueError("has [evolve], which needs [proposer]")
+        elif "options" in given or self.memory or design.reuse != "per-arm":
+            raise ValueError("has [evolve], which cannot be used with [options], [memory] or [design] reuse")
+        elif (design.proposals or design.batch) < design.batch:
+            raise ValueError("has [design] proposals below batch")
+        return self
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        for name in self.arms:
+            if name in STANDARD_ARMS or not NAME.fullmatch(name):
+                raise ValueError(f"cannot define [arms.{name}]: give it a plain name that is not built in")
+        if len({" ".join(name.split()).casefold() for name in self.metrics}) < len(self.metrics):
+            raise ValueError("has two [metrics] whose names differ only in case or spaces")
+        known = [*STANDARD_ARMS, *self.arms]
+        for name in self.arm_names:
+            if name not in known:
+                raise ValueError(f'has no arm "{name}" for [design] arms{suggestion(name, known)}')
+        if not self.arm_names or len(set(self.arm_names)) < len(self.arm_names):
+            raise ValueError("must name at least one arm in [design] arms, and each only once")
+        design = self.design
+        size = design.replicates * (design.sample + design.rounds * design.batch * len(self.arm_names))
+        if size > MAX_EVALUATIONS:
+            raise ValueError(f"asks for {size:,} evaluations; the limit for one run is {MAX_EVALUATIONS:,}")
+        return self
+
+    @property
+    def arm_names(self) -> tuple[str, ...]:
+        """The arms in `design.arms`, by default the standard three, and then every further arm defined."""
+        listed = tuple(STANDARD_ARMS) if self.design.arms is None else self.design.arms
+        return (*listed, *(name for name in self.arms if name not in listed))

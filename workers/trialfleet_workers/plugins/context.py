@@ -1,0 +1,77 @@
+"""What a plug-in may use, and report, while it does one task."""
+
+import threading
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Protocol, TypeVar
+
+from trialfleet_core.digests import Json
+from trialfleet_core.errors import Fault, FaultKind
+from trialfleet_core.protocol.usage import Usage
+from trialfleet_core.study.pinned import Manifest
+
+T = TypeVar("T")
+
+
+class Blobs(Protocol):
+    """Blobs by digest. The bytes have been checked against the digest."""
+
+    def read(self, digest: str) -> bytes: ...
+
+    def parsed(self, digest: str, parse: Callable[[bytes], T]) -> T: ...
+
+
+@dataclass(frozen=True)
+class Slot:
+    """The place on a worker where a task runs."""
+
+    scratch: Path
+    """A folder for temporary files, removed when the worker ends, or by the next one if it is killed."""
+    allow: Collection[str] | None = None
+    """The isolation kinds that this worker accepts; `None` for all."""
+    gpu: str | None = None
+    """The value of `CUDA_VISIBLE_DEVICES` that belongs to this slot alone."""
+
+
+@dataclass
+class Context:
+    blobs: Blobs
+    needs: Collection[str]
+    slot: Slot
+    data: Json = field(default_factory=dict)
+    """What `bind` put in its traits."""
+    prepared: Json = field(default_factory=dict)
+    """What `prepare` returned at the start of the run."""
+    sealed: Manifest = field(default_factory=dict)
+    """The sealed files, in the final measurements alone."""
+    attempt: int = 0
+    """How many earlier attempts at this task gave an invalid reply, or were killed."""
+    earlier: str | None = None
+    """The digest of the calls that the last failed attempt at this task recorded."""
+    secrets: Mapping[str, bool] = field(default_factory=dict)
+    """Variables whose values must not be recorded, and whether programs are also denied them."""
+    stop: threading.Event = field(default_factory=threading.Event)
+    """Set when the task is no longer wanted: end any program, and raise a `Fault` of kind `STOPPED`."""
+
+    # The rest is recorded with the result, or with the attempt if the task ends in a fault.
+    observed: Json = field(default_factory=dict)
+    """A few small facts that the worker itself saw, never a program's own word."""
+    attachments: dict[str, bytes] = field(default_factory=dict)
+    """Larger records by name: "stdout", "stderr", "calls"."""
+    spent: Usage = field(default_factory=Usage)
+    """What models cost. Add a call's worst case before making it, and correct that when usage is known."""
+
+    def blob(self, digest: str) -> bytes:
+        return self.blobs.read(self._allowed(digest))
+
+    def parsed(self, digest: str, parse: Callable[[bytes], T]) -> T:
+        """`parse(self.blob(digest))`, kept for later tasks. The value is shared: do not change it."""
+        return self.blobs.parsed(self._allowed(digest), parse)
+
+    def _allowed(self, digest: str) -> str:
+        if digest not in self.needs:
+            raise Fault(
+                f"a task asked for the blob {digest[:12]}, which was not pinned for it", FaultKind.FATAL
+            )
+        return digest

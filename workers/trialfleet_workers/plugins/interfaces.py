@@ -1,0 +1,133 @@
+"""The interfaces of forecasters, allocators and evaluators, and how each is found by its `kind`."""
+
+from abc import abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cache
+from importlib.metadata import entry_points
+from typing import Any, ClassVar, Literal
+
+from trialfleet_core.digests import Json
+from trialfleet_core.errors import BadInput, suggestion
+from trialfleet_core.protocol.forecasts import Forecast
+from trialfleet_core.protocol.outcomes import Observation, Outcome
+from trialfleet_core.protocol.plan import Traits
+from trialfleet_core.protocol.trees import Changes
+from trialfleet_core.protocol.usage import Usage
+from trialfleet_core.space.options import Catalogue, Option
+from trialfleet_core.study.sections import Section
+from trialfleet_core.study.spec import Metric
+from trialfleet_workers.plugins.context import Context
+from trialfleet_workers.plugins.pinning import Pinning
+
+
+@dataclass(frozen=True)
+class Card:
+    """A lesson in prose, and the ids of the options in the evidence that it rests on."""
+
+    id: str
+    text: str
+    cites: Sequence[str]
+
+
+@dataclass(frozen=True)
+class ReflectRequest:
+    evidence: Sequence[Observation]
+    metrics: Sequence[Metric]
+    seed: int
+
+
+@dataclass(frozen=True)
+class ForecastRequest:
+    """`options` are the eligible ones. Evidence is ordered by option id, may be empty, may repeat an
+    option, and may hold values that are not among the columns' levels."""
+
+    options: Catalogue
+    evidence: Sequence[Observation]
+    metrics: Sequence[Metric]
+    seed: int
+    cards: Sequence[Card] = ()
+
+
+@dataclass(frozen=True)
+class AllocateRequest:
+    """`batch` is at least 1 and at most the number of `options`."""
+
+    options: Catalogue
+    forecast: Forecast
+    evidence: Sequence[Observation]
+    metrics: Sequence[Metric]
+    batch: int
+    seed: int
+
+
+@dataclass(frozen=True)
+class EvaluateRequest:
+    """`cases` is "sealed" only for the final measurements of a study that has sealed files."""
+
+    option: Option
+    metrics: Sequence[str]
+    seed: int
+    cases: Literal["search", "sealed"] = "search"
+    changes: Changes | None = None
+    """How a proposed option's files differ from the pinned ones."""
+
+
+class Plugin(Section):
+    """A plug-in's fields are its keys in the study file. One instance serves many tasks and threads.
+
+    No request and no context says which arm a task is for. To give no result, raise `Fault`.
+    """
+
+    version: ClassVar[str]
+    """Change it whenever the same request would get another answer: it is part of every task's key."""
+
+    def bind(self, pinning: Pinning) -> Traits:
+        """Check the study and pin what tasks will need. Runs where the study is, and may raise `BadInput`."""
+        return Traits()
+
+    def prepare(self, context: Context) -> Json:
+        """Settle on a worker what must stay fixed for the run. Tasks get it as `context.prepared`."""
+        return {}
+
+    def worst_case(self, request: Any, context: Context) -> Usage:
+        """The most that one attempt at `request` can spend on models. Runs on the coordinator."""
+        return Usage()
+
+    def estimate(self, traits: Traits, pinning: Pinning) -> Usage:
+        """At most what models cost for one evaluation, or one arm's average round, for `check` to show."""
+        return Usage()
+
+
+class Forecaster(Plugin):
+    @abstractmethod
+    def forecast(self, request: ForecastRequest, context: Context) -> Forecast:
+        """Forecast every one of `request.options`, in their order."""
+
+    def reflect(self, request: ReflectRequest, context: Context) -> Sequence[Card]:
+        """Draw cards from the evidence. Called, for every arm, only if the traits say `reflects`."""
+        return ()
+
+
+class Allocator(Plugin):
+    @abstractmethod
+    def allocate(self, request: AllocateRequest, context: Context) -> Sequence[int]:
+        """Pick `request.batch` distinct rows of `request.options`, deterministically."""
+
+
+class Evaluator(Plugin):
+    @abstractmethod
+    def evaluate(self, request: EvaluateRequest, context: Context) -> Outcome:
+        """Measure one option. A program that fails is an outcome; a broken sandbox is a `Fault`."""
+
+
+@cache
+def find(role: str, kind: str) -> Any:
+    """The class registered as `kind` in the entry-point group of `role`, such as "forecaster"."""
+    group = entry_points(group="trialfleet.sandboxes" if role == "sandbox" else f"trialfleet.{role}s")
+    if kind not in group.names:
+        raise BadInput(f'there is no {role} of kind "{kind}"{suggestion(kind, sorted(group.names))}')
+    try:
+        return group[kind].load()
+    except Exception as error:
+        raise BadInput(f'the {role} "{kind}" is installed but does not load: {error!r}') from error

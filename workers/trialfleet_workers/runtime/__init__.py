@@ -1,0 +1,1 @@
+"""The Celery worker, embedded workers, running a task, and the blob cache."""

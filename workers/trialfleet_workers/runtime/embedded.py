@@ -1,0 +1,65 @@
+"""Embedded workers: the same Celery tasks, on a pool of threads in the coordinator's process."""
+
+import math
+import threading
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from typing import Any
+
+from celery.bootsteps import CLOSE  # type: ignore[attr-defined]
+from celery.concurrency.thread import TaskPool
+
+from trialfleet_broker.interface import Member
+from trialfleet_broker.local import LocalBroker
+from trialfleet_broker.queues import define_tasks, enqueue
+from trialfleet_core.protocol.messages import Order
+from trialfleet_core.protocol.tasks import POOLS
+from trialfleet_workers.plugins.context import Slot
+from trialfleet_workers.runtime.blobs import BlobCache
+from trialfleet_workers.runtime.consumer import TaskConsumer
+from trialfleet_workers.runtime.runner import Runner
+from trialfleet_workers.runtime.scratch import scratch_folder
+
+_NEVER_OFFERED = Order("", "", 0, "", "", None, 0, [])
+
+
+class _Threads(TaskPool):
+    """Celery looks a task up in its thread's current application, and ours is nobody's default."""
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self.executor = ThreadPoolExecutor(self.limit, "trialfleet-slot", kwargs["app"].set_current)
+
+
+@contextmanager
+def embedded_workers(broker: LocalBroker, slots: int) -> Iterator[None]:
+    """Serve every queue, named ones too, until the block ends. Programs still running then are stopped."""
+    with scratch_folder() as scratch:
+        runner = Runner("embedded", BlobCache(None))
+        consumer = TaskConsumer(broker, runner, Slot(scratch))
+        define_tasks(broker.app, consumer.handle)
+        ready = threading.Event()
+        worker: Any = broker.app.WorkController(
+            pool=_Threads,
+            concurrency=slots,
+            queues=[broker.prefix + pool for pool in POOLS],
+            ready_callback=lambda _: ready.set(),
+            without_heartbeat=True,
+            without_mingle=True,
+            without_gossip=True,
+        )
+        thread = threading.Thread(target=worker.start, name="trialfleet-embedded", daemon=True)
+        thread.start()
+        broker.announce(Member("embedded", ["*"], slots), math.inf)
+        try:
+            yield
+        finally:
+            consumer.close()
+            ready.wait(10)
+            # Celery's loop notices a stop only when a message comes, or two seconds later.
+            worker.consumer.blueprint.state = CLOSE
+            enqueue(broker.app, [(POOLS[0], _NEVER_OFFERED)], broker.prefix)
+            thread.join(10)
+            worker.stop()
+            runner.close()

@@ -1,0 +1,113 @@
+"""Doing the tasks of an order, and turning whatever happens into a report."""
+
+import logging
+import threading
+import time
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+from threadpoolctl import threadpool_limits
+
+from trialfleet_core.digests import Json, digest, encode
+from trialfleet_core.errors import Fault, FaultKind
+from trialfleet_core.protocol.messages import Item, Order, Report, TaskError
+from trialfleet_core.protocol.tasks import Job
+from trialfleet_core.protocol.usage import Usage
+from trialfleet_workers.plugins.context import Context, Slot
+from trialfleet_workers.plugins.interfaces import Plugin
+from trialfleet_workers.runtime.actions import ACTIONS, context_for, load_plugin
+from trialfleet_workers.runtime.blobs import BlobCache, RunBlobs
+
+log = logging.getLogger("trialfleet.worker")
+MAX_MESSAGE = 2000
+
+
+class Runner:
+    """It knows no broker: blobs come from a function, and the report is returned."""
+
+    def __init__(self, host: str, cache: BlobCache) -> None:
+        self._host = host
+        self._cache = cache
+        self._limits: dict[type, Any] = {}
+
+    def run(
+        self, order: Order, fetch: Callable[[str], bytes | None], slot: Slot, stop: threading.Event
+    ) -> Report:
+        report = Report(order.attempt, self._host, time.time())
+        blobs = RunBlobs(self._cache, fetch)
+        try:
+            job, plugin = blobs.parsed(order.job, self._load)
+        except Exception as error:
+            report.task_errors = [_task_error(item, error, {}) for item in order.items]
+        else:
+            blobs = replace(blobs, pinned=job.needs)
+            started = sum(
+                _do(
+                    job,
+                    plugin,
+                    item,
+                    context_for(job, item, blobs, slot, secrets=order.secrets, stop=stop),
+                    report,
+                )
+                for item in order.items
+            )
+            report.spent += Usage(evaluations=started if job.action == "evaluate" else 0)
+        report.ended = time.time()
+        return report
+
+    def close(self) -> None:
+        """Give the host program its BLAS threads back."""
+        for limit in reversed(self._limits.values()):
+            limit.restore_original_limits()
+
+    def _load(self, payload: bytes) -> tuple[Job, Plugin]:
+        job = Job.decode(payload)
+        plugin = load_plugin(job)
+        if job.role != "evaluator" and type(plugin) not in self._limits:
+            # One thread a slot, for the libraries that the plug-in has just loaded. More would compete
+            # with other slots, and would make sums depend on the number of cores.
+            self._limits[type(plugin)] = threadpool_limits(1, "blas")
+        return job, plugin
+
+
+def _do(job: Job, plugin: Plugin, item: Item, context: Context, report: Report) -> bool:
+    """Add one task's result or setback to the report, and say whether it got as far as running."""
+    action = ACTIONS[job.action]
+    try:
+        if context.stop.is_set():
+            report.task_errors.append(TaskError(item.key, FaultKind.STOPPED, "stopped before it started"))
+            return False
+        value = action.answer(plugin, action.request(job, item.args, context), context)
+        report.results[item.key] = encode(_with_records(value, context, report)).decode()
+        return True
+    except (Exception, SystemExit) as error:
+        report.task_errors.append(task_error := _task_error(item, error, _attach(context, report)))
+        return task_error.kind not in (FaultKind.FATAL, FaultKind.MISSING_BLOB)
+    finally:
+        if job.plugin.traits.metered:
+            report.spent += context.spent
+            report.models |= context.observed.get("models", {})
+
+
+def _with_records(value: Json, context: Context, report: Report) -> Json:
+    if context.observed:
+        value["observed"] = context.observed
+    if context.attachments:
+        value["blobs"] = _attach(context, report)
+    return value
+
+
+def _attach(context: Context, report: Report) -> dict[str, str]:
+    names = {name: digest(data) for name, data in context.attachments.items()}
+    report.blobs |= {names[name]: data for name, data in context.attachments.items()}
+    return names
+
+
+def _task_error(item: Item, error: BaseException, blobs: dict[str, str]) -> TaskError:
+    if not isinstance(error, Fault):
+        log.warning("a plug-in raised an exception", exc_info=error)
+        error = Fault(f"the plug-in raised {type(error).__name__}: {error}")
+    # The message may become a run's reason, and a ledger's text holds no NUL and no lone surrogate.
+    message = str(error)[:MAX_MESSAGE].encode(errors="backslashreplace").decode().replace("\0", "\\x00")
+    return TaskError(item.key, error.kind, message, error.retry_seconds, blobs)

@@ -1,0 +1,32 @@
+"""Spans whose ids follow from the ledger, the run and a position, so any process can add to a run's trace."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from trialfleet_core.digests import digest, encode
+
+Attributes = Mapping[str, str | int | float | None]
+
+
+@dataclass(frozen=True)
+class Span:
+    """A span that has ended. Times are seconds since 1970; attributes that are `None` are left out."""
+
+    name: str
+    trace: str
+    id: str
+    parent: str | None
+    started: float
+    ended: float
+    attributes: Attributes
+    error: str | None = None
+    """A fixed word, never a message: those can quote a prompt or a program's output."""
+
+
+def trace_id(scope: str) -> str:
+    return digest(encode(["trace", scope]))[:32]
+
+
+def span_id(scope: str, *position: object) -> str:
+    """With no position, the run's own span."""
+    return digest(encode(["span", scope, *position]))[:16]

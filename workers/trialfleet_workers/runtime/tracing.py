@@ -1,0 +1,109 @@
+"""Sending the spans of this process, if it is asked to.
+
+Nothing of OpenTelemetry is imported unless its standard variables ask for traces.
+"""
+
+import logging
+import os
+import threading
+from collections import Counter
+from typing import TYPE_CHECKING
+
+from trialfleet_core.protocol.messages import Order, Report
+from trialfleet_workers.runtime.spans import Attributes, Span, span_id, trace_id
+
+if TYPE_CHECKING:
+    from trialfleet_workers.runtime.otlp import SpanExporter
+
+log = logging.getLogger("trialfleet.telemetry")
+
+NEEDS_EXTRA = 'needs more packages: pip install "trialfleet[telemetry]"'
+
+_opening = threading.Lock()
+_exporters: dict[int, "SpanExporter | None"] = {}
+"""By process id: a forked slot has threads and connections of its own."""
+
+
+def span_exporter() -> "SpanExporter | None":
+    """Where this process sends its spans, if anywhere."""
+    if not _asked():
+        return None
+    with _opening:
+        if os.getpid() not in _exporters:
+            _exporters[os.getpid()] = _open()
+        return _exporters[os.getpid()]
+
+
+def flush() -> None:
+    """For a process that ends without running its exit handlers."""
+    if opened := _exporters.get(os.getpid()):
+        opened.flush()
+
+
+def _setting(name: str) -> str:
+    return os.environ.get(f"OTEL_{name}", "").strip().lower()
+
+
+def _asked() -> bool:
+    exporters = _setting("TRACES_EXPORTER")
+    addressed = _setting("EXPORTER_OTLP_TRACES_ENDPOINT") or _setting("EXPORTER_OTLP_ENDPOINT")
+    wanted = "otlp" in map(str.strip, exporters.split(",")) if exporters else bool(addressed)
+    return wanted and _setting("SDK_DISABLED") != "true"
+
+
+def _open() -> "SpanExporter | None":
+    """The variables may be meant for another program, so whatever is wrong with them stops no run."""
+    protocol = _setting("EXPORTER_OTLP_TRACES_PROTOCOL") or _setting("EXPORTER_OTLP_PROTOCOL")
+    try:
+        from trialfleet_workers.runtime.otlp import SpanExporter
+
+        if protocol in ("", "http/protobuf"):
+            return SpanExporter()
+        log.warning("no traces are sent: OTEL_EXPORTER_OTLP_PROTOCOL must be http/protobuf, not %s", protocol)
+    except ImportError:
+        log.warning("no traces are sent: OpenTelemetry %s", NEEDS_EXTRA)
+    except Exception as error:
+        log.warning("no traces are sent: an OTEL_* variable is wrong: %s", error)
+    return None
+
+
+def trace_attempt(order: Order, report: Report) -> None:
+    """A span for the attempt in each phase that it served: a batch of cheap tasks can serve several."""
+    if (opened := span_exporter()) is None:
+        return
+    parents = order.parents or [span_id(order.scope)] * len(order.items)
+    parent_of = dict(zip((item.key for item in order.items), parents, strict=True))
+    errors = {parent_of[task_error.key]: task_error.kind.value for task_error in report.task_errors}
+    attributes: Attributes = {
+        "trialfleet.run": order.run,
+        "trialfleet.phase": order.phase,
+        "trialfleet.arm": order.arm,
+        "trialfleet.attempt": order.attempt,
+        "trialfleet.worker": report.host,
+        **_model_usage(report),  # a task that calls a model travels alone, so this is counted once
+    }
+    for parent, tasks in Counter(parents).items():
+        ids = (trace_id(order.scope), span_id(order.scope, "attempt", order.attempt, parent), parent)
+        counted = {**attributes, "trialfleet.tasks": tasks}
+        opened.send(
+            Span(f"task {order.phase}", *ids, report.started, report.ended, counted, errors.get(parent))
+        )
+
+
+def _model_usage(report: Report) -> Attributes:
+    if not report.spent.model_calls:
+        return {}
+    return {
+        "gen_ai.operation.name": "chat",
+        "gen_ai.provider.name": "openai",  # the conventions' name for the API, whoever serves it
+        "gen_ai.request.model": _only(set(report.models)),
+        "gen_ai.response.model": _only({name for served in report.models.values() for name in served}),
+        "gen_ai.usage.input_tokens": report.spent.input_tokens,
+        "gen_ai.usage.output_tokens": report.spent.output_tokens,
+        "trialfleet.model_calls": report.spent.model_calls,
+        "trialfleet.usd": float(report.spent.usd),
+    }
+
+
+def _only(names: set[str]) -> str | None:
+    return names.pop() if len(names) == 1 else None
