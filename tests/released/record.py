@@ -1,7 +1,8 @@
 """Record what the installed release stores, for every later release to open and continue.
 
 Run `python tests/released/record.py` once for each release, and commit the new `release-VERSION` folder.
-It records each folder of `studies` that this version has no recording of. A recording is never edited.
+It records each folder of `studies` that this version has no recording of, and the studies in `keys`.
+A recording is never edited. If the release adds to the public interface, also write a `client-VERSION`.
 """
 
 import gzip
@@ -104,13 +105,18 @@ def faulty_at_first(faults):
     return lambda request: faults.pop() if faults and request["model"] != "small" else scripted_model(request)
 
 
-def record(source, desk, kept, postgres):
+def lay_out(source, desk):
+    """Copy a study's files. Those with a value to improve become a repository."""
     shutil.copytree(source, desk.folder, dirs_exist_ok=True, ignore=shutil.ignore_patterns("__pycache__"))
     if (source / "value.txt").exists():
         git(desk.folder, "init", "-q", "-b", "main", "--template=")
         git(desk.folder, "config", "core.logAllRefUpdates", "false")
         git(desk.folder, "add", ".")
         git(desk.folder, "commit", "-qm", "Start")
+
+
+def record(source, desk, kept, postgres):
+    lay_out(source, desk)
     expected = {"python": list(sys.version_info[:2])}
     faults = ["not JSON", error(503)]
     for stage, advance in (("paused", pause), ("finished", finish)):
@@ -127,6 +133,17 @@ def record(source, desk, kept, postgres):
         check_portable(archive)
 
 
+def record_keys(desk):
+    """Submit studies that use every key between them. None is run, so they can name any image or server."""
+    lay_out(HERE / "keys", desk)
+    runs = {
+        path.name: desk.call("submit", path.name).out.strip() for path in sorted(desk.folder.glob("*.toml"))
+    }
+    pack(desk.folder, RELEASE / "keys-folder.zip")
+    check_portable(RELEASE / "keys-folder.zip")
+    (RELEASE / "keys.json").write_text(json.dumps(runs, indent=2) + "\n")
+
+
 def main():
     with PostgresServer() as postgres, mock.patch("socket.gethostname", return_value="recorder"):
         for source in sorted((HERE / "studies").iterdir()):
@@ -136,6 +153,9 @@ def main():
                     record(source, Desk(Path(scratch, "desk").resolve()), kept, postgres)
                     shutil.copytree(kept, RELEASE / source.name)
                 print(f"Recorded {RELEASE.name}/{source.name}")
+        if not (RELEASE / "keys.json").exists():
+            with tempfile.TemporaryDirectory() as scratch:
+                record_keys(Desk(Path(scratch, "desk").resolve()))
 
 
 if __name__ == "__main__":

@@ -39,6 +39,17 @@ def scripted_model(request):
     return {"hypothesis": f"Try {value}", "edits": [edit]}
 
 
+def unpack(archive, folder):
+    """Lay out a recorded folder, as if its study had run there."""
+    shutil.unpack_archive(archive, folder)
+    with closing(sqlite3.connect(folder / LEDGER)) as ledger, ledger:
+        ledger.execute(_restoring(folder))
+
+
+def _restoring(folder):
+    return f"UPDATE runs SET controls = replace(CAST(controls AS text), '{FOLDER}', '{folder}')"
+
+
 class StudyFolder:
     """One of the studies in a desk, and its user, who runs it, fills in its sheets and settles its reviews.
 
@@ -129,16 +140,12 @@ class Recording(StudyFolder):
         self.expected = json.loads((self.path / "expected.json").read_text())
         self.id = self.expected[stage]["summary"]["run"]
         self.bundle = self.path / f"{stage}-bundle.zip"
-        shutil.unpack_archive(self.path / f"{stage}-folder.zip", desk.folder)
-        restore = f"UPDATE runs SET controls = replace(CAST(controls AS text), '{FOLDER}', '{desk.folder}')"
-        if database is None:
-            with closing(sqlite3.connect(desk.folder / LEDGER)) as ledger, ledger:
-                ledger.execute(restore)
-        else:
+        unpack(self.path / f"{stage}-folder.zip", desk.folder)
+        if database is not None:
             (desk.folder / LEDGER).unlink()
             with psycopg.connect(database) as ledger:
                 ledger.execute(gzip.decompress((self.path / f"{stage}-postgresql.sql.gz").read_bytes()))
-                ledger.execute(f"SET search_path = public; {restore}::json")
+                ledger.execute(f"SET search_path = public; {_restoring(desk.folder)}::json")
             desk.set(ledger=database)
 
 

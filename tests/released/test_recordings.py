@@ -1,7 +1,11 @@
 """Every run that a release recorded opens whole, verifies, continues, and pays for nothing twice."""
 
+import json
+import struct
 import sys
+import zipfile
 
+import numpy as np
 import pytest
 import sqlalchemy as sa
 
@@ -34,9 +38,35 @@ def assert_finished_as_released(run):
         assert_kept(found["evaluations"][: len(earlier)], earlier)
         assert_kept(found["summary"], {key: summary[key] for key in ("state", "evaluations", "spent")})
         assert len(set(run.starts()) - set(paused["starts"])) == len(run.starts()) == len(finished["starts"])
+        assert_forecasts_as_released(run)
     else:
         assert_kept(found, {"summary": summary, "evaluations": finished["evaluations"]})
         assert (run.starts(), run.requests()) == (finished["starts"], finished["requests"])
+
+
+def assert_forecasts_as_released(run):
+    """Equal task keys show that the same options were drawn. The fit only has to be close."""
+    run.desk.call("export", run.id, "--bundle", "-o", "continued.zip")
+    found = forecasts(run.desk.folder / "continued.zip")
+    released = forecasts(run.path / "finished-bundle.zip")
+    assert found.keys() == released.keys() and len(released) == 5
+    for key, quantiles in released.items():
+        np.testing.assert_allclose(found[key], quantiles, atol=1e-3 * np.ptp(quantiles))
+
+
+def forecasts(bundle):
+    """The quantiles of each forecast of one metric, by its task's key, in the format of docs/audit.md."""
+    found = {}
+    with zipfile.ZipFile(bundle) as members:
+        for result in map(json.loads, members.read("results.jsonl").splitlines()):
+            if digest := json.loads(result["body"]).get("blobs", {}).get("forecast"):
+                options, _, centre, scale = struct.unpack_from(
+                    "<IIdd", data := members.read(f"payloads/{digest}")
+                )
+                found[result["key"]] = centre + 2 * scale * np.frombuffer(
+                    data, "<f4", offset=24 + 4 * options
+                )
+    return found
 
 
 def is_found_again(run):

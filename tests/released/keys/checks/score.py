@@ -1,0 +1,2 @@
+def evaluate(program):
+    return {"score": 1}
