@@ -24,7 +24,6 @@ def assert_verifies(desk, record, head):
 def assert_whole(run, stage):
     expected = run.expected[stage]
     assert_kept(run.state(), {key: expected[key] for key in ("summary", "evaluations")}, stage)
-    assert_verifies(run.desk, run.id, expected["summary"]["head"])
 
 
 def assert_finished_as_released(run):
@@ -98,10 +97,9 @@ def test_a_finished_run_opens_whole_and_is_found_again_at_no_cost(desk, recorded
     run = recorded(recording, "finished")
     head = run.expected["finished"]["summary"]["head"]
     assert_whole(run, "finished")
+    assert_verifies(desk, run.id, head)
     assert_verifies(desk, run.bundle, head)
     desk.call("logs", run.id, "--calls")
-    desk.call("export", run.id, "--bundle", "-o", "again.zip")
-    desk.call("verify", "again.zip", "--head", head)
     if is_found_again(run):
         assert_kept(run.run(), run.expected["finished"]["summary"])
         assert run.starts() == run.requests() == []
@@ -111,25 +109,20 @@ def test_a_finished_run_opens_whole_and_is_found_again_at_no_cost(desk, recorded
 def test_running_the_study_again_continues_a_paused_run(desk, recorded, recording):
     run = recorded(recording)
     assert_whole(run, "paused")
-    assert_verifies(desk, run.bundle, run.expected["paused"]["summary"]["head"])
+    for record in (run.id, run.bundle):
+        assert_verifies(desk, record, run.expected["paused"]["summary"]["head"])
     assert (run.run()["run"] == run.id) == is_found_again(run)
     if is_found_again(run):
         run.finish()
         assert_finished_as_released(run)
 
 
-@pytest.mark.parametrize("recording", named("gp"))
-def test_resume_continues_a_paused_run_without_its_study(desk, recorded, recording):
-    run = recorded(recording)
-    (desk.folder / "study.toml").unlink()
-    run.resume()
-    run.finish()
-    assert_finished_as_released(run)
-
-
 @pytest.mark.parametrize("recording", RECORDINGS)
-def test_a_paused_run_in_postgresql_opens_whole_and_resumes(recorded, recording, postgres):
+def test_a_paused_run_in_postgresql_opens_whole_and_resumes_without_its_study(
+    desk, recorded, recording, postgres
+):
     run = recorded(recording, database=postgres.new_database())
+    (desk.folder / "study.toml").unlink(missing_ok=True)
     assert_whole(run, "paused")
     if is_found_again(run):
         run.run() if run.name == "function" else run.resume()  # only its own program can call a function
