@@ -60,7 +60,7 @@ def test_it_says_what_another_version_keeps_it_from_deriving(audited, monkeypatc
     monkeypatch.setattr(ExpectedImprovement, "version", "99")
     out = desk.call("verify", "run.zip", "--recompute").out
     assert "2 samples, 0 allocations and the verdict" in out
-    assert f"Not derived again: the picks of 12 allocations, because the run used version {used} of" in out
+    assert f"Not derived again: the picks of 12 allocations, because the run uses version {used} of" in out
     monkeypatch.setattr(recompute, "PROTOCOL", 99)
     out = desk.call("verify", "run.zip", "--recompute").out
     assert "Not derived again: samples, picks and verdict" in out and "the same" not in out

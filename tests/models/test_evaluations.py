@@ -12,7 +12,8 @@ from support.plugins import context_for, pinning_for
 from trialfleet_core.errors import Fault, FaultKind
 from trialfleet_core.protocol.outcomes import Outcome
 from trialfleet_core.space.options import Option
-from trialfleet_workers.plugins.interfaces import EvaluateRequest, find
+from trialfleet_workers.plugins.interfaces import EvaluateRequest
+from trialfleet_workers.plugins.registry import find
 
 KEY = "sk-gateway-0123456789"
 CLIENT = """

@@ -19,7 +19,8 @@ from trialfleet_workers.forecasters.llm import LanguageModel
 from trialfleet_workers.forecasters.llm.fitting import fit_evidence, row_tokens
 from trialfleet_workers.forecasters.llm.prompts import evidence_rows
 from trialfleet_workers.models.structured import read_answer
-from trialfleet_workers.plugins.interfaces import Card, ForecastRequest, ReflectRequest, find
+from trialfleet_workers.plugins.interfaces import Card, ForecastRequest, ReflectRequest
+from trialfleet_workers.plugins.registry import find
 
 METRICS = [Metric(name="score", goal="max")]
 COLUMNS = [Column("x", "number", tuple(range(10))), Column("y", "number", tuple(range(10)))]

@@ -19,7 +19,8 @@ import trialfleet_workers
 from support.images import base_image
 from support.plugins import context_for, pinning_for
 from trialfleet_core.space.options import Column, Option
-from trialfleet_workers.plugins.interfaces import EvaluateRequest, find
+from trialfleet_workers.plugins.interfaces import EvaluateRequest
+from trialfleet_workers.plugins.registry import find
 from trialfleet_workers.sandboxes.interface import Limits
 
 DRIVER = Path(__file__).with_name("driver.py")

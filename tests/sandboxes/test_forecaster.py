@@ -12,7 +12,8 @@ from support.plugins import context_for, pinning_for
 from trialfleet_core.errors import Fault, FaultKind
 from trialfleet_core.protocol.outcomes import Observation, Outcome
 from trialfleet_core.space.options import Catalogue, Column, Option
-from trialfleet_workers.plugins.interfaces import ForecastRequest, find
+from trialfleet_workers.plugins.interfaces import ForecastRequest
+from trialfleet_workers.plugins.registry import find
 
 OPTIONS = Catalogue.build([Column("x", "number", (1, 2, 8))], np.array([[0], [1], [2]]))
 EVIDENCE = [

@@ -7,7 +7,8 @@ from trialfleet_core.study.spec import Metric, Options, TableFile
 from trialfleet_core.tables.options import read_options
 from trialfleet_core.tables.results import read_results
 from trialfleet_workers.evaluators.table import TableEvaluator
-from trialfleet_workers.plugins.interfaces import EvaluateRequest, find
+from trialfleet_workers.plugins.interfaces import EvaluateRequest
+from trialfleet_workers.plugins.registry import find
 
 X = Column("x", "number", (1, 2))
 

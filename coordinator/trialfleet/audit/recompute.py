@@ -22,7 +22,7 @@ from trialfleet_core.protocol.plan import PROTOCOL, Binding
 from trialfleet_core.protocol.receipts import Entry, Receipt
 from trialfleet_core.protocol.tasks import Task
 from trialfleet_workers.plugins.context import Slot
-from trialfleet_workers.plugins.interfaces import find
+from trialfleet_workers.plugins.registry import find
 from trialfleet_workers.runtime.actions import ACTIONS, context_for, load_plugin
 from trialfleet_workers.runtime.blobs import BlobCache, RunBlobs
 
@@ -93,14 +93,9 @@ def _difference(history: History, receipt: Receipt, entry: Entry, derived: dict[
 
 def _obstacle(allocator: Binding) -> str | None:
     try:
-        installed = find("allocator", allocator.kind).version
+        find("allocator", allocator.kind, allocator.version)
     except BadInput as error:
         return str(error)
-    if installed != allocator.version:
-        return (
-            f'the run used version {allocator.version} of the allocator "{allocator.kind}", '
-            f"and version {installed} is installed here"
-        )
     return f'the allocator "{allocator.kind}" calls models' if allocator.traits.metered else None
 
 

@@ -53,7 +53,7 @@ def worker(
 ) -> None:
     """Do tasks from the broker. SIGTERM lets running ones finish."""
     from trialfleet.fleet.settings import Settings, default_slots
-    from trialfleet_workers.plugins.interfaces import find
+    from trialfleet_workers.plugins.registry import find
     from trialfleet_workers.runtime.worker import WorkerSettings, serve
 
     settings = Settings.given(None, broker, lease_seconds)

@@ -10,8 +10,9 @@ from trialfleet_core.protocol.plan import ArmPlan, Binding, Traits
 from trialfleet_core.protocol.usage import Usage
 from trialfleet_core.space.options import Catalogue, Column
 from trialfleet_core.study.spec import STANDARD_ARMS, Arm, StudySpec
-from trialfleet_workers.plugins.interfaces import Plugin, find
+from trialfleet_workers.plugins.interfaces import Plugin
 from trialfleet_workers.plugins.pinning import Pinning
+from trialfleet_workers.plugins.registry import find
 from trialfleet_workers.programs.confinement import Confinement
 
 CONTROLS = ("queue", "concurrency")

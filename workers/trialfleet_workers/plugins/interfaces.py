@@ -1,14 +1,11 @@
-"""The interfaces of forecasters, allocators and evaluators, and how each is found by its `kind`."""
+"""The interfaces of forecasters, allocators and evaluators."""
 
 from abc import abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cache
-from importlib.metadata import entry_points
 from typing import Any, ClassVar, Literal
 
 from trialfleet_core.digests import Json
-from trialfleet_core.errors import BadInput, suggestion
 from trialfleet_core.protocol.forecasts import Forecast
 from trialfleet_core.protocol.outcomes import Observation, Outcome
 from trialfleet_core.protocol.plan import Traits
@@ -81,6 +78,8 @@ class Plugin(Section):
 
     version: ClassVar[str]
     """Change it whenever the same request would get another answer: it is part of every task's key."""
+    earlier_versions: ClassVar[Sequence[type["Plugin"]]] = ()
+    """Classes that still answer as earlier versions did, so that runs begun with them can continue."""
 
     def bind(self, pinning: Pinning) -> Traits:
         """Check the study and pin what tasks will need. Runs where the study is, and may raise `BadInput`."""
@@ -119,15 +118,3 @@ class Evaluator(Plugin):
     @abstractmethod
     def evaluate(self, request: EvaluateRequest, context: Context) -> Outcome:
         """Measure one option. A program that fails is an outcome; a broken sandbox is a `Fault`."""
-
-
-@cache
-def find(role: str, kind: str) -> Any:
-    """The class registered as `kind` in the entry-point group of `role`, such as "forecaster"."""
-    group = entry_points(group="trialfleet.sandboxes" if role == "sandbox" else f"trialfleet.{role}s")
-    if kind not in group.names:
-        raise BadInput(f'there is no {role} of kind "{kind}"{suggestion(kind, sorted(group.names))}')
-    try:
-        return group[kind].load()
-    except Exception as error:
-        raise BadInput(f'the {role} "{kind}" is installed but does not load: {error!r}') from error

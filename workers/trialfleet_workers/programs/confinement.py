@@ -12,7 +12,7 @@ from trialfleet_core.errors import BadInput, Fault, FaultKind
 from trialfleet_core.study.sections import Section
 from trialfleet_core.study.spec import Names, StudySpec
 from trialfleet_workers.plugins.context import Slot
-from trialfleet_workers.plugins.interfaces import find
+from trialfleet_workers.plugins.registry import find
 from trialfleet_workers.sandboxes.interface import Limits, Sandbox
 
 DEFAULT_KEY_VARIABLE = "OPENAI_API_KEY"

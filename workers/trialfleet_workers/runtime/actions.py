@@ -23,8 +23,8 @@ from trialfleet_workers.plugins.interfaces import (
     ForecastRequest,
     Plugin,
     ReflectRequest,
-    find,
 )
+from trialfleet_workers.plugins.registry import find
 from trialfleet_workers.proposers.patches import propose, propose_request
 
 
@@ -37,16 +37,11 @@ class Action:
 def load_plugin(job: Job) -> Plugin:
     binding = job.plugin
     try:
-        plugin: type[Plugin] = find(job.role, binding.kind)
-        if plugin.version != binding.version:
-            raise BadInput(
-                f'the run needs version {binding.version} of the {job.role} "{binding.kind}", but version '
-                f"{plugin.version} is installed here; install the same release everywhere, or run the "
-                "study again to start a new run that reuses what it can"
-            )
+        plugin: type[Plugin] = find(job.role, binding.kind, binding.version)
         return plugin.parse(binding.settings, job.role)
     except BadInput as error:
-        raise Fault(str(error), FaultKind.FATAL) from None
+        remedy = "install the same packages on every worker, or run the study again to start a new run"
+        raise Fault(f"{error}; {remedy}", FaultKind.FATAL) from None
 
 
 def context_for(job: Job, item: Item, blobs: Blobs, slot: Slot, **fields: Any) -> Context:

@@ -27,7 +27,7 @@ from trialfleet_core.errors import Unreachable
 from trialfleet_core.protocol.tasks import Job
 from trialfleet_workers import sandboxes
 from trialfleet_workers.plugins.context import Slot
-from trialfleet_workers.plugins.interfaces import find
+from trialfleet_workers.plugins.registry import find
 from trialfleet_workers.runtime import tracing
 from trialfleet_workers.runtime.blobs import BlobCache
 from trialfleet_workers.runtime.consumer import TaskConsumer

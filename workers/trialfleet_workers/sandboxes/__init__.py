@@ -21,7 +21,7 @@ def diagnose() -> list[Finding]:
 
 def _examine(kind: str) -> Finding:
     from trialfleet_core.errors import TrialfleetError
-    from trialfleet_workers.plugins.interfaces import find
+    from trialfleet_workers.plugins.registry import find
     from trialfleet_workers.sandboxes.faults import Unavailable
 
     try:
