@@ -23,6 +23,7 @@ PATIENCE_SECONDS = 60
 """How long a database that has answered before may stay silent before an operation gives up."""
 
 _MIGRATION_LOCK = 0x747269616C  # any number that other users of the database are unlikely to lock
+_LOCK_TIMEOUT = "55P03"  # PostgreSQL's error code
 
 
 class NoLedger(BadInput):
@@ -38,9 +39,12 @@ class Database:
         if self.path and not (create or self.path.exists()):
             raise NoLedger(f"there is no ledger at {self.path}; run a study here first, or set --ledger")
         self.engine = _sqlite_engine(self._url) if self.is_sqlite else _postgresql_engine(self._url)
+        self.format = schema.FORMAT
+        """An older format only if this process was unable to migrate the ledger, and so can only read it."""
+        self._migration_error: Unreachable | None = None
         try:
             with self._migration_lock():
-                self.uuid = self._open()
+                self.uuid = self._open(create)
         except (sa.exc.DBAPIError, OSError) as error:
             self.engine.dispose()
             if getattr(getattr(error, "orig", None), "sqlite_errorname", None) == "SQLITE_NOTADB":
@@ -54,6 +58,11 @@ class Database:
     def lock_folder(self) -> Path:
         """Where embedded coordinators keep their file locks."""
         return self.path.resolve().parent if self.path else Path(gettempdir())
+
+    def select(self, table: sa.Table) -> sa.Select[*tuple[Any, ...]]:
+        """Select a table's columns, with null for those that the ledger's format does not have yet."""
+        columns = (c if c.info.get("since", "") <= self.format else sa.null().label(c.name) for c in table.c)
+        return sa.select(*columns)
 
     def insert_new(self, table: sa.Table) -> sa.Insert:
         """An insert that leaves a row with the same key as it is."""
@@ -83,6 +92,8 @@ class Database:
 
     def write(self, work: Callable[[sa.Connection], T]) -> T:
         """Run `work` in a transaction. It may run again after its commit, if the answer was lost."""
+        if self._migration_error:
+            raise self._migration_error
         return self._patiently(self.writing, work)
 
     def read(self, query: sa.Select[Any] | sa.Select[*tuple[Any, ...]], **values: object) -> list[Any]:
@@ -122,7 +133,7 @@ class Database:
             ignore.write_text("*\n")  # it often lies in a working tree
         return FileLock(f"{self.path}.lock")
 
-    def _open(self) -> str:
+    def _open(self, create: bool) -> str:
         """Return the ledger's UUID. Only a ledger that is new or old is locked for writing, to migrate it."""
         with self.engine.connect() as connection:
             found = self._format(connection)
@@ -130,12 +141,34 @@ class Database:
                 connection.exec_driver_sql("PRAGMA journal_mode=WAL")  # the file remembers it
             if found == schema.FORMAT:
                 return _meta(connection)["uuid"]
-        with self.writing() as connection:
-            if not self.is_sqlite:
-                connection.execute(sa.select(sa.func.pg_advisory_xact_lock(_MIGRATION_LOCK)))
-            if (found := self._format(connection)) != schema.FORMAT:
-                self._upgrade(connection, found)
+        if found not in (None, *schema.FORMATS):
+            raise self._too_new(found)
+        try:
+            self._migrate()
+        except sa.exc.DBAPIError as error:
+            if create or found is None:
+                raise
+            # A user who may only read, such as an auditor, must still be able to read an older ledger.
+            self.format, self._migration_error = found, self._unreachable(error)
+        with self.engine.connect() as connection:
             return _meta(connection)["uuid"]
+
+    def _migrate(self) -> None:
+        deadline = time.monotonic() + PATIENCE_SECONDS
+        while True:
+            try:
+                with self.writing() as connection:
+                    if not self.is_sqlite:
+                        connection.execute(sa.select(sa.func.pg_advisory_xact_lock(_MIGRATION_LOCK)))
+                        # Every query of a running coordinator queues behind a waiting ALTER TABLE.
+                        connection.execute(sa.text("SET LOCAL lock_timeout = '500ms'"))
+                    if (found := self._format(connection)) != schema.FORMAT:
+                        self._upgrade(connection, found)
+                    return
+            except sa.exc.DBAPIError as error:
+                if getattr(error.orig, "sqlstate", None) != _LOCK_TIMEOUT or time.monotonic() > deadline:
+                    raise
+                time.sleep(0.5)
 
     def _format(self, connection: sa.Connection) -> str | None:
         """`None` if there is no ledger yet, and room for one. A server's database may hold other tables."""
@@ -149,20 +182,20 @@ class Database:
     def _foreign(self, why: str) -> BadInput:
         return BadInput(f"{self.name} is not a ledger: {why}; set --ledger to a ledger, or to a new place")
 
+    def _too_new(self, found: str) -> BadInput:
+        return BadInput(
+            f"the ledger at {self.name} has format {found}, from a newer release than this trialfleet "
+            f"{version('trialfleet')}, which reads formats up to {schema.FORMAT}; upgrade trialfleet"
+        )
+
     def _upgrade(self, connection: sa.Connection, found: str | None) -> None:
         from alembic import command
         from alembic.config import Config
-        from alembic.script import ScriptDirectory
 
+        if found not in (None, *schema.FORMATS):
+            raise self._too_new(found)
         config = Config(attributes={"connection": connection})
         config.set_main_option("script_location", "trialfleet.ledger:migrations")
-        if found and found not in {
-            script.revision for script in ScriptDirectory.from_config(config).walk_revisions()
-        }:
-            raise BadInput(
-                f"the ledger at {self.name} has format {found}, from a newer release than this trialfleet "
-                f"{version('trialfleet')}, which reads formats up to {schema.FORMAT}; upgrade trialfleet"
-            )
         command.upgrade(config, "head")
         connection.execute(self.insert_new(schema.meta), {"key": "uuid", "value": uuid4().hex})
 

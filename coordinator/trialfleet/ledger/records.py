@@ -45,6 +45,9 @@ class RunRow:
     evaluations: int
     planned: int
     tested: bool
+    last_run_at: float | None = None
+    """When it was last submitted, run or resumed. `None` if only a release before format 0002 did so."""
+    progress: Json | None = None
 
     @property
     def held_up(self) -> str | None:

@@ -13,7 +13,8 @@ from sqlalchemy import (
     Text,
 )
 
-FORMAT = "0001"
+FORMATS = ("0001", "0002")
+FORMAT = FORMATS[-1]
 metadata = MetaData()
 
 meta = Table(
@@ -47,6 +48,9 @@ runs = Table(
     Column("evaluations", Integer, nullable=False),
     Column("planned", Integer, nullable=False),
     Column("tested", Boolean, nullable=False),
+    # When the run was last submitted, run or resumed. It is null in rows that format 0001 wrote.
+    Column("last_run_at", Double, info={"since": "0002"}),
+    Column("progress", JSON(none_as_null=True), info={"since": "0002"}),
 )
 
 receipts = Table(

@@ -56,9 +56,8 @@ class Ledger:
         counters = dict.fromkeys(
             ("epoch", "writes", "held_until", "retries_reset_after", "seconds", "evaluations"), 0
         )
-        insert = (
-            self.db.insert_new(runs).values(**row, **counters, planned=plan.evaluations).returning(runs.c.id)
-        )
+        row |= {"planned": plan.evaluations, "last_run_at": _after_every_run_of(plan.name)}
+        insert = self.db.insert_new(runs).values(**row, **counters).returning(runs.c.id)
 
         def work(connection: sa.Connection) -> bool:
             if new := connection.scalar(insert) is not None:
@@ -82,7 +81,8 @@ class Ledger:
         unfinished = sa.update(runs).where(runs.c.id == run, runs.c.state != State.FINISHED.value)
 
         def work(connection: sa.Connection) -> bool:
-            state = connection.scalar(unfinished.values(name=runs.c.name).returning(runs.c.state))
+            at = _after_every_run_of(runs.c.name) if kind == "resume" else runs.c.last_run_at
+            state = connection.scalar(unfinished.values(last_run_at=at).returning(runs.c.state))
             if state is None:
                 return False
             if state not in ACTIVE:
@@ -92,6 +92,11 @@ class Ledger:
             return True
 
         return self.db.write(work)
+
+    def mark_last_run(self, run: str) -> None:
+        """Record that the run was submitted or run again just now, so that its study's name means it."""
+        update = sa.update(runs).where(runs.c.id == run).values(last_run_at=_after_every_run_of(runs.c.name))
+        self.db.write(lambda connection: connection.execute(update))
 
     def restore_domain(self, run: str, domain: str | None) -> None:
         """Whether a run was last embedded decides where it resumes, so cancelling must not change it."""
@@ -103,18 +108,22 @@ class Ledger:
 
     def runs(self, name: str | None = None, active: bool = False) -> list[RunRow]:
         """Oldest first."""
-        query = sa.select(runs).order_by(runs.c.created_at, runs.c.id)
+        query = self.db.select(runs).order_by(runs.c.created_at, runs.c.id)
         if name is not None:
             query = query.where(runs.c.name == name)
         if active:
             query = query.where(runs.c.state.in_([state.value for state in ACTIVE]))
         return [RunRow(*row) for row in self.db.read(query)]
 
+    def runs_by_last_run(self, name: str) -> list[RunRow]:
+        """A study's runs, ending with the one that was last submitted, run or resumed."""
+        return sorted(self.runs(name), key=lambda row: row.last_run_at or row.created_at)
+
     def run(self, reference: str) -> RunRow:
-        """The run with this id; or else the latest of this name; or else the only one whose id starts so."""
-        for row in self.db.read(sa.select(runs).where(runs.c.id == reference)):
+        """Find a run by its id, by its study's name (which means the one last run), or by an id's prefix."""
+        for row in self.db.read(self.db.select(runs).where(runs.c.id == reference)):
             return RunRow(*row)
-        if named := self.runs(reference):
+        if named := self.runs_by_last_run(reference):
             return named[-1]
         every = self.runs()
         starting = [row for row in every if reference and row.id.startswith(reference)]
@@ -160,6 +169,18 @@ class Ledger:
     def attempts(self, run: str) -> list[Attempt]:
         query = sa.select(*list(attempts.c)[1:]).where(attempts.c.run == run).order_by(attempts.c.number)
         return [Attempt.from_row(row._asdict()) for row in self.db.read(query)]
+
+
+def _after_every_run_of(name: str | sa.ColumnElement[str]) -> sa.ColumnElement[float]:
+    """The present time, or just after the study's last run if another machine's clock put that later."""
+    other = runs.alias("other")
+    latest = sa.func.max(sa.func.coalesce(other.c.last_run_at, other.c.created_at))
+    now = time.time()
+    return (
+        sa.select(sa.case((latest >= now, latest + 0.001), else_=now))
+        .where(other.c.name == name)
+        .scalar_subquery()
+    )
 
 
 def _as_bytes(query: sa.Select[*tuple[object, ...]]) -> sa.Select[*tuple[object, ...]]:

@@ -45,7 +45,7 @@ def recall(settings: Settings, run: str) -> Sequence[Observation]:
 def submit(ledger: Ledger, planned: Planned, say: Say = _ignore) -> RunRow:
     """Record a run. If it is there already and unfinished, queue it again under its present budget."""
     plan, first = planned.plan, study_commit(planned.plan)
-    earlier = ledger.runs(plan.name)
+    earlier = ledger.runs_by_last_run(plan.name)
     known = next((row for row in earlier if row.id == plan.run_id), None)
     if known is None:
         blobs = {**planned.blobs, **first.payloads}
@@ -58,8 +58,10 @@ def submit(ledger: Ledger, planned: Planned, say: Say = _ignore) -> RunRow:
             )
     elif known.plan != first.entry.input:
         raise BadInput(f"another study has the id {known.id}; change this one's name or seed")
-    elif known.state not in ACTIVE or known.config != planned.config.to_json() or ledger.requests(known.id):
-        ledger.ask(known.id, "resume", {"controls": planned.config.to_json()})
+    else:
+        ledger.mark_last_run(known.id)
+        if known.state not in ACTIVE or known.config != planned.config.to_json() or ledger.requests(known.id):
+            ledger.ask(known.id, "resume", {"controls": planned.config.to_json()})
     return ledger.run(plan.run_id)
 
 
