@@ -44,6 +44,9 @@ class ForecastRequest:
     metrics: Sequence[Metric]
     seed: int
     cards: Sequence[Card] = ()
+    pending: Sequence[Option] = ()
+    """Picks that are in flight and have no outcome yet. They are never among `options`, and their values
+    may not be among the columns' levels."""
 
 
 @dataclass(frozen=True)
@@ -56,6 +59,8 @@ class AllocateRequest:
     metrics: Sequence[Metric]
     batch: int
     seed: int
+    pending: Sequence[Option] = ()
+    """Picks that are in flight, as in `ForecastRequest`. The forecast does not cover them."""
 
 
 @dataclass(frozen=True)
