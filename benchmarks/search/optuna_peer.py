@@ -16,7 +16,7 @@ def tpe(seed: int, sample: int = 10) -> BaseSampler:
 
 
 def nsga(seed: int) -> BaseSampler:
-    """Its default population of 50 would never breed in 50 evaluations."""
+    """Its default population of 50 would never reach a second generation in 50 evaluations."""
     return NSGAIISampler(seed=seed, population_size=10)
 
 

@@ -68,7 +68,7 @@ class Table:
         return self.rows[tuple(params[name] for name in self.levels)]
 
     def regret(self, rows: Sequence[int]) -> float:
-        """How far the best of `rows` is from the optimum, in hundredths of the median's distance."""
+        """How far the best of `rows` is from the optimum, as a percentage of the median's distance."""
         first = self.gains[:, 0]
         return float(100 * (first.max() - first[list(rows)].max()) / (first.max() - np.median(first)))
 

@@ -15,8 +15,8 @@ from support.search import allocate, forecast, grid, observe
 from trialfleet_core.space.options import Option
 from trialfleet_core.study.spec import Metric
 from trialfleet_workers.forecasters.gp import GaussianProcess, model
-from trialfleet_workers.forecasters.gp.facets import facets_of
-from trialfleet_workers.forecasters.gp.process import Surprise
+from trialfleet_workers.forecasters.gp.features import features_of
+from trialfleet_workers.forecasters.gp.regression import NegativeLogPosterior
 from trialfleet_workers.forecasters.random import Random
 
 PLANE = grid({"x": list(range(12)), "y": list(range(12)), "mode": ["a", "b", "c"]})
@@ -60,7 +60,7 @@ def test_a_trend_is_forecast_past_the_best_value_seen():
     assert forecast(space.listed, evidence).quantiles[:, 0, 2].max() > 16
 
 
-def test_one_disaster_does_not_hide_the_other_differences():
+def test_one_extremely_bad_value_does_not_hide_the_other_differences():
     sample = PLANE.sample(40, 1)
     worst = min(sample, key=lambda one: bowl(**one.params)).params
     evidence = observe(sample, lambda **params: -1e12 if params == worst else bowl(**params))
@@ -182,7 +182,7 @@ def test_much_evidence_is_cut_to_a_bounded_part_that_keeps_the_best(monkeypatch)
     space = grid({"x": list(range(100)), "y": list(range(100))})
     evidence = observe(space.listed, lambda x, y: -abs(x - 70) - abs(y - 20))
     expected = forecast(space.listed.take(range(300)), evidence)
-    assert len(used[0]) == model.MAX_REMEMBERED
+    assert len(used[0]) == model.MAX_PREDICTING
     assert agreement(space.listed.take(range(300)), expected, lambda x, y: -abs(x - 70) - abs(y - 20)) > 0.98
 
 
@@ -195,10 +195,10 @@ def test_very_many_options_are_forecast_as_a_few_are():
 
 def test_the_gradient_of_the_fit_matches_finite_differences():
     rng = np.random.default_rng(0)
-    surprise = Surprise(facets_of(PLANE.listed, PLANE.sample(15, 1)), rng.normal(size=15))
+    objective = NegativeLogPosterior(features_of(PLANE.listed, PLANE.sample(15, 1)), rng.normal(size=15))
     shifts = rng.normal(size=6)
-    numeric = approx_fprime(shifts, lambda at: surprise(at)[0], 1e-6)
-    assert surprise(shifts)[1] == pytest.approx(numeric, rel=1e-3, abs=1e-3)
+    numeric = approx_fprime(shifts, lambda at: objective(at)[0], 1e-6)
+    assert objective(shifts)[1] == pytest.approx(numeric, rel=1e-3, abs=1e-3)
 
 
 def test_random_tells_no_option_from_another():

@@ -1,10 +1,10 @@
-"""What a run may ask of any allocator."""
+"""The conformance suite that every allocator must pass."""
 
 from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from trialfleet.testing.suite import Bound, Suite, Table, require_repeatable
+from trialfleet.testing.suite import BoundPlugin, Suite, Table, require_repeatable
 from trialfleet_core.protocol.forecasts import Forecast
 from trialfleet_core.protocol.outcomes import Observation
 from trialfleet_core.space.options import Catalogue, Option
@@ -41,7 +41,7 @@ class AllocatorSuite(Suite):
 
 
 def _picks(
-    bound: Bound,
+    bound: BoundPlugin,
     options: Catalogue,
     median: Callable[[Table], float],
     evidence: Sequence[Observation] = (),

@@ -1,8 +1,8 @@
-"""What a run may ask of any evaluator."""
+"""The conformance suite that every evaluator must pass."""
 
 from typing import ClassVar
 
-from trialfleet.testing.suite import GRID, SCORE, Bound, Suite, Table, require_repeatable
+from trialfleet.testing.suite import GRID, SCORE, BoundPlugin, Suite, Table, require_repeatable
 from trialfleet_core.protocol.outcomes import Outcome
 from trialfleet_core.space.options import Option
 from trialfleet_workers.plugins.interfaces import EvaluateRequest
@@ -35,7 +35,7 @@ class EvaluatorSuite(Suite):
                 require_repeatable(lambda seed: _evaluate(bound, options[seed % len(options)], seed).metrics)
 
 
-def _evaluate(bound: Bound, option: Option, seed: int) -> Outcome:
+def _evaluate(bound: BoundPlugin, option: Option, seed: int) -> Outcome:
     request = EvaluateRequest(option, [metric.name for metric in bound.metrics], seed)
     outcome: Outcome = bound.plugin.evaluate(request, bound.context())
     return outcome

@@ -1,11 +1,11 @@
-"""What a run may ask of any forecaster."""
+"""The conformance suite that every forecaster must pass."""
 
 from collections.abc import Sequence
 from typing import ClassVar
 
 import numpy as np
 
-from trialfleet.testing.suite import Bound, Suite, require_repeatable
+from trialfleet.testing.suite import BoundPlugin, Suite, require_repeatable
 from trialfleet_core.protocol.forecasts import Forecast
 from trialfleet_core.protocol.outcomes import Observation, Outcome
 from trialfleet_core.space.options import Catalogue, Option
@@ -93,9 +93,9 @@ class ForecasterSuite(Suite):
 
 
 def _forecast(
-    bound: Bound, evidence: Sequence[Observation], options: Catalogue | None = None, seed: int = 1
+    bound: BoundPlugin, evidence: Sequence[Observation], options: Catalogue | None = None, seed: int = 1
 ) -> Forecast:
-    """A forecast that a worker would accept, made without changing the request, which others share."""
+    """Ask for a forecast, and assert that it is valid and that the request, which is shared, is unchanged."""
     options = bound.options if options is None else options
     evidence = sorted(evidence, key=lambda one: one.option.id)
     before = options.encode(), repr(evidence)

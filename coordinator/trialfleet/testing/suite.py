@@ -1,4 +1,4 @@
-"""What the suites share: a plug-in that is found, bound and loaded as in a run, and called alone."""
+"""The base of the suites. It finds, binds and loads a plug-in as a run does, for tests to call directly."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -26,19 +26,19 @@ SCORE: Table = {"score": "max"}
 
 
 @dataclass(frozen=True)
-class Bound:
+class BoundPlugin:
     plugin: Any
     traits: Traits
     options: Catalogue
     metrics: Sequence[Metric]
     context: Callable[[], Context]
-    """Gives a new one, as each task has."""
+    """Makes a new context, since each task has its own."""
 
     def sample(self, count: int) -> list[Option]:
         return list(self.options.take(range(count)))
 
     def evidence(self, count: int, measure: Callable[[Table], float | None]) -> list[Observation]:
-        """Of the first options. `measure` gives the value of every metric, or `None` for a failure."""
+        """Observations of the first options. `measure` gives every metric's value, or `None` to fail."""
         names = [metric.name for metric in self.metrics]
         return [
             Observation(option, Outcome.measured(dict.fromkeys(names, measure(option.params)), names))
@@ -53,10 +53,10 @@ class Suite:
     settings: ClassVar[Table] = {}
     """Its keys in a study."""
     folder: ClassVar[str | Path] = "."
-    """What paths in `settings` are relative to."""
+    """The folder that paths in `settings` are relative to."""
 
     @contextmanager
-    def _bound(self, options: Table = GRID, metrics: Table = SCORE) -> Iterator[Bound]:
+    def _bound(self, options: Table = GRID, metrics: Table = SCORE) -> Iterator[BoundPlugin]:
         tables = {"evaluator": {"kind": "manual"}, self.role: {"kind": self.kind, **self.settings}}
         study = StudySpec.parse(
             {"name": "suite", "options": options, "metrics": metrics, "design": {"sample": 1}, **tables}
@@ -73,7 +73,7 @@ class Suite:
             prepared = plugin.prepare(context()) if binding.traits.prepares else {}
             assert space
             listed = space.draw(40, 1, (), ()) if space.listed is None else space.listed
-            yield Bound(
+            yield BoundPlugin(
                 plugin,
                 binding.traits,
                 listed,
@@ -83,7 +83,7 @@ class Suite:
 
 
 def require_repeatable(answer: Callable[[int], object]) -> None:
-    """`answer` takes a seed. One instance of a plug-in serves every arm, from several threads."""
+    """Assert that `answer(seed)` is the same in any order and thread, as one plug-in serves every arm."""
     seeds = [1, 2, 3, 4]
     first = [answer(seed) for seed in seeds]
     again = [answer(seed) for seed in reversed(seeds)][::-1]

@@ -24,7 +24,7 @@ class Forecast:
     quantiles: NDArray[np.float64]
 
     def check(self, options: int, metrics: int) -> None:
-        """Raise a `Fault` unless the forecast is whole, finite and in order."""
+        """Raise a `Fault` unless the forecast is complete and finite, with its quantiles in order."""
         if self.success.shape != (options,) or self.quantiles.shape != (options, metrics, 3):
             problem = f"does not cover each of {options} options and {metrics} metrics exactly once"
         elif not (np.isfinite(self.success).all() and np.isfinite(self.quantiles).all()):
@@ -38,7 +38,7 @@ class Forecast:
         raise Fault(f"the forecast {problem}", FaultKind.INVALID)
 
     def encode(self) -> bytes:
-        """Single precision about each metric's own centre and scale, so that no unit loses digits."""
+        """Single precision, after centring and scaling each metric so that large offsets lose no digits."""
         medians = np.sort(self.quantiles[:, :, 1], axis=0)
         centre = medians[len(medians) // 2]
         offsets = self.quantiles / 2 - centre[:, None] / 2  # halved, so that no difference overflows

@@ -20,7 +20,7 @@ Interval = tuple[float, float]
 class SignFlip:
     effect: float
     interval: Interval | None
-    """`None` for under five pairs, where no shift can be rejected."""
+    """`None` for fewer than five pairs, where no shift can be rejected."""
     p_greater: float
     p_less: float
 
@@ -36,7 +36,7 @@ def sign_flip(differences: Sequence[float]) -> SignFlip:
     at most the shift under test. So the means of the subsets give both the p-value and the interval.
     """
     means = _subset_means(np.asarray(differences, dtype=np.float64))
-    flips = len(means) + 1  # with the one that flips nothing, which always ties
+    flips = len(means) + 1  # including the empty subset, which always ties
     rank = int(ALPHA * flips)
     ends = np.partition(means, (rank - 1, len(means) - rank)) if rank else None
     return SignFlip(
@@ -78,7 +78,7 @@ def mean_interval(values: Sequence[float]) -> Interval | None:
 
 
 def difference_interval(a: Sequence[float], b: Sequence[float], alpha: float = ALPHA) -> Interval | None:
-    """Welch's interval for the mean of `a` less the mean of `b`, with `alpha` in each tail."""
+    """Welch's interval for the mean of `a` minus the mean of `b`, with `alpha` in each tail."""
     if min(len(a), len(b)) < 2:
         return None
     errors = [stdev(values) / math.sqrt(len(values)) for values in (a, b)]
@@ -90,7 +90,7 @@ def difference_interval(a: Sequence[float], b: Sequence[float], alpha: float = A
 
 
 def _around(centre: float, error: float, freedom: float, alpha: float) -> Interval:
-    from scipy.special import stdtrit  # slow to import, and most runs never come here
+    from scipy.special import stdtrit  # slow to import, and most runs never need it
 
-    reach = float(stdtrit(freedom, 1 - alpha)) * error
-    return centre - reach, centre + reach
+    half_width = float(stdtrit(freedom, 1 - alpha)) * error
+    return centre - half_width, centre + half_width

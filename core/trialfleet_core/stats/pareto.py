@@ -10,7 +10,7 @@ _FEW_PAIRS = 2**16
 
 
 def pareto_rows(points: ArrayLike) -> NDArray[np.intp]:
-    """The rows that no other row dominates, ascending. Equal points stand or fall together."""
+    """The rows that no other row dominates, ascending. Equal points are all kept or all dropped."""
     table = np.asarray(points, dtype=np.float64)
     if not len(table):
         return np.empty(0, np.intp)
@@ -28,7 +28,7 @@ def hypervolume(points: ArrayLike, reference: ArrayLike) -> float:
 
 
 def _undominated(ordered: Points) -> NDArray[np.bool_]:
-    """Kung's halving, on distinct points in falling order: only an earlier one can dominate a later."""
+    """Kung's algorithm. Points are distinct and in descending order, so only earlier ones can dominate."""
     rest = ordered[:, 1:]
     if len(ordered) ** 2 <= _FEW_PAIRS:
         return np.asarray(~np.tril(_pairs(rest, rest), -1).any(axis=1))
@@ -42,7 +42,7 @@ def _covered(points: Points, rivals: Points) -> NDArray[np.bool_]:
     """For each point, whether some rival is at least as good in every column."""
     if len(points) * len(rivals) <= _FEW_PAIRS or not points.shape[1]:
         return np.asarray(_pairs(points, rivals).any(axis=1))
-    # Rivals come first among equals, so a point's possible covers all stand before it.
+    # Rivals sort before equal points, so every rival that could cover a point comes before it.
     order = np.argsort(-np.concatenate([rivals[:, 0], points[:, 0]]), kind="stable")
     place = np.argsort(order)
     if points.shape[1] <= 2:
@@ -65,7 +65,7 @@ def _pairs(points: Points, rivals: Points) -> NDArray[np.bool_]:
 
 
 def _volume(gains: Points) -> float:
-    """In falling order of the last column, each point adds what the earlier ones leave of its face."""
+    """Sweeps down the last column. Each point adds the part of its cross-section not yet covered."""
     if len(gains) <= 1 or gains.shape[1] == 1:
         return float(gains.max(axis=0, initial=0).prod())
     if gains.shape[1] > 2:

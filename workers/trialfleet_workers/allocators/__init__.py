@@ -1,1 +1,1 @@
-"""Allocators: from a forecast to an arm's picks."""
+"""Allocators, which choose the options to evaluate from a forecast."""

@@ -1,85 +1,92 @@
-"""Choosing a batch: each pick is the best one, supposing that the earlier ones come out at their p50."""
+"""Greedy batch selection: each pick maximises expected gain, assuming that earlier picks score their p50."""
 
 from collections.abc import Sequence
 
 import numpy as np
 
 from trialfleet_core.space.options import Column, Option
-from trialfleet_workers.allocators.frontier import Frontier
-from trialfleet_workers.allocators.goal import Goal
-from trialfleet_workers.allocators.outlook import Numbers, Outlook, Rows, Scale
-from trialfleet_workers.allocators.overlap import Overlap
+from trialfleet_workers.allocators.distribution import Numbers, Rows, ScoreTransform, SplitNormal
+from trialfleet_workers.allocators.incumbents import Incumbents
+from trialfleet_workers.allocators.region import UndominatedRegion
+from trialfleet_workers.allocators.variance import PosteriorVariance
 from trialfleet_workers.plugins.interfaces import AllocateRequest
 
 MAX_CONDITIONED = 24
-"""Picks past this many no longer change the scores of the rest."""
+"""Only this many picks of a batch change the scores of the remaining options, which bounds the cost."""
 MAX_FRONT = 64
 MAX_BOXES = 256
-_EDGES = 1024
-_SHORTLIST = 256
+_MAX_EDGES = 1024
+_GREEDY_POOL = 256
 _SCREENED = 4096
-_SEEN = 128
-_BOLDNESS = 1.2
-_FAVOUR = 0.3
+_MAX_OBSERVED = 128
+_SPREAD_FACTOR = 1.2
+_MEDIAN_BONUS = 0.3
 
 
 def choose(request: AllocateRequest, by_key: Rows, risk: float, diversity: float) -> list[int]:
-    """Options stay in the order `by_lot` throughout, so the first of equals is the one with the best lot."""
+    """The rows to evaluate. `by_key` is every row in tie-break order, which all later sorts preserve."""
     quantiles, measured = request.forecast.quantiles[by_key], _measured(request)
-    scale = Scale.of(measured, quantiles, request.metrics)
-    outlook = Outlook.of(quantiles, scale)
-    goal = Goal.of(request.metrics, measured, outlook, scale)
-    chance = (request.forecast.success[by_key] + 1e-100) * goal.chance(outlook)
-    frontiers = goal.frontiers(MAX_FRONT, min(MAX_BOXES, _EDGES // len(request.metrics)))
-    outlook = outlook.widened(risk * _boldness(outlook, request.options.columns))
+    transform = ScoreTransform.of(measured, quantiles, request.metrics)
+    predicted = SplitNormal.of(quantiles, transform)
+    incumbents = Incumbents.of(request.metrics, measured, predicted, transform)
+    chance = (request.forecast.success[by_key] + 1e-100) * incumbents.chance(predicted)
+    regions = incumbents.regions(MAX_FRONT, min(MAX_BOXES, _MAX_EDGES // len(request.metrics)))
+    predicted = predicted.widened(risk * _spread_factors(predicted, request.options.columns))
 
-    ranked = _ranked(outlook, chance, goal, frontiers)
-    if diversity and 1 < request.batch <= _SHORTLIST:
-        short = np.sort(ranked[: _SHORTLIST + request.batch])
-        overlap = Overlap(request.options.take(by_key[short]), _best_seen(request), diversity)
-        order = _in_turn(outlook.take(short), chance[short], frontiers, overlap, request.batch)
-        ranked[: len(short)] = short[order]
+    ranked = _ranked(predicted, chance, incumbents, regions)
+    if diversity and 1 < request.batch <= _GREEDY_POOL:
+        pool = np.sort(ranked[: _GREEDY_POOL + request.batch])
+        variance = PosteriorVariance(request.options.take(by_key[pool]), _best_observed(request), diversity)
+        order = _pick_greedily(predicted.take(pool), chance[pool], regions, variance, request.batch)
+        ranked[: len(pool)] = pool[order]
     return list(by_key[ranked[: request.batch]].tolist())
 
 
-def _boldness(outlook: Outlook, columns: Sequence[Column]) -> Numbers:
-    """Records are set mostly by options that were expected to be good, so their spread counts for more.
+def _spread_factors(predicted: SplitNormal, columns: Sequence[Column]) -> Numbers:
+    """Multipliers for each forecast's spread, which are larger for options with a better median.
 
-    Otherwise the far corners of a space, where a model is least sure, take picks round after round.
-    Categories have no corners, and there an untried level with a modest p50 is just what needs a look.
+    A new best usually comes from an option that was expected to be good. Without this bonus, the corners
+    of a numeric space, where a model is least certain, are picked round after round. The bonus fades in a
+    categorical space, where an untried level with a modest median is worth evaluating.
     """
     varied = [column for column in columns if column.range or len(column.levels) > 1]
     unordered = sum(column.kind != "number" and len(column.levels) > 2 for column in varied)
-    favour = _FAVOUR * max(0.0, 1 - 2 * unordered / len(varied))
-    return _BOLDNESS * np.exp(favour * (np.clip(outlook.middle, -2, 1.5) - 1))
+    bonus = _MEDIAN_BONUS * max(0.0, 1 - 2 * unordered / len(varied))
+    return _SPREAD_FACTOR * np.exp(bonus * (np.clip(predicted.median, -2, 1.5) - 1))
 
 
-def _score(frontiers: Sequence[Frontier], outlook: Outlook, chance: Numbers) -> Numbers:
-    score: Numbers = (sum(frontier.gain(outlook) for frontier in frontiers) + 1e-120) * chance
+def _score(regions: Sequence[UndominatedRegion], predicted: SplitNormal, chance: Numbers) -> Numbers:
+    score: Numbers = (sum(region.expected_gain(predicted) for region in regions) + 1e-120) * chance
     return score
 
 
-def _ranked(outlook: Outlook, chance: Numbers, goal: Goal, frontiers: Sequence[Frontier]) -> Rows:
-    """Every option, best first. Among very many, rough frontiers decide which get the exact ones."""
-    if len(chance) <= _SCREENED or len(frontiers) == 1:
-        return np.argsort(-_score(frontiers, outlook, chance), kind="stable")
-    ranked = np.argsort(-_score(goal.frontiers(4, 8), outlook, chance), kind="stable")
+def _ranked(
+    predicted: SplitNormal, chance: Numbers, incumbents: Incumbents, regions: Sequence[UndominatedRegion]
+) -> Rows:
+    """Every row, best first. With very many, coarse regions select the rows that are scored exactly."""
+    if len(chance) <= _SCREENED or len(regions) == 1:
+        return np.argsort(-_score(regions, predicted, chance), kind="stable")
+    ranked = np.argsort(-_score(incumbents.regions(4, 8), predicted, chance), kind="stable")
     top = np.sort(ranked[:_SCREENED])
-    ranked[:_SCREENED] = top[np.argsort(-_score(frontiers, outlook.take(top), chance[top]), kind="stable")]
+    ranked[:_SCREENED] = top[np.argsort(-_score(regions, predicted.take(top), chance[top]), kind="stable")]
     return ranked
 
 
-def _in_turn(
-    outlook: Outlook, chance: Numbers, frontiers: Sequence[Frontier], overlap: Overlap, batch: int
+def _pick_greedily(
+    predicted: SplitNormal,
+    chance: Numbers,
+    regions: Sequence[UndominatedRegion],
+    variance: PosteriorVariance,
+    batch: int,
 ) -> Rows:
-    """Every row of the shortlist, in the order of picking."""
+    """Every row of the pool, in the order in which it is picked."""
     picks: list[int] = []
-    scores = _score(frontiers, outlook, chance)
+    scores = _score(regions, predicted, chance)
     for _ in range(min(batch - 1, MAX_CONDITIONED)):
         picks.append(row := int(scores.argmax()))
         if chance[row] > 0.5:
-            frontiers = [frontier.after(outlook.middle[row]) for frontier in frontiers]
-        scores = _score(frontiers, outlook.widened(np.sqrt(overlap.pick(row))[:, None]), chance)
+            regions = [region.without_dominated_by(predicted.median[row]) for region in regions]
+        scores = _score(regions, predicted.widened(np.sqrt(variance.pick(row))[:, None]), chance)
         scores[picks] = -1
     return np.concatenate([picks, np.argsort(-scores, kind="stable")[: len(scores) - len(picks)]])
 
@@ -90,8 +97,8 @@ def _measured(request: AllocateRequest) -> Numbers:
     return np.array([[one[name] for name in names] for one in outcomes], np.float64).reshape(-1, len(names))
 
 
-def _best_seen(request: AllocateRequest) -> Sequence[Option]:
+def _best_observed(request: AllocateRequest) -> Sequence[Option]:
     evidence = request.evidence
-    if len(evidence) > _SEEN:
-        evidence = sorted(evidence, key=lambda one: one.outcome.standing(request.metrics))[-_SEEN:]
+    if len(evidence) > _MAX_OBSERVED:
+        evidence = sorted(evidence, key=lambda one: one.outcome.standing(request.metrics))[-_MAX_OBSERVED:]
     return [one.option for one in evidence]

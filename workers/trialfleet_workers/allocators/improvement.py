@@ -15,9 +15,9 @@ class ExpectedImprovement(Allocator):
     version = "1"
 
     risk: float = Field(1.0, ge=0, le=10)
-    """Scales each forecast's spread: 0 trusts p50 alone, and more favours long shots."""
+    """Scales each forecast's spread: 0 trusts p50 alone, and larger values favour uncertain options."""
     diversity: float = Field(1.0, ge=0, le=1)
-    """How far a pick counts against options like it in the same batch."""
+    """How strongly a pick lowers the score of similar options in the same batch."""
 
     def allocate(self, request: AllocateRequest, context: Context) -> Sequence[int]:
         forecast, by_key = request.forecast, np.argsort(request.options.tie_break_keys(request.seed))

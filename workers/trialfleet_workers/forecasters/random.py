@@ -8,13 +8,13 @@ from trialfleet_workers.plugins.context import Context
 from trialfleet_workers.plugins.interfaces import Forecaster, ForecastRequest
 from trialfleet_workers.plugins.pinning import Pinning
 
-# Up to here, reading a request and encoding its forecast take under a millisecond.
+# Up to these sizes, reading a request and encoding its forecast take under a millisecond.
 _CHEAP_NUMBERS = 5000
 _CHEAP_EVIDENCE = 100
 
 
 class Random(Forecaster):
-    """Gives every option the same forecast, so the allocator's seeded lots decide the picks."""
+    """Gives every option the same forecast, so the allocator's seeded tie-breaking decides the picks."""
 
     version = "1"
 
@@ -29,7 +29,7 @@ class Random(Forecaster):
 
 
 def flat_forecast(request: ForecastRequest) -> Forecast:
-    """The evidence's own rate of success and quantiles, for every option alike."""
+    """The same forecast for every option: the evidence's success rate and quantiles."""
     measured = [one.outcome.metrics for one in request.evidence if one.outcome.status == "ok"]
     quantiles = np.tile([-1.0, 0.0, 1.0], (len(request.metrics), 1))
     if measured:

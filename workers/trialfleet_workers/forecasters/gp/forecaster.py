@@ -1,4 +1,4 @@
-"""The plug-in itself."""
+"""The `gp` forecaster's plug-in class."""
 
 from trialfleet_core.protocol.forecasts import Forecast
 from trialfleet_workers.forecasters.random import flat_forecast
@@ -15,6 +15,6 @@ class GaussianProcess(Forecaster):
         if not request.evidence:
             return flat_forecast(request)
         # SciPy takes half a second to import, and a coordinator loads this class only to check a study.
-        from trialfleet_workers.forecasters.gp.model import informed
+        from trialfleet_workers.forecasters.gp.model import posterior_forecast
 
-        return informed(request, flat_forecast(request))
+        return posterior_forecast(request, flat_forecast(request))

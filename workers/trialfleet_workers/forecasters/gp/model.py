@@ -1,4 +1,4 @@
-"""From evidence to a forecast: one process for each metric, and one for success."""
+"""From evidence to a forecast: one Gaussian process for each metric, and one for success."""
 
 import math
 from collections.abc import Sequence
@@ -9,72 +9,74 @@ from scipy.special import ndtr
 
 from trialfleet_core.digests import shuffled
 from trialfleet_core.protocol.forecasts import Forecast
-from trialfleet_workers.forecasters.gp.facets import Codes, Facet, Numbers, facets_of
-from trialfleet_workers.forecasters.gp.process import fit, predict
+from trialfleet_workers.forecasters.gp.features import Codes, Feature, Numbers, features_of
+from trialfleet_workers.forecasters.gp.regression import fit, predict
 from trialfleet_workers.forecasters.gp.warp import Warp
 from trialfleet_workers.plugins.interfaces import ForecastRequest
 
 MAX_FITTED = 128
-"""The most observations that choose a kernel."""
-MAX_REMEMBERED = 512
-"""The most observations that a prediction rests on."""
+"""The most observations used to fit the kernel's hyperparameters."""
+MAX_PREDICTING = 512
+"""The most observations that a prediction is conditioned on."""
 _MIN_KEPT = 48
 _FIT_CELLS = 2_000_000
 _PREDICT_CELLS = 100_000_000
-# A normal's deciles are at 1.28. A fitted kernel is itself uncertain, so outcomes stray a little further.
+# A normal's p10 and p90 are at 1.28 standard deviations. These are wider, as the fit is itself uncertain.
 _DECILES = np.array([-1.4, 0, 1.4])
 
 
-def informed(request: ForecastRequest, flat: Forecast) -> Forecast:
-    """`flat`, with every part replaced about which the evidence says something."""
-    facets = facets_of(request.options, [one.option for one in request.evidence])
+def posterior_forecast(request: ForecastRequest, flat: Forecast) -> Forecast:
+    """The forecast given the evidence. Parts that the evidence says nothing about are taken from `flat`."""
+    features = features_of(request.options, [one.option for one in request.evidence])
     worked = np.array([one.outcome.status == "ok" for one in request.evidence])
     rows = np.flatnonzero(worked)
-    if not facets:
+    if not features:
         return flat
     if not worked.all():
-        flat = replace(flat, success=_success(facets, worked, request.seed))
+        flat = replace(flat, success=_success(features, worked, request.seed))
     if not len(rows):
         return flat
-    facets, quantiles = [facet.seeing(rows) for facet in facets], []
+    features, quantiles = [feature.with_evidence_rows(rows) for feature in features], []
     for metric in request.metrics:
         values = [request.evidence[row].outcome.metrics[metric.name] for row in rows.tolist()]
-        deciles = _deciles(facets, metric.sign * np.array(values, dtype=np.float64), request.seed)
+        deciles = _deciles(features, metric.sign * np.array(values, dtype=np.float64), request.seed)
         quantiles.append(np.sort(metric.sign * deciles, axis=1))
     return replace(flat, quantiles=np.stack(quantiles, axis=1))
 
 
-def _deciles(facets: Sequence[Facet], values: Numbers, seed: int) -> Numbers:
+def _deciles(features: Sequence[Feature], values: Numbers, seed: int) -> Numbers:
     warp = Warp.fit(values)
     scores = warp.to_scores(values)
-    mean, variance = _regress(facets, scores, _priority(scores, seed))
+    mean, variance = _regress(features, scores, _subset_order(scores, seed))
     return warp.to_values(mean[:, None] + np.sqrt(variance)[:, None] * _DECILES)
 
 
-def _success(facets: Sequence[Facet], worked: Codes, seed: int) -> Numbers:
+def _success(features: Sequence[Feature], worked: Codes, seed: int) -> Numbers:
     """Regress on 1 for success and -1 for failure, and take the chance that the score is positive."""
     rate = (worked.sum() + 1) / (len(worked) + 2)
     centre, spread = 2 * rate - 1, 2 * math.sqrt(rate * (1 - rate))
     scores = (2.0 * worked - 1 - centre) / spread
-    mean, variance = _regress(facets, scores, _priority(np.abs(scores), seed))
+    mean, variance = _regress(features, scores, _subset_order(np.abs(scores), seed))
     chance: Numbers = ndtr((mean + centre / spread) / np.sqrt(variance))
     return np.clip(chance, 1e-6, 1 - 1e-6)
 
 
-def _regress(facets: Sequence[Facet], scores: Numbers, order: Codes) -> tuple[Numbers, Numbers]:
-    """Fit and predict from as much of the front of `order` as a bounded amount of work allows."""
-    fitted = order[: _within(math.isqrt(_FIT_CELLS // len(facets)), MAX_FITTED)]
-    kernel = fit([facet.seeing(fitted) for facet in facets], scores[fitted])
-    kept = order[: _within(_PREDICT_CELLS // (len(facets[0].options) * (len(facets) + 4)), MAX_REMEMBERED)]
-    return predict(kernel, [facet.seeing(kept) for facet in facets], scores[kept])
+def _regress(features: Sequence[Feature], scores: Numbers, order: Codes) -> tuple[Numbers, Numbers]:
+    """The posterior mean and variance, from as many of the first rows of `order` as the cost limits allow."""
+    fitted = order[: _row_limit(math.isqrt(_FIT_CELLS // len(features)), MAX_FITTED)]
+    kernel = fit([feature.with_evidence_rows(fitted) for feature in features], scores[fitted])
+    kept = order[
+        : _row_limit(_PREDICT_CELLS // (len(features[0].options) * (len(features) + 4)), MAX_PREDICTING)
+    ]
+    return predict(kernel, [feature.with_evidence_rows(kept) for feature in features], scores[kept])
 
 
-def _within(affordable: int, most: int) -> int:
+def _row_limit(affordable: int, most: int) -> int:
     return max(_MIN_KEPT, min(affordable, most))
 
 
-def _priority(merit: Numbers, seed: int) -> Codes:
-    """Rows, alternately the best remaining and any: the peak in detail, and the rest in outline."""
-    anyhow = np.array(shuffled(range(len(merit)), seed))
-    both = np.column_stack([anyhow[np.argsort(-merit[anyhow], kind="stable")], anyhow]).ravel()
+def _subset_order(merit: Numbers, seed: int) -> Codes:
+    """Rows, alternating the best remaining with a random one, so any prefix covers the peak and the rest."""
+    at_random = np.array(shuffled(range(len(merit)), seed))
+    both = np.column_stack([at_random[np.argsort(-merit[at_random], kind="stable")], at_random]).ravel()
     return both[np.sort(np.unique(both, return_index=True)[1])]

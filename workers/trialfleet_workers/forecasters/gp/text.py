@@ -21,7 +21,7 @@ def embed(texts: Sequence[Value], width: int) -> NDArray[np.float32]:
         words = _WORD.findall("" if text is None else str(text).casefold())
         terms = {*words, *map(" ".join, pairwise(words))}
         hashes = np.fromiter((crc32(term.encode(errors="replace")) for term in terms), np.uint32, len(terms))
-        hashes *= np.uint32(0x9E3779B1)  # a checksum is linear, so like words would collide in step
+        hashes *= np.uint32(0x9E3779B1)  # CRC is linear, so similar words would collide without this mixing
         counts = np.bincount((hashes >> np.uint32(16)) % (2 * width), minlength=2 * width)
         vectors[row] = counts[:width] - counts[width:]
     return vectors

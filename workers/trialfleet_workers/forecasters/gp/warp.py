@@ -6,7 +6,7 @@ from typing import Self
 import numpy as np
 from scipy.special import ndtri
 
-from trialfleet_workers.forecasters.gp.facets import Numbers
+from trialfleet_workers.forecasters.gp.features import Numbers
 
 _LARGEST = np.finfo(np.float64).max
 _FARTHEST = 1e8  # a product over 32 metrics must stay finite
@@ -15,10 +15,11 @@ _TINY = 1e-150
 
 @dataclass(frozen=True, eq=False)
 class Warp:
-    """Rising and piecewise linear. More is better in both, and measured scores have mean 0 and variance 1.
+    """An increasing, piecewise linear map from values to scores. Measured scores have mean 0 and variance 1.
 
-    Scores are normal ranks, so that a few disasters do not drown every other difference. In the better
-    half they are averaged with the values' own distances, which tell a peak from a shoulder.
+    Scores are normal quantiles of the ranks, so that a few extremely bad values do not hide every other
+    difference. In the better half they are averaged with the rescaled values, because ranks alone do not
+    show how far the best values lead.
     """
 
     unit: float
@@ -45,15 +46,15 @@ class Warp:
     def to_scores(self, measured: Numbers) -> Numbers:
         with np.errstate(over="ignore"):
             values = np.clip(measured / self.unit, -_FARTHEST, _FARTHEST)
-        return np.clip(_extended(values, self.values, self.scores), -_FARTHEST, _FARTHEST)
+        return np.clip(_interpolate(values, self.values, self.scores), -_FARTHEST, _FARTHEST)
 
     def to_values(self, scores: Numbers) -> Numbers:
         with np.errstate(over="ignore"):
-            return np.clip(_extended(scores, self.scores, self.values) * self.unit, -_LARGEST, _LARGEST)
+            return np.clip(_interpolate(scores, self.scores, self.values) * self.unit, -_LARGEST, _LARGEST)
 
 
-def _extended(at: Numbers, xs: Numbers, ys: Numbers) -> Numbers:
-    """Interpolation that carries on past each end, at the mean slope of that half."""
+def _interpolate(at: Numbers, xs: Numbers, ys: Numbers) -> Numbers:
+    """Linear interpolation, which extrapolates past each end at the mean slope of that half of the points."""
     below, above = len(xs) // 2, (len(xs) - 1) // 2
     under = np.minimum(at - xs[0], 0) * ((ys[below] - ys[0]) / (xs[below] - xs[0]))
     over = np.maximum(at - xs[-1], 0) * ((ys[-1] - ys[above]) / (xs[-1] - xs[above]))
