@@ -20,6 +20,9 @@ class ExpectedImprovement(Allocator):
     """How strongly a pick lowers the score of similar options in the same batch."""
 
     def allocate(self, request: AllocateRequest, context: Context) -> Sequence[int]:
+        return self.rows(request)
+
+    def rows(self, request: AllocateRequest) -> list[int]:
         forecast, by_key = request.forecast, np.argsort(request.options.tie_break_keys(request.seed))
         flat = (forecast.success == forecast.success[0]).all() and (
             forecast.quantiles == forecast.quantiles[0]
