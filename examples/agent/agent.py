@@ -81,7 +81,8 @@ def execute(calls, graph):
                 name, result = running.pop(ended), ended.result()
                 outputs[name] = result["error"] or result["output"].strip()
                 graph.done(name)
-    return dict(sorted(outputs.items()))  # the same prompt whichever call ended first, so that it replays
+    # Sorting makes the next prompt the same whichever call ended first, which `trialfleet replay` needs.
+    return dict(sorted(outputs.items()))
 
 
 def solve(task, params, tools):

@@ -1,7 +1,7 @@
-"""The proposer: disturb the packing, let it settle, and write the best new one that a few such moves reach.
+"""The proposer: perturb the packing and optimise it locally, a few times, and write the best new result.
 
-A packing is a flat list, x, y, radius, x, y, radius and so on. While it settles the circles are soft: they
-gain by growing and pay for overlap. They are then made harder, and at last shrunk until none overlaps.
+A packing is a flat list, x, y, radius, x, y, radius and so on. The optimiser rewards large radii and
+penalises overlap. The penalty is raised in stages, and finally the circles are shrunk until none overlaps.
 """
 
 import json
@@ -105,7 +105,7 @@ def disturb(packing, draw):
 
 
 def separated(packing):
-    """Hard circles: each gives up half of its deepest overlap, and what rounding could add."""
+    """Shrink each circle by half of its deepest overlap, plus a margin for rounding."""
     for hardness in HARDER:
         _, packing = settle(packing, hardness)
     every = circles(packing)

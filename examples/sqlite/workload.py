@@ -1,6 +1,6 @@
 """Time a small bank on SQLite: one commit for each transfer, among lookups and audits.
 
-Every answer is checked against a copy of the books in Python, so a wrong result is a failure, not a time.
+Every answer is checked against a copy of the balances in Python, so a wrong result fails the evaluation.
 """
 
 import json
@@ -11,7 +11,7 @@ import time
 from contextlib import closing
 
 ACCOUNTS, OPENING = 20_000, 1000
-# The size of a page is fixed by the first write, and entering WAL mode is one.
+# The size of a page is fixed by the first write, and entering WAL mode is a write, so page_size comes first.
 PRAGMAS = ("page_size", "locking_mode", "journal_mode", "synchronous", "cache_size", "mmap_size")
 LEVELS = {"normal": 1, "full": 2}
 
@@ -69,7 +69,7 @@ def main():
         open_accounts(db)
         start = time.perf_counter()
         books = trade(db, transfers, random.Random(request["seed"]))
-    seconds = time.perf_counter() - start  # after closing, so WAL pays for its last checkpoint
+    seconds = time.perf_counter() - start  # after closing, so the time includes WAL's last checkpoint
     with closing(sqlite3.connect("bank.db")) as db:
         audit(db, transfers, books)
     print(json.dumps({"seconds": seconds}))

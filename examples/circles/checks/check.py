@@ -1,6 +1,6 @@
 """Check circles.json and print its sum of radii. The candidate is data: none of it is ever run.
 
-The arithmetic is exact, because a search soon learns to spend any tolerance that it is given.
+The arithmetic is exact, because a search soon learns to exploit any tolerance that it is given.
 """
 
 import json

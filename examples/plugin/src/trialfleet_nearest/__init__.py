@@ -18,7 +18,7 @@ class Nearest(Forecaster):
         good = [one for one in request.evidence if one.outcome.status == "ok"]
         count = len(request.options)
         success = np.full(count, (len(good) + 1) / (len(request.evidence) + 2))
-        if not good:  # always so for the neutral arm
+        if not good:  # the neutral arm never has evidence
             return Forecast(success, np.tile([-1.0, 0.0, 1.0], (count, len(request.metrics), 1)))
         values = np.array([[one.outcome.metrics[metric.name] for metric in request.metrics] for one in good])
         distances = _distances(request.options, good)
@@ -29,7 +29,7 @@ class Nearest(Forecaster):
 
 
 def _distances(options: Catalogue, evidence: Sequence[Observation]) -> NDArray[np.float64]:
-    """From each option to each observation. A parameter adds at most 1, which a missing value always does."""
+    """The distance from each option to each observation. A parameter adds up to 1, and 1 if missing."""
     total = np.zeros((len(options), len(evidence)))
     for index, column in enumerate(options.columns):
         seen = [one.option.params[column.name] for one in evidence]
