@@ -40,7 +40,7 @@ def call(url, context, **keys):
 
 
 def worst(url):
-    return settings_for(url).most(settings_for(url).request(HELLO, 7))
+    return settings_for(url).max_usage(settings_for(url).request(HELLO, 7))
 
 
 def test_a_call_is_recorded_with_its_exact_cost(server, context):
@@ -248,6 +248,6 @@ def test_a_reasoning_model_works_by_default_and_an_older_server_by_a_setting(ser
 def test_the_worst_case_allows_a_token_for_every_byte_of_prompt_and_schema(text, described, seed):
     settings = ModelSettings(model="m")
     parameters = {"messages": [{"role": "user", "content": text}], "response_format": {"about": described}}
-    most = settings.most(settings.request(parameters, seed))
-    assert most.input_tokens >= len((text + described).encode()) + TEMPLATE_TOKENS
-    assert most == settings.most(settings.request(parameters, 0))
+    max_usage = settings.max_usage(settings.request(parameters, seed))
+    assert max_usage.input_tokens >= len((text + described).encode()) + TEMPLATE_TOKENS
+    assert max_usage == settings.max_usage(settings.request(parameters, 0))

@@ -19,9 +19,9 @@ from support.plugins import context_for, pinning_for
 from trialfleet_core.errors import BadInput, Fault, FaultKind
 from trialfleet_core.protocol.plan import Traits
 from trialfleet_core.protocol.usage import Usage
-from trialfleet_workers.gateway.recording import Recording, Replaying
+from trialfleet_workers.gateway.recording import RecordedCalls, ReplayContext
 from trialfleet_workers.gateway.session import serving
-from trialfleet_workers.gateway.settings import GatewaySettings, most_spent, with_gateway
+from trialfleet_workers.gateway.settings import GatewaySettings, max_gateway_usage, with_gateway
 from trialfleet_workers.programs.confinement import Confinement
 
 PRICE = {"input": 2, "output": 10}
@@ -65,7 +65,9 @@ def records(context):
 
 def replaying(bind, recorded, **keys):
     context = bind(**keys)
-    return Replaying(*(getattr(context, f.name) for f in fields(context)), Recording(records(recorded)))
+    return ReplayContext(
+        *(getattr(context, f.name) for f in fields(context)), RecordedCalls(records(recorded))
+    )
 
 
 def test_the_official_client_reaches_a_model_whose_key_it_never_has(server, bind, monkeypatch):
@@ -169,7 +171,7 @@ def test_caps_hold_under_parallel_calls_that_use_all_they_may(server, bind, cap)
     counted = {"model_calls": len(server.requests), "tokens": server.tokens, "usd": server.usd(PRICE)}
     assert limit / 2 < counted[name] == gateway.metrics[name] <= limit
     assert statuses.count(402) == context.observed["capped_calls"] == 80 - len(server.requests)
-    assert getattr(context.spent, name) <= getattr(most_spent(context.data), name)
+    assert getattr(context.spent, name) <= getattr(max_gateway_usage(context.data), name)
 
 
 def test_calls_run_in_parallel_and_wait_for_room_that_others_only_hold(server, bind):
@@ -192,7 +194,7 @@ def test_no_calls_within_the_caps_cost_more_than_an_evaluation_reserves(calls):
     models = {name: {"price": price, "max_output_tokens": 100} for name, price in prices.items()}
     settings = GatewaySettings.parse({"models": models, "model_calls": 6, "tokens": 5000})
     spent = sum((settings.models["ab"[which]].cost(*tokens) for which, *tokens in calls), Usage())
-    assert spent.exceeds(settings.caps) or spent.usd <= settings.most.usd == Decimal("0.023")
+    assert spent.exceeds(settings.caps) or spent.usd <= settings.max_usage.usd == Decimal("0.023")
 
 
 @pytest.mark.parametrize(
@@ -307,7 +309,7 @@ def test_a_replay_gives_the_same_replies_and_metrics_with_no_server(server, bind
         assert program(replayed) == replies
     assert [status for status, _ in replies] == [200, 200, 200, 402, 200]
     assert (replayed.metrics, again.spent, len(server.requests)) == (live.metrics, Usage(), 3)
-    assert again.recording.unasked == []
+    assert again.recording.unused == []
 
 
 def test_a_replay_says_where_a_request_differs_from_the_record(server, bind):
@@ -326,17 +328,17 @@ def test_a_replay_says_where_a_request_differs_from_the_record(server, bind):
     ("keys", "words"),
     [
         ({"model_call": 3}, 'did you mean "model_calls"'),
-        ({"models": {}}, "offers nothing"),
+        ({"models": {}}, "has no models or tools"),
         ({"models": ["small"]}, "a table for each model"),
         ({"model": {"base_url": "http://me:pw@127.0.0.1"}}, "must not hold credentials"),
         ({"model": {"price": None}, "usd": 1}, r"\[gateway\] usd needs a price"),
         ({"model": {"price": None}, "study": {"budget": {"usd": 1}}}, r"\[budget\] usd needs a price"),
         ({"model": {"price": None}, "study": {"metrics": {"usd": "min"}}}, r"\[metrics\] usd needs a price"),
         ({"tokens": 200}, "too low for one call"),
-        ({"program": {"env": ["OPENAI_API_KEY"]}}, "no cap could hold"),
+        ({"program": {"env": ["OPENAI_API_KEY"]}}, "could bypass the caps"),
         ({"tools": {"a/b": DOUBLE}}, "a name is"),
         ({"tools": {"t": DOUBLE | {"files": ["none.py"]}}}, r"\[gateway.tools.t\] files"),
-        ({"tools": {"t": DOUBLE | {"isolation": "podman", "image": "other"}}}, "no image but"),
+        ({"tools": {"t": DOUBLE | {"isolation": "podman", "image": "other"}}}, "the same image as"),
     ],
 )
 def test_a_gateway_that_cannot_work_is_refused_when_the_study_is_read(bind, keys, words):

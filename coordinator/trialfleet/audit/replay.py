@@ -11,7 +11,7 @@ from trialfleet_core.protocol.outcomes import Outcome
 from trialfleet_core.protocol.tasks import Task
 from trialfleet_core.protocol.trees import blobs_of
 from trialfleet_workers.evaluators.program import WALL_SECONDS
-from trialfleet_workers.gateway.recording import Recording, Replaying
+from trialfleet_workers.gateway.recording import RecordedCalls, ReplayContext
 from trialfleet_workers.plugins.context import Slot
 from trialfleet_workers.runtime.actions import ACTIONS, context_for, load_plugin
 from trialfleet_workers.runtime.blobs import BlobCache, RunBlobs
@@ -43,20 +43,20 @@ def replayable(history: History, option: str = "") -> list[Task]:
 
 
 def replay(history: History, tasks: Sequence[Task]) -> Iterator[Replayed]:
-    """One at a time, on this machine, each in the sandbox that the study names."""
+    """Run the evaluations one at a time on this machine, each in the sandbox that the study names."""
     blobs = RunBlobs(BlobCache(None), history.payload)
     with scratch_folder() as scratch:
         for task in tasks:
-            yield _again(history, task, blobs, Slot(scratch))
+            yield _replay_one(history, task, blobs, Slot(scratch))
 
 
-def _again(history: History, task: Task, blobs: RunBlobs, slot: Slot) -> Replayed:
+def _replay_one(history: History, task: Task, blobs: RunBlobs, slot: Slot) -> Replayed:
     value = history.results[task.key].value
     logs = [digest for name, digest in value.get("blobs", {}).items() if name in ("calls", "gateway")]
-    recording = Recording(record for log in history.payloads(logs) for record in json.loads(log))
+    recording = RecordedCalls(record for log in history.payloads(logs) for record in json.loads(log))
     item = Item(task.key, task.args, blobs_of(task.args.get("changes", {})))
     plain = context_for(task.job, item, blobs, slot, secrets=history.plan.secrets)
-    context, action = Replaying(**vars(plain), recording=recording), ACTIONS["evaluate"]
+    context, action = ReplayContext(**vars(plain), recording=recording), ACTIONS["evaluate"]
     try:
         given = action.answer(load_plugin(task.job), action.request(task.job, task.args, context), context)
     except Fault:
@@ -64,15 +64,15 @@ def _again(history: History, task: Task, blobs: RunBlobs, slot: Slot) -> Replaye
             raise
         return Replayed(task, recording.served, recording.divergences[0])
     return Replayed(
-        task, recording.served, _differing(Outcome.from_json(given), Outcome.from_json(value), recording)
+        task, recording.served, _divergence(Outcome.from_json(given), Outcome.from_json(value), recording)
     )
 
 
-def _differing(now: Outcome, then: Outcome, recording: Recording) -> str | None:
+def _divergence(now: Outcome, then: Outcome, recording: RecordedCalls) -> str | None:
     if now.status != then.status:
         return f"the status is {now.status} but was {then.status}: {now.reason or then.reason}"
-    if unasked := recording.unasked:
-        return f"{len(unasked)} of {len(unasked) + recording.served} recorded calls were not made"
+    if unused := recording.unused:
+        return f"{len(unused)} of {len(unused) + recording.served} recorded calls were not made"
     for name, number in now.metrics.items():
         if name != WALL_SECONDS and number != then.metrics[name]:
             return f"every call matched, yet {name} is {number!r} but was {then.metrics[name]!r}"

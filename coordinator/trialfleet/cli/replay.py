@@ -1,4 +1,4 @@
-"""`replay`."""
+"""The `replay` command."""
 
 from typing import Annotated
 
@@ -22,8 +22,10 @@ def replay(
         tasks = replaying.replayable(history, option or "")
         for one in replaying.replay(history, tasks):
             diverged += one.divergence is not None
-            news = f"diverges: {one.divergence}" if one.divergence else f"same, {count(one.matched, 'call')}"
-            show(one_line(f"option {one.task.args['option']} ({values(one.task.args['params'])}): {news}"))
+            result = (
+                f"diverges: {one.divergence}" if one.divergence else f"same, {count(one.matched, 'call')}"
+            )
+            show(one_line(f"option {one.task.args['option']} ({values(one.task.args['params'])}): {result}"))
     show(f"Replayed {count(len(tasks), 'evaluation')} of {history.row.id}; {diverged or 'none'} diverged.")
     if diverged:
         raise typer.Exit(Exit.FAILED)

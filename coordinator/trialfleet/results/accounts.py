@@ -25,19 +25,19 @@ def accounts(attempts: Sequence[Attempt]) -> Json:
     phases = sorted(phase for phase, usage in by_phase.items() if usage != Usage())
     arms = sorted(arm for arm in by_arm if arm and (by_arm[arm].model_calls or invalid[arm]))
     return {
-        "spent": _shown(sum(by_arm.values(), Usage())),
-        "spent_by_phase": {phase: _shown(by_phase[phase]) for phase in phases},
-        "spent_by_arm": {arm: {**_shown(by_arm[arm]), "invalid_replies": invalid[arm]} for arm in arms},
+        "spent": _fields(sum(by_arm.values(), Usage())),
+        "spent_by_phase": {phase: _fields(by_phase[phase]) for phase in phases},
+        "spent_by_arm": {arm: {**_fields(by_arm[arm]), "invalid_replies": invalid[arm]} for arm in arms},
         "models": {asked: list(served) for asked, served in models.items()},
         "model_changed": any(len(served) > 1 for served in models.values()),
     }
 
 
-def _shown(usage: Usage) -> Json:
+def _fields(usage: Usage) -> Json:
     return {**vars(usage), "usd": f"{usage.usd.normalize():f}", "tokens": usage.tokens}
 
 
-def _bill(spent: Json) -> str:
+def _describe(spent: Json) -> str:
     money = f", ${spent['usd']}" if float(spent["usd"]) else ""
     return f"{count(spent['model_calls'], 'model call')}, {count(spent['tokens'], 'token')}{money}"
 
@@ -45,10 +45,12 @@ def _bill(spent: Json) -> str:
 def cost_sentences(summary: Json) -> list[str]:
     spent, sentences = summary["spent"], []
     if spent["model_calls"]:
-        sentences.append(f"Spent {_bill(spent)}.")
+        sentences.append(f"Spent {_describe(spent)}.")
         phases = summary["spent_by_phase"]
         if len(paid := [phase for phase in phases if phases[phase]["model_calls"]]) > 1:
-            sentences.append(f"By phase: {'; '.join(f'{phase} {_bill(phases[phase])}' for phase in paid)}.")
+            sentences.append(
+                f"By phase: {'; '.join(f'{phase} {_describe(phases[phase])}' for phase in paid)}."
+            )
     if reused := summary["reused"]:
         sentences.append(
             f"Reused {count(sum(reused.values()), 'recorded result')} from {', '.join(sorted(reused))}."

@@ -32,7 +32,7 @@ class Usage:
         return self + other * -1
 
     def exceeds(self, budget: Budget) -> str | None:
-        """The key of the first limit that this amount is above."""
+        """The name of the first budget key whose limit this amount exceeds, if any."""
         for key in ("usd", "tokens", "model_calls", "evaluations"):
             limit = getattr(budget, key)
             if limit is not None and getattr(self, key) > limit:
@@ -40,7 +40,7 @@ class Usage:
         return None
 
     def to_json(self) -> Json:
-        """Amounts that are not zero. Money is a string, so that it stays decimal."""
+        """Amounts of zero are left out. Money is written as a string, which keeps it exact."""
         return {key: f"{value:f}" if key == "usd" else value for key, value in vars(self).items() if value}
 
     @classmethod

@@ -18,7 +18,7 @@ from trialfleet_core.study.git import read_tree
 from trialfleet_core.study.pinned import Manifest
 from trialfleet_core.study.sections import Section
 from trialfleet_core.study.spec import Names
-from trialfleet_workers.gateway.settings import most_spent, with_gateway
+from trialfleet_workers.gateway.settings import max_gateway_usage, with_gateway
 from trialfleet_workers.plugins.context import Context
 from trialfleet_workers.plugins.interfaces import EvaluateRequest, Evaluator
 from trialfleet_workers.plugins.pinning import Pinning
@@ -59,10 +59,10 @@ class ProgramEvaluator(Program, Evaluator):
         return with_gateway(super().bind(pinning), self, pinning)
 
     def worst_case(self, request: object, context: Context) -> Usage:
-        return most_spent(context.data)
+        return max_gateway_usage(context.data)
 
     def estimate(self, traits: Traits, pinning: Pinning) -> Usage:
-        return most_spent(traits.data)
+        return max_gateway_usage(traits.data)
 
     def evaluate(self, request: EvaluateRequest, context: Context) -> Outcome:
         if "gateway" not in context.data:

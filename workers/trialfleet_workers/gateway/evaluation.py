@@ -1,4 +1,4 @@
-"""An evaluation through the gateway, whose counts become metrics."""
+"""Runs an evaluation with the gateway, and adds the gateway's counts to its metrics."""
 
 from collections.abc import Callable
 from dataclasses import replace

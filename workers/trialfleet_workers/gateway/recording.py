@@ -1,4 +1,4 @@
-"""Recorded replies, found again by the digest of their request."""
+"""Looks up recorded calls by the digest of their request, for a retry and for the `replay` command."""
 
 import json
 import threading
@@ -10,68 +10,70 @@ from typing import Any
 from trialfleet_core.digests import Json
 from trialfleet_workers.plugins.context import Context
 
-EXCERPT = 40
+EXCERPT_CHARACTERS = 40
 
 
-class Recording:
-    """Each record is served once."""
+class RecordedCalls:
+    """Each record is returned once, so a request that was made twice gets both of its replies in order."""
 
     def __init__(self, records: Iterable[Json] = ()) -> None:
-        self._left: defaultdict[str, deque[Json]] = defaultdict(deque)
+        self._remaining: defaultdict[str, deque[Json]] = defaultdict(deque)
         for record in records:
-            self._left[record["digest"]].append(record)
+            self._remaining[record["digest"]].append(record)
         self.served = 0
         self.divergences: list[str] = []
         self._lock = threading.Lock()
 
     @property
-    def unasked(self) -> list[Json]:
-        return [record for records in self._left.values() for record in records]
+    def unused(self) -> list[Json]:
+        return [record for records in self._remaining.values() for record in records]
 
     def take(self, digest: str) -> Json | None:
         with self._lock:
-            if not (records := self._left.get(digest)):
+            if not (records := self._remaining.get(digest)):
                 return None
             self.served += 1
             return records.popleft()
 
-    def diverge(self, request: Json) -> str:
-        """Note that `request` was never recorded, and say how it differs from the nearest that was."""
+    def note_divergence(self, request: Json) -> str:
+        """Note that `request` has no record, and say how it differs from the most similar one that has."""
         kind = "tool" if "tool" in request else "model"
         text = f'a call to the {kind} "{request[kind]}", after {self.served} matched, was not recorded'
-        mine = _unseeded(request)
+        wanted = _without_seed(request)
         with self._lock:
-            left = (record.get("request") or {} for record in self.unasked)
-            others = [_unseeded(other) for other in left if kind in other]
+            left = (record.get("request") or {} for record in self.unused)
+            others = [_without_seed(other) for other in left if kind in other]
             if others:
-                spelled = json.dumps(mine, sort_keys=True)
-                nearest = max(others, key=lambda other: _shared(spelled, json.dumps(other, sort_keys=True)))
-                text += f": {_difference(mine, nearest, '') or 'only its seed differs'}"
+                serialised = json.dumps(wanted, sort_keys=True)
+                nearest = max(
+                    others,
+                    key=lambda other: _common_prefix_length(serialised, json.dumps(other, sort_keys=True)),
+                )
+                text += f": {_difference(wanted, nearest, '') or 'only its seed differs'}"
             self.divergences.append(text)
         return text
 
 
 @dataclass
-class Replaying(Context):
-    """A context whose gateway answers from a recording alone: it calls no server and runs no tool."""
+class ReplayContext(Context):
+    """The context of the `replay` command. Its gateway only returns recorded replies, and runs nothing."""
 
-    recording: Recording = field(default_factory=Recording)
+    recording: RecordedCalls = field(default_factory=RecordedCalls)
 
 
-def bought_earlier(context: Context) -> Recording:
-    """The replies that an interrupted attempt at the same task has already paid for."""
+def calls_of_earlier_attempt(context: Context) -> RecordedCalls:
+    """The successful calls that an interrupted attempt at the same task has already paid for."""
     records = json.loads(context.blob(context.earlier)) if context.earlier else []
-    return Recording(
+    return RecordedCalls(
         record | {"reused": True} for record in records if "reply" in record and not record["error"]
     )
 
 
-def _unseeded(request: Json) -> Json:
+def _without_seed(request: Json) -> Json:
     return {key: value for key, value in request.items() if key != "seed"}
 
 
-def _shared(one: str, other: str) -> int:
-    """The length of the start that two texts have in common."""
+def _common_prefix_length(one: str, other: str) -> int:
     differing = (at for at, (a, b) in enumerate(zip(one, other, strict=False)) if a != b)
     return next(differing, min(len(one), len(other)))
 
@@ -82,9 +84,11 @@ def _difference(now: Any, then: Any, path: str) -> str | None:
     if isinstance(now, dict) and isinstance(then, dict):
         found = (_difference(now.get(key), then.get(key), f"{path}.{key}") for key in now | then)
         return next(filter(None, found), None)
-    spelled = json.dumps(now), json.dumps(then)
-    if spelled[0] == spelled[1]:
+    serialised = json.dumps(now), json.dumps(then)
+    if serialised[0] == serialised[1]:
         return None
-    start = max(_shared(*spelled) - EXCERPT, 0)
-    new, old = (f"{'...' if start else ''}{text[start : start + 2 * EXCERPT]}" for text in spelled)
+    start = max(_common_prefix_length(*serialised) - EXCERPT_CHARACTERS, 0)
+    new, old = (
+        f"{'...' if start else ''}{text[start : start + 2 * EXCERPT_CHARACTERS]}" for text in serialised
+    )
     return f"{path[1:]} is {new} but was {old}"

@@ -1,11 +1,11 @@
-"""What a program may ask of a model: text and function calls, whose cost the request itself bounds."""
+"""Validates chat requests. Only text and function calls are allowed: their size bounds their cost."""
 
 from typing import Any
 
 from trialfleet_core.digests import Json
 
-# Lists of what is allowed, because servers keep gaining parameters that cost more than their bytes.
-_PASSED = (
+# These list what is allowed, because servers keep adding parameters whose cost their size does not bound.
+_FORWARDED = (
     "frequency_penalty",
     "logit_bias",
     "logprobs",
@@ -22,9 +22,9 @@ _PASSED = (
     "top_p",
     "verbosity",
 )
-_READ = ("max_completion_tokens", "max_tokens", "messages", "model", "n", "stream", "stream_options")
+_HANDLED_HERE = ("max_completion_tokens", "max_tokens", "messages", "model", "n", "stream", "stream_options")
 _DROPPED = ("metadata", "prompt_cache_key", "safety_identifier", "store", "user")
-_MESSAGE = (
+_MESSAGE_FORWARDED = (
     "content",
     "name",
     "reasoning",
@@ -37,8 +37,8 @@ _MESSAGE = (
 _MESSAGE_DROPPED = ("annotations", "parsed")
 
 
-class Refusal(Exception):
-    """The program is answered with an error, and what it does then is its own doing."""
+class RefusedRequest(Exception):
+    """The gateway answers the program with this error. How the program handles it decides its outcome."""
 
     def __init__(self, status: int, code: str, message: str) -> None:
         super().__init__(message)
@@ -47,34 +47,37 @@ class Refusal(Exception):
 
 
 def chat_parameters(body: Json) -> Json:
-    """The parameters to pass on, or a `Refusal`."""
-    given = _given(body, (*_PASSED, *_READ), _DROPPED, "the parameter")
+    """The parameters to forward to the server. Raises `RefusedRequest` if any is not allowed."""
+    given = _allowed_fields(body, (*_FORWARDED, *_HANDLED_HERE), _DROPPED, "the parameter")
     if given.get("n", 1) != 1:
         raise _unsupported("n above 1; make several calls instead")
     if not isinstance(messages := given.get("messages"), list) or not messages:
-        raise Refusal(400, "invalid_value", "messages must be a list that is not empty")
+        raise RefusedRequest(400, "invalid_value", "messages must be a list that is not empty")
     tools = given.get("tools", [])
-    if not isinstance(tools, list) or not all(_only(tool, "function") for tool in tools):
+    if not isinstance(tools, list) or not all(_is_plain(tool, "function") for tool in tools):
         raise _unsupported('tools of any type but "function"')
-    parameters = {"messages": [*map(_message, messages)], **{k: v for k, v in given.items() if k in _PASSED}}
+    parameters = {
+        "messages": [*map(_message, messages)],
+        **{k: v for k, v in given.items() if k in _FORWARDED},
+    }
     limits = [given[name] for name in ("max_tokens", "max_completion_tokens") if name in given]
     if any(type(limit) is not int or limit < 1 for limit in limits):
-        raise Refusal(400, "invalid_value", "a limit on tokens must be a whole number, at least 1")
+        raise RefusedRequest(400, "invalid_value", "a limit on tokens must be a whole number, at least 1")
     return parameters | ({"max_completion_tokens": min(limits)} if limits else {})
 
 
 def _message(message: Any) -> Json:
     if not isinstance(message, dict):
-        raise Refusal(400, "invalid_value", "each message must be an object")
-    given = _given(message, _MESSAGE, _MESSAGE_DROPPED, "the message field")
+        raise RefusedRequest(400, "invalid_value", "each message must be an object")
+    given = _allowed_fields(message, _MESSAGE_FORWARDED, _MESSAGE_DROPPED, "the message field")
     content = given.get("content", "")
-    parts = isinstance(content, list) and all(_only(part, "text") for part in content)
+    parts = isinstance(content, list) and all(_is_plain(part, "text") for part in content)
     if not (parts or isinstance(content, str)):
         raise _unsupported("content other than text")
     return given
 
 
-def _given(fields: Json, allowed: tuple[str, ...], dropped: tuple[str, ...], what: str) -> Json:
+def _allowed_fields(fields: Json, allowed: tuple[str, ...], dropped: tuple[str, ...], what: str) -> Json:
     given = {name: value for name, value in fields.items() if value is not None and name not in dropped}
     for name in given:
         if name not in allowed:
@@ -82,9 +85,9 @@ def _given(fields: Json, allowed: tuple[str, ...], dropped: tuple[str, ...], wha
     return given
 
 
-def _only(part: Any, kind: str) -> bool:
+def _is_plain(part: Any, kind: str) -> bool:
     return isinstance(part, dict) and part.get("type") == kind and set(part) == {"type", kind}
 
 
-def _unsupported(what: str) -> Refusal:
-    return Refusal(400, "unsupported_parameter", f"the gateway does not pass on {what}")
+def _unsupported(what: str) -> RefusedRequest:
+    return RefusedRequest(400, "unsupported_parameter", f"the gateway does not pass on {what}")

@@ -1,127 +1,189 @@
-"""The OpenAI API over HTTP on a Unix socket. What a request may do is decided elsewhere."""
+"""Serves the gateway's HTTP API on a Unix socket, with Tornado. `session.py` decides what a request does."""
 
+import asyncio
 import os
 import socket
+import sys
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
-from http.server import BaseHTTPRequestHandler
+from concurrent.futures import Executor, ThreadPoolExecutor
+from contextlib import closing, contextmanager, suppress
+from http.client import responses
 from pathlib import Path
-from socketserver import ThreadingUnixStreamServer
 from typing import Any
-from urllib.parse import urlsplit
+
+from tornado import httputil
+from tornado.http1connection import HTTP1Connection, HTTP1ConnectionParameters
+from tornado.iostream import IOStream, StreamClosedError, UnsatisfiableReadError
+from tornado.log import gen_log
+from tornado.netutil import add_accept_handler, bind_unix_socket
 
 from trialfleet_core.digests import Json, encode
-from trialfleet_workers.gateway.requests import Refusal
+from trialfleet_workers.gateway.requests import RefusedRequest
 from trialfleet_workers.models.client import read_json
 
 MAX_REQUEST_BYTES = 16 * 2**20
 MAX_CONNECTIONS = 64
-"""Further connections wait their turn."""
-IDLE_SECONDS = 60
+"""Further connections wait in the socket's backlog, where they take none of the worker's descriptors."""
+TRANSFER_SECONDS = 60
+"""How long a program may take to send a request's headers, to send its body, or to read the response."""
 POLL_SECONDS = 0.02
 
-Answer = Callable[[str, str, Json], tuple[int, Any]]
-"""From a method, a path and a body to a status and a body."""
+Handler = Callable[[str, str, Json], tuple[int, Any]]
+"""Takes a request's method, path and body, and returns the response's status and body. It may block."""
+
+_THREAD_NAME = "trialfleet-gateway"
+_LIMITS = HTTP1ConnectionParameters(
+    no_keep_alive=True,
+    header_timeout=TRANSFER_SECONDS,
+    body_timeout=TRANSFER_SECONDS,
+    max_body_size=MAX_REQUEST_BYTES,
+)
+
+# Tornado's log quotes malformed requests, and a program's request may contain sealed data.
+gen_log.addFilter(lambda record: record.threadName != _THREAD_NAME)
 
 
 @contextmanager
-def listening(path: Path, answer: Answer, tick: Callable[[], None]) -> Iterator[None]:
-    """Serve at `path`, calling `tick` now and then. Leaving the block waits for answers in the making."""
-    with _Server(path, answer) as server:
-        path.chmod(0o666)  # a sandbox may run as another user; the folder keeps everyone else out
-        thread = threading.Thread(target=server.accept_until_closed, args=(tick,), name="gateway")
+def listening(path: Path, handler: Handler, poll: Callable[[], None]) -> Iterator[None]:
+    """Serve at `path`, and call `poll` regularly. Leaving the block waits for handlers that are running."""
+    # A sandbox may run as another user, so anyone may open the socket. Its private folder limits access.
+    with (
+        bind_unix_socket(os.fspath(path), mode=0o666, backlog=1024) as listener,
+        closing(asyncio.new_event_loop()) as loop,
+        ThreadPoolExecutor(MAX_CONNECTIONS) as threads,
+    ):
+        server = _Server(listener, handler, threads)
+        thread = threading.Thread(target=loop.run_until_complete, args=[server.run(poll)], name=_THREAD_NAME)
         thread.start()
         try:
             yield
         finally:
-            server.hang_up()
+            loop.call_soon_threadsafe(server.closing.set)
             thread.join()
 
 
-class _Server(ThreadingUnixStreamServer):
-    request_queue_size = 1024
-    timeout = POLL_SECONDS
+class _Server:
+    """Accepts a bounded number of connections, which Tornado's own `HTTPServer` cannot do."""
 
-    def __init__(self, path: Path, answer: Answer) -> None:
-        super().__init__(os.fspath(path), _Handler)
-        self.answer = answer
-        self._open: set[Any] = set()
-        self._closed = False
-        self._changed = threading.Condition()
+    def __init__(self, listener: socket.socket, handler: Handler, threads: Executor) -> None:
+        self.closing = asyncio.Event()
+        self._listener, self._handler, self._threads = listener, handler, threads
+        self._connections: dict[IOStream, asyncio.Task[None]] = {}
+        self._stop_accepting: Callable[[], None] | None = None
 
-    def accept_until_closed(self, tick: Callable[[], None]) -> None:
-        while not self._closed:
-            tick()
-            with self._changed:
-                room = self._changed.wait_for(lambda: len(self._open) < MAX_CONNECTIONS, POLL_SECONDS)
-            if room:
-                self.handle_request()
+    async def run(self, poll: Callable[[], None]) -> None:
+        self._accept_if_room()
+        while not self.closing.is_set():
+            poll()
+            with suppress(TimeoutError):
+                async with asyncio.timeout(POLL_SECONDS):
+                    await self.closing.wait()
+        self._accept_if_room()
+        self._listener.close()
+        for stream in self._connections:
+            stream.close()
+        await asyncio.gather(*self._connections.values())
 
-    def hang_up(self) -> None:
-        with self._changed:
-            self._closed = True
-            for connection in (self.socket, *self._open):
-                with suppress(OSError):
-                    connection.shutdown(socket.SHUT_RDWR)
+    def _accept_if_room(self) -> None:
+        room = len(self._connections) < MAX_CONNECTIONS and not self.closing.is_set()
+        if room and self._stop_accepting is None:
+            self._stop_accepting = add_accept_handler(self._listener, self._accepted)
+        elif not room and self._stop_accepting is not None:
+            self._stop_accepting()
+            self._stop_accepting = None
 
-    def verify_request(self, request: Any, client_address: Any) -> bool:
-        with self._changed:
-            self._open.add(request)
-            return not self._closed
+    def _accepted(self, connection: socket.socket, address: object) -> None:
+        stream = IOStream(connection)
+        self._connections[stream] = asyncio.create_task(self._serve(stream))
+        self._accept_if_room()
 
-    def shutdown_request(self, request: Any) -> None:
-        with self._changed:
-            self._open.discard(request)
-            super().shutdown_request(request)
-            self._changed.notify()
-
-
-class _Handler(BaseHTTPRequestHandler):
-    server: _Server
-    timeout = IDLE_SECONDS
-
-    def handle(self) -> None:
-        with suppress(OSError):  # the program went away
-            super().handle()
-
-    def do_POST(self) -> None:
-        body: Json = {}
+    async def _serve(self, stream: IOStream) -> None:
+        """A connection counts towards the limit until its handler returns, even if the program has left."""
+        exchange = _Exchange(HTTP1Connection(stream, False, _LIMITS), self._handler, self._threads)
         try:
-            body = self._body() if self.command == "POST" else {}
-            path = urlsplit(self.path).path.removeprefix("/v1")
-            status, reply = self.server.answer(self.command, path, body)
-        except Refusal as refusal:
-            status, reply = refusal.status, refusal.body
-        streamed = status == 200 and body.get("stream") and "choices" in reply
-        data = _events(reply, body.get("stream_options")) if streamed else encode(reply)
-        self.send_response(status)
-        self.send_header("Content-Type", "text/event-stream" if streamed else "application/json")
-        self.send_header("Content-Length", str(len(data)))
-        self.send_header("Connection", "close")
-        self.send_header("X-Should-Retry", "false")
-        self.end_headers()
-        self.wfile.write(data)
+            with closing(stream), suppress(StreamClosedError, UnsatisfiableReadError):
+                await exchange.connection.read_response(exchange)
+            if exchange.responding:
+                await exchange.responding
+        finally:
+            del self._connections[stream]
+            self._accept_if_room()
 
-    do_GET = do_POST
 
-    def _body(self) -> Json:
-        length = self.headers.get("Content-Length", "")
-        if not (length.isdecimal() and len(length) < 20):
-            raise Refusal(411, "length_required", "send a Content-Length header")
-        if int(length) > MAX_REQUEST_BYTES:
-            raise Refusal(413, "too_large", f"a request is limited to {MAX_REQUEST_BYTES >> 20} MB")
-        with suppress(ValueError):
-            if isinstance(body := read_json(self.rfile.read(int(length))), dict):
-                return body
-        raise Refusal(400, "invalid_json", "the body must be a JSON object")
+class _Exchange(httputil.HTTPMessageDelegate):
+    """One request and its response.
 
-    def log_message(self, format: str, *args: Any) -> None:
-        pass
+    Tornado's `RequestHandler` is not used, because it parses bodies as forms and refuses the `Host`
+    headers that some clients send over a Unix socket.
+    """
+
+    def __init__(self, connection: HTTP1Connection, handler: Handler, threads: Executor) -> None:
+        self.connection = connection
+        self.responding: asyncio.Task[None] | None = None
+        self._handler, self._threads = handler, threads
+        self._method = self._path = ""
+        self._chunks: list[bytes] = []
+
+    def headers_received(self, start_line: Any, headers: httputil.HTTPHeaders) -> None:
+        self._method, self._path = start_line.method, start_line.path.partition("?")[0].removeprefix("/v1")
+        if self._method == "POST" and (refusal := _length_refusal(headers.get("Content-Length", ""))):
+            self.connection.set_max_body_size(sys.maxsize)  # otherwise Tornado adds a response of its own
+            self._send(refusal.status, "application/json", encode(refusal.body))
+
+    def data_received(self, chunk: bytes) -> None:
+        self._chunks.append(chunk)
+
+    def finish(self) -> None:
+        self.responding = asyncio.create_task(self._respond())
+
+    async def _respond(self) -> None:
+        try:
+            self._send(*await asyncio.wrap_future(self._threads.submit(self._response)))
+        except BaseException:
+            self.connection.close()
+            raise
+
+    def _response(self) -> tuple[int, str, bytes]:
+        try:
+            body = _json_object(b"".join(self._chunks)) if self._method == "POST" else {}
+            status, reply = self._handler(self._method, self._path, body)
+        except RefusedRequest as refusal:
+            return refusal.status, "application/json", encode(refusal.body)
+        if status == 200 and body.get("stream") and "choices" in reply:
+            return status, "text/event-stream", _events(reply, body.get("stream_options"))
+        return status, "application/json", encode(reply)
+
+    def _send(self, status: int, content_type: str, data: bytes) -> None:
+        start_line = httputil.ResponseStartLine("HTTP/1.1", status, responses.get(status, "Error"))
+        headers = {"Content-Type": content_type, "Content-Length": str(len(data)), "X-Should-Retry": "false"}
+        body = None if self._method == "HEAD" else data
+        self.connection.write_headers(start_line, httputil.HTTPHeaders(headers), body)
+        self.connection.finish()
+        if (stream := self.connection.stream).writing():
+            asyncio.get_running_loop().call_later(TRANSFER_SECONDS, stream.close)
+
+
+def _length_refusal(length: str) -> RefusedRequest | None:
+    if not (length.isdecimal() and len(length) < 20):
+        return RefusedRequest(411, "length_required", "send a Content-Length header")
+    if int(length) > MAX_REQUEST_BYTES:
+        return RefusedRequest(413, "too_large", f"a request is limited to {MAX_REQUEST_BYTES >> 20} MB")
+    return None
+
+
+def _json_object(data: bytes) -> Json:
+    with suppress(ValueError):
+        if isinstance(body := read_json(data), dict):
+            return body
+    raise RefusedRequest(400, "invalid_json", "the body must be a JSON object")
 
 
 def _events(reply: Json, options: Any) -> bytes:
-    """A whole completion as a stream. The server is never asked to stream: one cut short has no usage."""
+    """A finished completion as server-sent events.
+
+    The model's server is never asked to stream, because a stream that is interrupted reports no usage.
+    """
     choice = dict(reply["choices"][0])
     delta = dict(message) if isinstance(message := choice.pop("message", None), dict) else {}
     if isinstance(calls := delta.get("tool_calls"), list):

@@ -1,4 +1,4 @@
-"""The gateway of one run of a program: it decides, makes and records each call."""
+"""The gateway for one execution of a program: it checks, makes and records each model or tool call."""
 
 import threading
 from collections import Counter
@@ -11,9 +11,9 @@ from typing import Any
 from trialfleet_core.digests import Json, derive_seed, digest, encode
 from trialfleet_core.errors import Fault, FaultKind, suggestion
 from trialfleet_core.protocol.usage import Usage
-from trialfleet_workers.gateway.allowance import Allowance
-from trialfleet_workers.gateway.recording import Recording, Replaying, bought_earlier
-from trialfleet_workers.gateway.requests import Refusal, chat_parameters
+from trialfleet_workers.gateway.caps import CapTracker
+from trialfleet_workers.gateway.recording import RecordedCalls, ReplayContext, calls_of_earlier_attempt
+from trialfleet_workers.gateway.requests import RefusedRequest, chat_parameters
 from trialfleet_workers.gateway.server import listening
 from trialfleet_workers.gateway.settings import GatewaySettings
 from trialfleet_workers.models.calls import CallLog
@@ -28,19 +28,20 @@ MAX_RECORDED_TOOL_BYTES = 64 * 2**20
 
 @contextmanager
 def serving(context: Context, seed: int, private: bool = False) -> Iterator["Gateway"]:
-    """Serve the gateway in `context.data`. Run the program with the result's `sockets` and `context`.
+    """Serve the gateway that `context.data` describes. Run the program with its `sockets` and `context`.
 
-    A fault of a server or a tool stops the program, and is raised in place of whatever the block gave.
-    Leaving the block waits for model calls in flight: only their end tells a hung server from a slow program.
+    A fault of a server or a tool stops the program, and is raised whatever the program printed.
+    Leaving the block waits for model calls in progress, because a program that timed out waiting for a
+    hung server must be retried, and only the end of the call shows whether the server had hung.
     """
     with (
         socket_path() as path,
         CallLog(context, private) as calls,
-        CallLog(context, private, "gateway") as others,
+        CallLog(context, private, "gateway") as gateway_log,
     ):
-        gateway = Gateway(context, seed, path, calls, others)
+        gateway = Gateway(context, seed, path, calls, gateway_log)
         try:
-            with listening(path, gateway.answer, gateway.follow_stop):
+            with listening(path, gateway.answer, gateway.forward_stop):
                 try:
                     yield gateway
                 finally:
@@ -48,47 +49,48 @@ def serving(context: Context, seed: int, private: bool = False) -> Iterator["Gat
             if gateway.fault:
                 raise gateway.fault
         except Fault as fault:
-            for record in gateway.earlier.unasked:  # the next attempt sees this one's records alone
+            # The next attempt receives only this attempt's log, so paid calls are carried over into it.
+            for record in gateway.earlier.unused:
                 calls.add(record)
             raise gateway.fault or fault from None
 
 
 class Gateway:
-    def __init__(self, context: Context, seed: int, path: Path, calls: CallLog, others: CallLog) -> None:
+    def __init__(self, context: Context, seed: int, path: Path, calls: CallLog, gateway_log: CallLog) -> None:
         self.sockets = {SOCKET_VARIABLE: path}
         self.context = replace(context, stop=threading.Event())
         self.fault: Fault | None = None
-        self.earlier = bought_earlier(context)
-        self._task, self._seed, self._calls, self._others = context, seed, calls, others
+        self.earlier = calls_of_earlier_attempt(context)
+        self._task_context, self._seed, self._calls, self._gateway_log = context, seed, calls, gateway_log
         self._settings = GatewaySettings.parse(context.data["gateway"]["settings"])
-        self._allowance = Allowance(self._settings.caps)
-        self._recording = context.recording if isinstance(context, Replaying) else Recording()
+        self._caps = CapTracker(self._settings.caps)
+        self._recording = context.recording if isinstance(context, ReplayContext) else RecordedCalls()
         self._repeats: Counter[str] = Counter()
         self._tool_calls = self._tool_bytes = self._refusals = 0
         self._lock = threading.Lock()
 
     @property
     def metrics(self) -> dict[str, float]:
-        """Final once `serving` has ended."""
-        spent = self._allowance.spent
+        """The gateway's counts. They are final once `serving` has ended."""
+        spent = self._caps.spent
         counts = {"tokens": spent.tokens, "model_calls": spent.model_calls, "tool_calls": self._tool_calls}
         return {**counts, "usd": float(spent.usd)}
 
-    def follow_stop(self) -> None:
-        if self._task.stop.is_set():
+    def forward_stop(self) -> None:
+        if self._task_context.stop.is_set():
             self.context.stop.set()
 
     def answer(self, method: str, path: str, body: Json) -> tuple[int, Any]:
         try:
             self._require_open()
             return self._route(method, path, body)
-        except Refusal:
+        except RefusedRequest:
             raise
         except Fault as fault:
-            self._fail(fault)
-        except Exception as error:  # a defect here must not become the program's score
-            self._fail(Fault(f"the gateway raised {type(error).__name__}"))
-        raise Refusal(503, "interrupted", "the gateway cannot go on, and the program will be run again")
+            self._stop_with(fault)
+        except Exception as error:  # a bug in the gateway must not become the program's score
+            self._stop_with(Fault(f"the gateway raised {type(error).__name__}"))
+        raise RefusedRequest(503, "interrupted", "the gateway has stopped; the program will be run again")
 
     def _route(self, method: str, path: str, body: Json) -> tuple[int, Any]:
         models, tools = self._settings.models, self._settings.tools
@@ -100,29 +102,32 @@ class Gateway:
             case "GET", ["models"]:
                 return 200, {"object": "list", "data": [{"id": name, "object": "model"} for name in models]}
             case "GET", ["tools"]:
-                return 200, {"object": "list", "data": [tool.offer(name) for name, tool in tools.items()]}
-        raise Refusal(
-            404, "not_found", "there is /v1/chat/completions, /v1/models, /v1/tools, /v1/tools/NAME"
+                return 200, {
+                    "object": "list",
+                    "data": [tool.definition(name) for name, tool in tools.items()],
+                }
+        raise RefusedRequest(
+            404, "not_found", "the paths are /v1/chat/completions, /v1/models, /v1/tools, /v1/tools/NAME"
         )
 
     def _chat(self, body: Json) -> tuple[int, Any]:
         name, models = str(body.get("model"))[:200], self._settings.models
         if name not in models:
-            raise Refusal(
+            raise RefusedRequest(
                 404, "model_not_found", f'[gateway] has no model "{name}"{suggestion(name, models)}'
             )
         parameters = chat_parameters(body)
         request = models[name].request(parameters, self._seed_for("model", name, parameters))
         if record := self._recorded(request):
-            self._allowance.settle(Usage(), Usage.from_json(record.get("usage", {})))
+            self._caps.settle(Usage(), Usage.from_json(record.get("usage", {})))
         else:
-            record = self._buy(models[name], request)
+            record = self._call_model(models[name], request)
         return record["status"], record["reply"]
 
-    def _buy(self, model: ModelSettings, request: Json) -> Json:
-        most = model.most(request)
-        if cap := self._allowance.hold(most):
-            return self._refuse(request, cap)
+    def _call_model(self, model: ModelSettings, request: Json) -> Json:
+        max_usage = model.max_usage(request)
+        if cap := self._caps.reserve(max_usage):
+            return self._refuse_over_cap(request, cap)
         used = Usage()
         try:
             self._require_open()
@@ -133,18 +138,18 @@ class Gateway:
             call = self._calls.call(model, request)
             used = call.usage
             if call.fault and not call.rejected:
-                # A server's nonsense is an outage to a program, not an invalid forecast by an arm.
-                nonsense = call.fault.kind is FaultKind.INVALID
-                self._fail(Fault(str(call.fault)) if nonsense else call.fault)
+                # A response that is not a completion counts as an outage. INVALID is counted against an arm.
+                malformed = call.fault.kind is FaultKind.INVALID
+                self._stop_with(Fault(str(call.fault)) if malformed else call.fault)
                 self._require_open()
         finally:
-            self._allowance.settle(most, used)
+            self._caps.settle(max_usage, used)
         return {"status": call.status, "reply": call.reply}
 
     def _tool(self, name: str, arguments: Json) -> tuple[int, Any]:
         tools = self._settings.tools
         if name not in tools:
-            raise Refusal(
+            raise RefusedRequest(
                 404, "tool_not_found", f'[gateway] has no tool "{name:.80}"{suggestion(name, tools)}'
             )
         request = {"tool": name, "arguments": arguments, "seed": self._seed_for("tool", name, arguments)}
@@ -152,33 +157,35 @@ class Gateway:
             with self._lock:
                 self._tool_calls += record["status"] == 200
         else:
-            record = self._use(request)
+            record = self._run_tool(request)
         return record["status"], record["reply"]
 
-    def _use(self, request: Json) -> Json:
+    def _run_tool(self, request: Json) -> Json:
         name, size = request["tool"], len(encode(request))
         with self._lock:
             if self._tool_bytes + size > MAX_RECORDED_TOOL_BYTES:
                 limit = f"{MAX_RECORDED_TOOL_BYTES >> 20} MB"
-                raise Refusal(413, "too_large", f"the arguments of all tool calls are limited to {limit}")
+                raise RefusedRequest(
+                    413, "too_large", f"the arguments of all tool calls are limited to {limit}"
+                )
             if allowed := self._tool_calls < self._settings.tool_calls:
                 self._tool_calls += 1
                 self._tool_bytes += size
         if not allowed:
-            return self._refuse(request, "tool_calls")
-        data = self._task.data["gateway"]["tools"][name]
+            return self._refuse_over_cap(request, "tool_calls")
+        data = self._task_context.data["gateway"]["tools"][name]
         try:
             reply = self._settings.tools[name].use(request["arguments"], request["seed"], data, self.context)
         except Fault as fault:
-            self._require_open()  # a tool is stopped when its program ends, which is no fault
-            words = "could not be run" if self._others.private else f"gave no result: {fault}"
-            raise Fault(f'the tool "{name}" {words}', fault.kind) from None
+            self._require_open()  # a tool that was stopped because its program ended is not a fault
+            problem = "could not be run" if self._gateway_log.private else f"gave no result: {fault}"
+            raise Fault(f'the tool "{name}" {problem}', fault.kind) from None
         record = {"tool": name, "digest": digest(encode(request)), "request": request, "status": 200}
-        self._others.add(record := record | {"reply": reply})
+        self._gateway_log.add(record := record | {"reply": reply})
         return record
 
     def _seed_for(self, *call: object) -> int:
-        """By what is asked and how often it was asked before, so the order of parallel calls is no matter."""
+        """The seed depends on the request and on how often it was made, not on the order of calls."""
         asked = digest(encode(call))
         with self._lock:
             self._repeats[asked] += 1
@@ -186,27 +193,27 @@ class Gateway:
 
     def _recorded(self, request: Json) -> Json | None:
         record = self._recording.take(digest(encode(request)))
-        if record is None and isinstance(self._task, Replaying):
-            raise Fault(self._recording.diverge(request), FaultKind.FATAL)
+        if record is None and isinstance(self._task_context, ReplayContext):
+            raise Fault(self._recording.note_divergence(request), FaultKind.FATAL)
         return record
 
-    def _refuse(self, request: Json, cap: str) -> Json:
-        """Recorded, since which of several parallel calls met the cap cannot be worked out again."""
+    def _refuse_over_cap(self, request: Json, cap: str) -> Json:
+        """The refusal is recorded, because `replay` could not tell which parallel call reached the cap."""
         message = f"this call could pass the cap of {getattr(self._settings, cap)} in [gateway] {cap}"
-        refusal = Refusal(402, "cap_reached", message)
+        refusal = RefusedRequest(402, "cap_reached", message)
         record = {"cap": cap, "digest": digest(encode(request)), "status": 402, "reply": refusal.body}
         with self._lock:
             self._refusals += 1
-            self._task.observed["capped_calls"] = self._refusals
+            self._task_context.observed["capped_calls"] = self._refusals
             if self._refusals <= MAX_RECORDED_REFUSALS:
-                self._others.add(record)
+                self._gateway_log.add(record)
         return record
 
     def _require_open(self) -> None:
         if self.context.stop.is_set():
-            raise Refusal(503, "interrupted", "the gateway has closed")
+            raise RefusedRequest(503, "interrupted", "the gateway has closed")
 
-    def _fail(self, fault: Fault) -> None:
+    def _stop_with(self, fault: Fault) -> None:
         with self._lock:
             self.fault = self.fault or fault
         self.context.stop.set()

@@ -20,7 +20,7 @@ from trialfleet_workers.plugins.pinning import Pinning
 from trialfleet_workers.programs.confinement import Confinement
 
 METRICS = ("tokens", "usd", "model_calls", "tool_calls")
-"""What the gateway counts, whatever a program says of them."""
+"""The metrics that the gateway measures. Values that a program prints for them are ignored."""
 
 
 class GatewaySettings(Section):
@@ -44,7 +44,7 @@ class GatewaySettings(Section):
     @model_validator(mode="after")
     def _usable(self) -> Self:
         if not self.models and not self.tools:
-            raise ValueError("offers nothing; add [gateway.models.NAME] or [gateway.tools.NAME]")
+            raise ValueError("has no models or tools; add [gateway.models.NAME] or [gateway.tools.NAME]")
         for name in self.tools:
             if not re.fullmatch(r"[A-Za-z0-9_-]{1,64}", name):
                 raise ValueError(
@@ -57,36 +57,36 @@ class GatewaySettings(Section):
         return Budget(usd=self.usd, tokens=self.tokens, model_calls=self.model_calls)
 
     @property
-    def most(self) -> Usage:
-        """What the caps allow, if every token has the highest price that it can."""
+    def max_usage(self) -> Usage:
+        """The most that the caps allow one evaluation to use, with every token at its highest price."""
         if not self.models:
             return Usage()
         longest = max(model.max_output_tokens for model in self.models.values())
-        written = min(self.tokens, self.model_calls * longest)
+        output_tokens = min(self.tokens, self.model_calls * longest)
         prices = [model.price for model in self.models.values() if model.price]
-        reading = max((price.input for price in prices), default=Decimal(0))
-        writing = max([reading, *(price.output for price in prices)])
-        usd = (reading * (self.tokens - written) + writing * written) / 1_000_000
-        return Usage(min(usd, self.usd or usd), self.tokens - written, written, self.model_calls)
+        input_price = max((price.input for price in prices), default=Decimal(0))
+        output_price = max([input_price, *(price.output for price in prices)])
+        usd = (input_price * (self.tokens - output_tokens) + output_price * output_tokens) / 1_000_000
+        return Usage(min(usd, self.usd or usd), self.tokens - output_tokens, output_tokens, self.model_calls)
 
 
 def with_gateway(traits: Traits, program: Confinement, pinning: Pinning) -> Traits:
     """Add the study's gateway, if it has one, to the traits of the plug-in that runs `program`."""
     if pinning.study.gateway is None:
         return traits
-    settings = GatewaySettings.parse(_inheriting(pinning.study.gateway, program), "gateway")
+    settings = GatewaySettings.parse(_with_inherited_sandbox(pinning.study.gateway, program), "gateway")
     _check_models(settings, program, pinning)
     tools = {name: _bind_tool(name, tool, program, pinning) for name, tool in settings.tools.items()}
     confined = traits.confined and all(tool.confined for tool in tools.values())
     if settings.models and not confined:
         pinning.warnings.append(
-            '[gateway] caps bind only a program that keeps to the gateway while isolation = "process", '
-            'which confines nothing; use "bubblewrap" or "podman"'
+            'with isolation = "process", a program can bypass the gateway and its [gateway] caps; '
+            'use "bubblewrap" or "podman" to enforce them'
         )
-    if limit := settings.most.exceeds(pinning.study.budget):
+    if limit := settings.max_usage.exceeds(pinning.study.budget):
         pinning.warnings.append(
-            f"no evaluation can start: each reserves {limit} = {getattr(settings.most, limit)}, which is "
-            f"more than the budget; set a lower cap in [gateway] {limit}"
+            f"no evaluation can start: each reserves {limit} = {getattr(settings.max_usage, limit)}, which "
+            f"is more than the budget; set a lower cap in [gateway] {limit}"
         )
     data = {
         "settings": settings.model_dump(mode="json", exclude_defaults=True),
@@ -100,12 +100,12 @@ def with_gateway(traits: Traits, program: Confinement, pinning: Pinning) -> Trai
     return traits.model_copy(update=changes)
 
 
-def most_spent(data: Json) -> Usage:
-    """The worst case of one run of a program, from the `data` of its traits or its context."""
-    return GatewaySettings.parse(data["gateway"]["settings"]).most if "gateway" in data else Usage()
+def max_gateway_usage(data: Json) -> Usage:
+    """The most that one execution of a program can use. `data` is that of its traits or its context."""
+    return GatewaySettings.parse(data["gateway"]["settings"]).max_usage if "gateway" in data else Usage()
 
 
-def _inheriting(table: Json, program: Confinement) -> Json:
+def _with_inherited_sandbox(table: Json, program: Confinement) -> Json:
     """A tool's arguments come from the program, so by default it is confined as the program is."""
     if not isinstance(tools := table.get("tools"), Mapping):
         return table
@@ -127,14 +127,14 @@ def _check_models(settings: GatewaySettings, program: Confinement, pinning: Pinn
     }
     for name, model in settings.models.items():
         place = f"[gateway.models.{name}]"
-        if model.price is None and (needing := next(filter(priced.get, priced), None)):
-            raise BadInput(f"{needing} usd {NEEDS_PRICE.format(place=place)}")
+        if model.price is None and (table := next(filter(priced.get, priced), None)):
+            raise BadInput(f"{table} usd {NEEDS_PRICE.format(place=place)}")
         if model.key_variable in program.env:
             raise BadInput(
-                f"[{pinning.place}] env passes {model.key_variable}, the key of {place}, so no cap could "
-                "hold; remove it, since the gateway adds the key"
+                f"[{pinning.place}] env passes {model.key_variable}, the key of {place}, so the program "
+                "could bypass the caps; remove it, since the gateway adds the key"
             )
-        if cap := model.most(model.request({}, 0)).exceeds(settings.caps):
+        if cap := model.max_usage(model.request({}, 0)).exceeds(settings.caps):
             raise BadInput(
                 f"[gateway] {cap} is too low for one call to {place}, which may write "
                 f"{model.max_output_tokens:,} tokens; raise it, or lower max_output_tokens"
@@ -144,5 +144,5 @@ def _check_models(settings: GatewaySettings, program: Confinement, pinning: Pinn
 def _bind_tool(name: str, tool: Tool, program: Confinement, pinning: Pinning) -> Traits:
     place = f"gateway.tools.{name}"
     if tool.image not in (None, program.image):
-        raise BadInput(f"[{place}] can use no image but that of [{pinning.place}], which the run pins")
+        raise BadInput(f"[{place}] must use the same image as [{pinning.place}], which the run pins")
     return tool.bind(replace(pinning, place=place))

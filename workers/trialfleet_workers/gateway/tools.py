@@ -27,13 +27,13 @@ class Tool(Program):
     def arguments(self) -> Sequence[str]:
         return self.command
 
-    def offer(self, name: str) -> Json:
-        """The tool as a model is told of it."""
+    def definition(self, name: str) -> Json:
+        """The tool's definition in the form that a chat request's `tools` takes."""
         function = {"name": name, "description": self.description, "parameters": self.parameters}
         return {"type": "function", "function": function}
 
     def use(self, arguments: Json, seed: int, data: Json, context: Context) -> Json:
-        """Run the tool in a fresh sandbox. `data` is what binding it gave; `context` is left as it was."""
+        """Run the tool in a new sandbox. `data` comes from the tool's `bind`. `context` is not changed."""
         prepared = context.prepared if self.image else {}
         own = replace(context, data=data, prepared=prepared, sealed={}, observed={}, attachments={})
         result = self.run(Call(self.command, arguments, env={"TRIALFLEET_SEED": str(seed)}), own)

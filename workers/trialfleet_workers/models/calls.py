@@ -1,4 +1,4 @@
-"""Calling a model once, and accounting for the call whatever becomes of it."""
+"""Calls a model once, and records the call and its cost whether or not it succeeds."""
 
 import threading
 from dataclasses import dataclass, replace
@@ -9,8 +9,8 @@ from pydantic_core import to_json
 from trialfleet_core.digests import Json, digest, encode
 from trialfleet_core.errors import Fault, FaultKind
 from trialfleet_core.protocol.usage import Usage
-from trialfleet_workers.models.client import Response, Silence, post
-from trialfleet_workers.models.failures import blames_request, diagnose, retry_seconds, said
+from trialfleet_workers.models.client import NoResponse, Response, post
+from trialfleet_workers.models.failures import blames_request, diagnose, error_message, retry_seconds
 from trialfleet_workers.models.settings import ModelSettings
 from trialfleet_workers.plugins.context import Context
 
@@ -18,21 +18,22 @@ MAX_REPORTED_TOKENS = 10**10
 
 
 @dataclass(frozen=True)
-class Call:
-    """One request, and what came of it."""
+class ModelCall:
+    """One request to a model, with its reply or its fault."""
 
     request: Json
     usage: Usage
     estimated: bool = False
-    """The server did not say what the call used, so `usage` is its worst case."""
+    """True if the server reported no usage, so that `usage` is the most that the call can have used."""
     status: int | None = None
     reply: Any = None
     fault: Fault | None = None
     rejected: bool = False
-    """The fault is with this request alone."""
+    """True if the server objected to this one request, and would answer others."""
 
     @property
     def served(self) -> str | None:
+        """The name of the model that answered, as the server gave it."""
         name = self.reply.get("model") if self.fault is None else None
         return name[:200] if isinstance(name, str) and name else None
 
@@ -51,9 +52,9 @@ class Call:
 
 
 class CallLog:
-    """The calls of one attempt, from any thread. Leaving the block attaches them to the context.
+    """Records the calls of one attempt, from any thread. Leaving the block attaches them to the context.
 
-    A private log keeps no prompt, no reply and none of a server's words, which may quote the prompt.
+    A private log keeps no prompts and no replies. It also drops error messages, which may quote a prompt.
     """
 
     def __init__(self, context: Context, private: bool = False, name: str = "calls") -> None:
@@ -68,26 +69,26 @@ class CallLog:
 
     def __exit__(self, *raised: object) -> None:
         if self._records:
-            # An attempt may have several logs in turn. Each is a JSON list, so they join as bytes.
+            # An attempt may use several logs in turn. Each is a JSON list, so their bytes can be joined.
             earlier = self.context.attachments.get(self.name)
             records = encode(self._records)
             self.context.attachments[self.name] = earlier[:-1] + b"," + records[1:] if earlier else records
 
-    def call(self, settings: ModelSettings, request: Json) -> Call:
-        """Send `request`, made by `settings.request`, exactly once. A failure is the call's `fault`."""
+    def call(self, settings: ModelSettings, request: Json) -> ModelCall:
+        """Send `request`, made by `settings.request`, exactly once. A failure is returned in `fault`."""
         try:
             url, key = settings.credentials()
         except Fault as fault:
-            return Call(request, Usage(), fault=fault)
-        most = settings.most(request)
-        self._spend(most)
-        # Not `encode`, which sorts keys: a model writes a schema's properties in the order given.
+            return ModelCall(request, Usage(), fault=fault)
+        max_usage = settings.max_usage(request)
+        self._spend(max_usage)
+        # `encode` would sort the keys, but a model writes a schema's properties in the order given.
         answer = post(url, key, to_json(request), settings.timeout, self.context.stop)
-        if isinstance(answer, Silence):
-            call = self._unanswered(answer, request, most)
+        if isinstance(answer, NoResponse):
+            call = self._unanswered(answer, request, max_usage)
         else:
             call = self._answered(answer, request, settings)
-        self._spend(call.usage - most)
+        self._spend(call.usage - max_usage)
         self.add(call.to_json())
         return call
 
@@ -104,28 +105,35 @@ class CallLog:
         with self._lock:
             self.context.spent += amount
 
-    def _unanswered(self, silence: Silence, request: Json, most: Usage) -> Call:
-        fault = Fault(f'the server of the model "{request["model"]}" {silence.reason}')
+    def _unanswered(self, failure: NoResponse, request: Json, max_usage: Usage) -> ModelCall:
+        fault = Fault(f'the server of the model "{request["model"]}" {failure.reason}')
         if self.context.stop.is_set():
-            fault = Fault("the call was abandoned", FaultKind.STOPPED)
-        return Call(request, most if silence.reached else Usage(), estimated=silence.reached, fault=fault)
+            fault = Fault("the model call was cancelled", FaultKind.STOPPED)
+        return ModelCall(
+            request,
+            max_usage if failure.may_have_arrived else Usage(),
+            estimated=failure.may_have_arrived,
+            fault=fault,
+        )
 
-    def _answered(self, response: Response, request: Json, settings: ModelSettings) -> Call:
+    def _answered(self, response: Response, request: Json, settings: ModelSettings) -> ModelCall:
         refused = Usage(model_calls=1) if 300 <= response.status < 500 else None
-        known = _reported(response.body, settings) or refused
-        call = Call(request, known or settings.most(request), not known, response.status, response.body)
+        known = _reported_usage(response.body, settings) or refused
+        call = ModelCall(
+            request, known or settings.max_usage(request), not known, response.status, response.body
+        )
         if (diagnosis := diagnose(response, settings)) is None:
             return call
         kind, advice = diagnosis
-        words = "" if self.private else said(response)
+        words = "" if self.private else error_message(response)
         message = f'the server of the model "{settings.model}" answered {response.status}'
         message += (f" ({words})" if words else "") + (f"; {advice}" if advice else "")
         fault = Fault(message, kind, retry_seconds(response.headers))
         return replace(call, fault=fault, rejected=blames_request(response))
 
 
-def _reported(reply: Any, settings: ModelSettings) -> Usage | None:
-    """What the server says that a call used. A prompt of zero tokens means that it did not count."""
+def _reported_usage(reply: Any, settings: ModelSettings) -> Usage | None:
+    """The usage that the server reports. A server that reports a prompt of zero tokens has not counted."""
     usage = reply.get("usage") if isinstance(reply, dict) else None
     if not isinstance(usage, dict):
         return None
@@ -135,5 +143,5 @@ def _reported(reply: Any, settings: ModelSettings) -> Usage | None:
     )
     if not prompt or completion is None:
         return None
-    # Some servers count reasoning in the total alone, and charge it as output.
+    # Some servers include reasoning tokens only in the total, and charge them as output.
     return settings.cost(prompt, max(completion, (total or 0) - prompt))

@@ -1,4 +1,4 @@
-"""One request to a model's server, through the official client. Nothing here tries twice."""
+"""Sends one request to a model's server with OpenAI's client. Retrying is left to the coordinator."""
 
 import asyncio
 import json
@@ -15,13 +15,13 @@ from trialfleet_core.digests import encode
 
 STOP_POLL_SECONDS = 0.05
 CONNECT_SECONDS = 10
-SHORTEST_SECRET = 7
-"""A shorter key is a stand-in such as "ollama", and hiding it would spoil ordinary words in replies."""
+MIN_SECRET_LENGTH = 7
+"""A shorter key is a placeholder such as "ollama". Redacting it would remove ordinary words from replies."""
 
 
 @dataclass(frozen=True)
 class Response:
-    """`body` is the parsed JSON, or else the text. The key has been removed from it."""
+    """`body` is the parsed JSON, or the text if it is not JSON. The API key has been redacted from it."""
 
     status: int
     body: Any
@@ -29,45 +29,45 @@ class Response:
 
 
 @dataclass(frozen=True)
-class Silence:
-    """No response. Unless the request certainly did not reach the server, it may still be charged."""
+class NoResponse:
+    """A request that got no response. The server may charge for it if it may have arrived."""
 
     reason: str
-    reached: bool = True
+    may_have_arrived: bool = True
 
 
-def post(url: str, key: str, body: bytes, timeout: float, stop: threading.Event) -> Response | Silence:
+def post(url: str, key: str, body: bytes, timeout: float, stop: threading.Event) -> Response | NoResponse:
     """Ask for one chat completion. `timeout` covers the whole exchange, however slowly bytes arrive."""
-    import openai  # noqa: F401  (its slow import must not count against the timeout)
+    import openai  # noqa: F401  (imported first, because the slow import must not count against the timeout)
 
     if stop.is_set():
-        return Silence("was not asked", reached=False)
-    return asyncio.run(_until(stop, timeout, url, key, body))
+        return NoResponse("was not called", may_have_arrived=False)
+    return asyncio.run(_exchange_within(stop, timeout, url, key, body))
 
 
 def read_json(data: bytes) -> Any:
-    """Parse JSON that can be stored again: finite, of bounded depth and valid Unicode. Or `ValueError`."""
+    """Parse JSON. Raise `ValueError` unless it can be stored: finite, of bounded depth, valid Unicode."""
     value = from_json(data, allow_inf_nan=False)
     encode(value)
     return value
 
 
-async def _until(
+async def _exchange_within(
     stop: threading.Event, timeout: float, url: str, key: str, body: bytes
-) -> Response | Silence:
-    # Asynchronous only because cancelling a task closes its connection, which ends the server's work.
+) -> Response | NoResponse:
+    # This uses asyncio because cancelling a task closes its connection, which makes the server stop working.
     exchange = asyncio.ensure_future(_exchange(url, key, body, min(CONNECT_SECONDS, timeout * 0.9)))
     clock = asyncio.get_running_loop().time
     deadline = clock() + timeout
     while not exchange.done():
         if stop.is_set() or clock() > deadline:
             exchange.cancel()
-            return Silence(f"gave no reply within {timeout:g} seconds; raise timeout if it needs longer")
+            return NoResponse(f"gave no reply within {timeout:g} seconds; raise timeout if it needs longer")
         await asyncio.wait([exchange], timeout=STOP_POLL_SECONDS)
     return exchange.result()
 
 
-async def _exchange(url: str, key: str, body: bytes, connect_seconds: float) -> Response | Silence:
+async def _exchange(url: str, key: str, body: bytes, connect_seconds: float) -> Response | NoResponse:
     import httpx2
     import openai
 
@@ -88,13 +88,14 @@ async def _exchange(url: str, key: str, body: bytes, connect_seconds: float) -> 
         except openai.APIConnectionError as error:
             cause = error.__cause__ or error
             unsent = isinstance(cause, httpx2.ConnectError | httpx2.ConnectTimeout | httpx2.ProxyError)
-            detail = _hide(key, str(cause) or type(cause).__name__)
-            return Silence(f"{'cannot be reached' if unsent else 'broke off'}: {detail}", reached=not unsent)
+            detail = _redact(key, str(cause) or type(cause).__name__)
+            problem = "cannot be reached" if unsent else "closed the connection before it had replied"
+            return NoResponse(f"{problem}: {detail}", may_have_arrived=not unsent)
     try:
         reply = read_json(response.content)
     except ValueError:
         reply = response.text
-    return Response(response.status_code, _hide(key, reply), response.headers)
+    return Response(response.status_code, _redact(key, reply), response.headers)
 
 
 @cache
@@ -104,13 +105,13 @@ def _certificates() -> ssl.SSLContext:
     return httpx2.create_ssl_context()
 
 
-def _hide(key: str, value: Any) -> Any:
-    if len(key) < SHORTEST_SECRET:
+def _redact(key: str, value: Any) -> Any:
+    if len(key) < MIN_SECRET_LENGTH:
         return value
     if isinstance(value, dict):
-        return {_hide(key, name): _hide(key, item) for name, item in value.items()}
+        return {_redact(key, name): _redact(key, item) for name, item in value.items()}
     if isinstance(value, list):
-        return [_hide(key, item) for item in value]
+        return [_redact(key, item) for item in value]
     if isinstance(value, str):
         for spelling in (key, json.dumps(key)[1:-1].replace("/", r"\/")):
             value = value.replace(spelling, "[key]")

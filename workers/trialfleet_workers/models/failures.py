@@ -1,4 +1,4 @@
-"""What a response that is not a completion means for the task."""
+"""Classifies a server's error responses: retry the task, pause the run, or tell the program."""
 
 import math
 import re
@@ -45,7 +45,7 @@ def diagnose(response: Response, settings: ModelSettings) -> tuple[FaultKind, st
     if status in (401, 403):
         return FaultKind.FATAL, f"check the key in {settings.key_variable or 'api_key_env'} on the workers"
     if status in _BAD_REQUEST and not _about_model(error):
-        return FaultKind.FATAL, _advice(said(response))
+        return FaultKind.FATAL, _advice(error_message(response))
     return FaultKind.FATAL, "check model and base_url, which usually ends in /v1"
 
 
@@ -53,12 +53,12 @@ def blames_request(response: Response) -> bool:
     """Whether the server objects to what this request asks, and would answer another."""
     if response.status not in _BAD_REQUEST or _about_model(_error(response)):
         return False
-    words = said(response)
+    words = error_message(response)
     return "context" in words.lower() or not _EVERY_REQUEST.search(words)
 
 
-def said(response: Response) -> str:
-    """The server's own words, on one short line."""
+def error_message(response: Response) -> str:
+    """The server's error message, shortened to one printable line."""
     words = str(_error(response).get("message") or response.body or "")[:400]
     return " ".join("".join(c if c.isprintable() else " " for c in words).split())
 

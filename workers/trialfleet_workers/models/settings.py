@@ -1,4 +1,4 @@
-"""One model on one server: its keys in a study, and what a request to it can cost."""
+"""The study keys that describe a model and its server, and what a request to that model can cost."""
 
 import os
 import re
@@ -22,12 +22,12 @@ NEEDS_PRICE = (
     "needs a price for {place}, in USD a million tokens, such as price = {{ input = 3.0, output = 15.0 }}"
 )
 TEMPLATE_TOKENS = 512
-"""For what a server adds to a prompt: role markers, a default system message, a preamble for tools."""
+"""Reserved for text that a server adds to a prompt: role markers, a system message, a preamble for tools."""
 
 Parameter = Literal["max_completion_tokens", "response_format", "seed", "temperature"]
 Rate = Annotated[Decimal, Field(ge=0, le=1_000_000)]
 
-# A long name in mixed case is far more likely to be a pasted key than a variable.
+# A long name in mixed case is refused, because it is more likely a pasted API key than a variable's name.
 _VARIABLE = re.compile(r"|[A-Z_][A-Z0-9_]*|[A-Za-z_][A-Za-z0-9_]{0,29}")
 
 
@@ -74,7 +74,7 @@ class ModelSettings(Section):
             raise BadInput(f"[budget] usd {NEEDS_PRICE.format(place=place)}")
 
     def credentials(self) -> tuple[str, str]:
-        """The server's address and the key, which may be empty, as this process's environment has them."""
+        """The server's address and the API key, which may be empty, from this process's environment."""
         url = self.base_url or os.environ.get("OPENAI_BASE_URL") or DEFAULT_URL
         key = os.environ.get(self.key_variable, "").strip()
         if problem := _url_problem(url):
@@ -86,7 +86,9 @@ class ModelSettings(Section):
                 FaultKind.FATAL,
             )
         if not (key.isascii() and key.isprintable()):
-            raise Fault(f"{self.key_variable} holds characters that no key has", FaultKind.FATAL)
+            raise Fault(
+                f"{self.key_variable} contains characters that are not valid in an API key", FaultKind.FATAL
+            )
         return url, key
 
     def request(self, parameters: Json, seed: int) -> Json:
@@ -100,34 +102,34 @@ class ModelSettings(Section):
             key: value for key, value in body.items() if value is not None and key not in self.unsupported
         }
 
-    def most(self, request: Json) -> Usage:
-        """The worst case of sending `request`, whatever its seed."""
-        prompt = most_tokens({**request, "seed": 0}) + TEMPLATE_TOKENS
+    def max_usage(self, request: Json) -> Usage:
+        """The most that sending `request` can use. The amount does not depend on the request's seed."""
+        prompt = token_upper_bound({**request, "seed": 0}) + TEMPLATE_TOKENS
         return self.cost(prompt, request.get("max_tokens") or request["max_completion_tokens"])
 
     def cost(self, input_tokens: int, output_tokens: int) -> Usage:
-        """One call of this size. Without a price it costs no money."""
+        """The usage of one call of this size. Its cost in dollars is zero if the model has no price."""
         usd = Decimal(0)
         if self.price:
             usd = (self.price.input * input_tokens + self.price.output * output_tokens) / 1_000_000
         return Usage(usd, input_tokens, output_tokens, model_calls=1)
 
 
-def most_tokens(value: object) -> int:
-    """A token is at least a byte, whether or not the tokeniser first normalises the text."""
+def token_upper_bound(value: object) -> int:
+    """A token covers at least one byte of the text, which a tokeniser may first normalise to NFKC."""
     data = to_json(value)
     return max(len(data), len(unicodedata.normalize("NFKC", data.decode()).encode()))
 
 
 def _url_problem(url: str) -> str | None:
-    """Never quotes the address, which may hold a secret."""
+    """Why `url` cannot be used, if it cannot. The text never quotes the address, which may hold a secret."""
     try:
         parts = urlsplit(url)
-        whole = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
+        valid = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
     except ValueError:
-        whole = False
+        valid = False
     if "@" in url or "?" in url or "#" in url:
         return "must not hold credentials or a query; put the key in the variable that api_key_env names"
-    if not whole or not url.isprintable() or " " in url:
+    if not valid or not url.isprintable() or " " in url:
         return 'must be an address such as "http://127.0.0.1:8000/v1"'
     return None

@@ -14,15 +14,15 @@ from trialfleet_workers.models.calls import CallLog
 from trialfleet_workers.models.settings import ModelSettings
 from trialfleet_workers.plugins.context import Context
 
-MAX_FALSE_STARTS = 200
+MAX_PARSE_FAILURES = 200
 
 _THINKING = re.compile(r"\s*<(think|thinking|reasoning)>")
 _OBJECT = re.compile(r'\{\s*"')
 
 
 @dataclass(frozen=True)
-class Question:
-    """Instructions, the data that they are about, and the schema of the answer, which has the key `name`."""
+class StructuredPrompt:
+    """Instructions, input data and the JSON schema of the answer. The answer must have the key `name`."""
 
     name: str
     instructions: str
@@ -40,11 +40,11 @@ class Question:
         }
         return settings.request({"messages": messages, "response_format": shape}, seed)
 
-    def most(self, settings: ModelSettings) -> Usage:
-        return settings.most(self.request(settings))
+    def max_usage(self, settings: ModelSettings) -> Usage:
+        return settings.max_usage(self.request(settings))
 
     def ask(self, settings: ModelSettings, seed: int, context: Context) -> Json:
-        """One recorded call. The seed changes after each invalid reply, or a retry would repeat it."""
+        """Make one recorded call. The seed changes after an invalid reply, so that a retry gets another."""
         with CallLog(context) as log:
             call = log.call(settings, self.request(settings, derive_seed(seed, "call", context.attempt)))
         if call.fault:
@@ -52,7 +52,7 @@ class Question:
         return read_answer(call.reply["choices"][0], self.name)
 
 
-def closed(**properties: Json) -> Json:
+def strict_object(**properties: Json) -> Json:
     """The schema of an object with exactly these properties, as strict structured output demands."""
     return {
         "type": "object",
@@ -62,12 +62,12 @@ def closed(**properties: Json) -> Json:
     }
 
 
-def invalid(problem: str) -> Fault:
+def invalid_reply(problem: str) -> Fault:
     return Fault(f"the model's reply {problem}", FaultKind.INVALID)
 
 
 def read_answer(choice: Json, key: str) -> Json:
-    """The whole object with `key` that a completion ends on, past any thinking, prose or code fence."""
+    """The last complete JSON object with `key` in a completion, ignoring thinking, prose and code fences."""
     message = choice["message"] if isinstance(choice.get("message"), dict) else {}
     text, cut = _text(message.get("content")), choice.get("finish_reason") == "length"
     still_thinking = False
@@ -75,15 +75,15 @@ def read_answer(choice: Json, key: str) -> Json:
         _, ended, after = text.partition(f"</{opened[1]}>")
         text, still_thinking = (after, False) if ended else (text, True)
     answer, rest = _last_object(text, key)
-    # What comes after an object shows that it was a draft: another attempt, or thoughts that go on.
+    # An object was only a draft if the start of another object, or more thinking, comes after it.
     draft = _OBJECT.search(rest) or "</think>" in rest or ((cut or still_thinking) and rest.strip("` \r\n"))
     if answer is not None and not draft and not (cut and still_thinking):
         return answer
     if cut:
-        raise invalid("was cut off; raise max_output_tokens")
+        raise invalid_reply("was cut off; raise max_output_tokens")
     if message.get("refusal") or choice.get("finish_reason") == "content_filter":
-        raise invalid("is a refusal")
-    raise invalid(f'has no whole JSON object with "{key}"' if text.strip() else "is empty")
+        raise invalid_reply("is a refusal")
+    raise invalid_reply(f'has no whole JSON object with "{key}"' if text.strip() else "is empty")
 
 
 def _text(content: Any) -> str:
@@ -93,20 +93,20 @@ def _text(content: Any) -> str:
 
 
 def _last_object(text: str, key: str) -> tuple[Json | None, str]:
-    decoder = json.JSONDecoder(object_pairs_hook=_without_repeats)
-    answer, end, position, false_starts = None, 0, 0, 0
-    while false_starts < MAX_FALSE_STARTS and (start := _OBJECT.search(text, position)):
+    decoder = json.JSONDecoder(object_pairs_hook=_without_duplicate_keys)
+    answer, end, position, failures = None, 0, 0, 0
+    while failures < MAX_PARSE_FAILURES and (start := _OBJECT.search(text, position)):
         try:
             found, position = decoder.raw_decode(text, start.start())
         except (ValueError, RecursionError):
-            position, false_starts = start.end(), false_starts + 1
+            position, failures = start.end(), failures + 1
             continue
         if key in found:
             answer, end = found, position
     return answer, text[end:]
 
 
-def _without_repeats(pairs: list[tuple[str, Any]]) -> Json:
+def _without_duplicate_keys(pairs: list[tuple[str, Any]]) -> Json:
     if len(found := dict(pairs)) < len(pairs):
         raise ValueError("a key is repeated")
     return found

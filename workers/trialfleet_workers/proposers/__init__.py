@@ -1,1 +1,1 @@
-"""Proposers: from a tree and its history to an edit and the hypothesis behind it."""
+"""Proposers read a repository's files and earlier experiments, and return an edit with its hypothesis."""

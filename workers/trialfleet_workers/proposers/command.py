@@ -1,4 +1,4 @@
-"""The `command` proposer: any program that edits the files around it and says why."""
+"""The `command` proposer: a program that edits the files in its working folder and prints a hypothesis."""
 
 import os
 import posixpath
@@ -10,8 +10,7 @@ from trialfleet_core.designs.evolve.decisions import Decision, Ruling
 from trialfleet_core.protocol.plan import Traits
 from trialfleet_core.protocol.usage import Usage
 from trialfleet_core.study.pinned import Manifest
-from trialfleet_workers.gateway.session import serving
-from trialfleet_workers.gateway.settings import most_spent, with_gateway
+from trialfleet_workers.gateway.settings import max_gateway_usage, with_gateway
 from trialfleet_workers.plugins.context import Context
 from trialfleet_workers.plugins.pinning import Pinning
 from trialfleet_workers.programs.program import Call, Command, Program
@@ -20,8 +19,8 @@ from trialfleet_workers.proposers.interface import Draft, Proposer, ProposeReque
 from trialfleet_workers.sandboxes.output import Mask
 from trialfleet_workers.sandboxes.workspace import Contents, File, Unreadable
 
-# Running or checking code leaves these behind. They are dropped, so nothing in them is ever measured.
-_BY_PRODUCTS = frozenset({"__pycache__", ".pytest_cache", ".mypy_cache", ".ruff_cache"})
+# Running or checking code creates these folders. Their contents are left out of the patch.
+_CACHE_FOLDERS = frozenset({"__pycache__", ".pytest_cache", ".mypy_cache", ".ruff_cache"})
 
 
 class CommandProposer(Program, Proposer):
@@ -36,16 +35,18 @@ class CommandProposer(Program, Proposer):
         return with_gateway(super().bind(pinning), self, pinning)
 
     def worst_case(self, request: Any, context: Context) -> Usage:
-        return most_spent(context.data)
+        return max_gateway_usage(context.data)
 
     def estimate(self, traits: Traits, pinning: Pinning) -> Usage:
-        return most_spent(traits.data)
+        return max_gateway_usage(traits.data)
 
     def propose(self, request: ProposeRequest, context: Context) -> Draft:
         own = {name: file for name, file in self.pinned(context).items() if name not in request.changes}
         call = Call(self.command, {"seed": request.seed, **request.briefing()}, files=own | request.files)
         if "gateway" not in context.data:
             return self._draft(call, context)
+        from trialfleet_workers.gateway.session import serving  # imports Tornado, which is slow
+
         with serving(context, request.seed) as gateway:
             return self._draft(replace(call, sockets=gateway.sockets), gateway.context)
 
@@ -65,7 +66,7 @@ class CommandProposer(Program, Proposer):
     def _refuse_secrets(
         self, edits: Mapping[str, File | None], given: Manifest, context: Context, mask: Mask
     ) -> None:
-        """A value that a file held already, such as the stand-in key "none", is no leak in that file."""
+        """Refuse an edit that adds a secret to a file. A value that the file already had is allowed."""
         variables = (*self.env, *context.secrets)
         secrets = [Mask([os.environ.get(variable, "")]) for variable in variables]
         for name, file in edits.items():
@@ -84,14 +85,14 @@ def _hypothesis(result: Result) -> str:
 
 
 def _files(left: Contents, mask: Mask) -> dict[str, File]:
-    """What the proposer left. A link to a file of the tree becomes a copy of it."""
+    """The files in the proposer's folder after it ran. A link to one of them is replaced by a copy."""
     files = dict(left.files)
-    if special := [name for name in left.special if not _by_product(name)]:
+    if special := [name for name in left.special if not _in_cache_folder(name)]:
         raise Unreadable(f"it leaves {_quoted(special[0], mask)}, which is not a file")
     for name, target in left.links.items():
         if reached := left.files.get(posixpath.normpath(posixpath.join(posixpath.dirname(name), target))):
             files[name] = reached
-        elif not _by_product(name):
+        elif not _in_cache_folder(name):
             raise Unreadable(
                 f"it leaves the link {_quoted(name, mask)}, which leads outside the tree's files"
             )
@@ -99,14 +100,14 @@ def _files(left: Contents, mask: Mask) -> dict[str, File]:
 
 
 def _edits(given: Manifest, files: Mapping[str, File]) -> dict[str, File | None]:
-    names = (name for name in {*given, *files} if not _by_product(name))
+    names = (name for name in {*given, *files} if not _in_cache_folder(name))
     return {name: files.get(name) for name in sorted(names) if pinned(files.get(name)) != given.get(name)}
 
 
 def _quoted(name: str, mask: Mask) -> str:
-    """Masked before it is cut, since part of a secret is not recognised."""
+    """Secrets are masked before the name is shortened, because the mask cannot find half of a secret."""
     return f"{mask.text(name)!r:.200}"
 
 
-def _by_product(name: str) -> bool:
-    return not _BY_PRODUCTS.isdisjoint(name.split("/"))
+def _in_cache_folder(name: str) -> bool:
+    return not _CACHE_FOLDERS.isdisjoint(name.split("/"))

@@ -1,4 +1,4 @@
-"""What a proposer is given and gives back. The worker, never the proposer, turns that into a patch."""
+"""A proposer's input and output. The worker computes the patch from the output; the proposer does not."""
 
 from abc import abstractmethod
 from collections.abc import Mapping, Sequence
@@ -17,7 +17,7 @@ from trialfleet_workers.sandboxes.workspace import File
 @dataclass(frozen=True)
 class ProposeRequest:
     files: Manifest
-    """The incumbent's tree, without hidden or sealed files."""
+    """The files of the best version so far, without hidden or sealed files."""
     changes: Changes
     editable: Sequence[str]
     history: Sequence[Json]
@@ -34,9 +34,9 @@ class ProposeRequest:
 class Draft:
     hypothesis: str
     edits: Mapping[str, File | None] = field(default_factory=dict)
-    """Files as they now are, or `None` if deleted."""
+    """The new contents of each changed file, or `None` if it was deleted."""
     ruling: Ruling | None = None
-    """Set if the proposer crashed, or left something that is no edit."""
+    """Set if the proposer crashed, or if its output cannot be used as an edit."""
 
 
 def pinned(file: File | None) -> Pinned | None:
@@ -46,4 +46,4 @@ def pinned(file: File | None) -> Pinned | None:
 class Proposer(Plugin):
     @abstractmethod
     def propose(self, request: ProposeRequest, context: Context) -> Draft:
-        """A proposer that fails costs one candidate; only a broken sandbox or server is a `Fault`."""
+        """Report the proposer's own failure in `ruling`. Raise `Fault` only if a sandbox or server fails."""

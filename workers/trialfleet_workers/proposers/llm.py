@@ -15,15 +15,15 @@ from trialfleet_core.errors import BadInput, Fault, FaultKind
 from trialfleet_core.protocol.plan import Traits
 from trialfleet_core.protocol.trees import matches
 from trialfleet_core.protocol.usage import Usage
-from trialfleet_workers.models.settings import ModelSettings, most_tokens
-from trialfleet_workers.models.structured import Question, closed, invalid
+from trialfleet_workers.models.settings import ModelSettings, token_upper_bound
+from trialfleet_workers.models.structured import StructuredPrompt, invalid_reply, strict_object
 from trialfleet_workers.plugins.context import Context
 from trialfleet_workers.plugins.pinning import Pinning
 from trialfleet_workers.proposers.interface import Draft, Proposer, ProposeRequest
 from trialfleet_workers.sandboxes.workspace import File
 
-TRIES = 3
-"""After so many replies that cannot be read, the candidate is a crash and the run goes on."""
+MAX_INVALID_REPLIES = 3
+"""After this many unusable replies, the candidate is recorded as a crash and the run continues."""
 MAX_REFERENCES = 200
 
 Edit = tuple[str, bytes, bytes]
@@ -41,8 +41,8 @@ occur exactly once in the file, character for character. With an empty `search`,
 file."""
 
 _TEXT = {"type": "string"}
-_SCHEMA = closed(
-    hypothesis=_TEXT, edits={"type": "array", "items": closed(path=_TEXT, search=_TEXT, replace=_TEXT)}
+_SCHEMA = strict_object(
+    hypothesis=_TEXT, edits={"type": "array", "items": strict_object(path=_TEXT, search=_TEXT, replace=_TEXT)}
 )
 
 
@@ -59,7 +59,7 @@ class ModelProposer(ModelSettings, Proposer):
         start = ProposeRequest(
             pinning.starting_tree(), {}, editable, (), {}, [*pinning.study.metrics.values()], 0
         )
-        if (room := self._room_beside(_editable(start, pinning.blobs.__getitem__), start)) < 0:
+        if (room := self._free_tokens_with(_editable(start, pinning.blobs.__getitem__), start)) < 0:
             raise BadInput(
                 f"[{pinning.place}] the editable files do not fit in context_tokens, where a byte counts as "
                 f"a token; raise it to at least {self.context_tokens - room:,}, or narrow [evolve] editable"
@@ -67,70 +67,70 @@ class ModelProposer(ModelSettings, Proposer):
         return Traits(metered=True, confined=True)
 
     def worst_case(self, request: Any, context: Context) -> Usage:
-        return self._fitted(request, context).most(self)
+        return self._fitted_prompt(request, context).max_usage(self)
 
     def estimate(self, traits: Traits, pinning: Pinning) -> Usage:
         return self.cost(self.context_tokens - self.max_output_tokens, self.max_output_tokens)
 
     def propose(self, request: ProposeRequest, context: Context) -> Draft:
         try:
-            answer = self._fitted(request, context).ask(self, request.seed, context)
+            answer = self._fitted_prompt(request, context).ask(self, request.seed, context)
             hypothesis, edits = _read(answer)
         except Fault as fault:
-            if fault.kind is not FaultKind.INVALID or context.attempt + 1 < TRIES:
+            if fault.kind is not FaultKind.INVALID or context.attempt + 1 < MAX_INVALID_REPLIES:
                 raise
             return Draft("", ruling=Ruling(Decision.CRASH, f"the proposer gave no proposal: {fault}"))
         try:
             files = _applied(edits, request, context)
-        except _DoesNotApply as problem:
+        except _EditDoesNotApply as problem:
             return Draft(hypothesis, ruling=Ruling(Decision.INVALID, f"an edit does not apply: {problem}"))
         after = {name: file.data for name, file in files.items() if matches(name, request.editable)}
-        if self._room_beside(_editable(request, context.blob) | after, request) < 0:
-            # Were it kept, no later proposal could be asked for.
+        if self._free_tokens_with(_editable(request, context.blob) | after, request) < 0:
+            # If this edit were kept, no later prompt would fit in the context.
             why = "it makes the editable files too long for [proposer] context_tokens"
             return Draft(hypothesis, files, Ruling(Decision.INVALID, why))
         return Draft(hypothesis, files)
 
-    def _question(self, data: Json) -> Question:
-        return Question("edits", f"{_INSTRUCTIONS}\n\n{self.instructions}".strip(), data, _SCHEMA)
+    def _prompt(self, data: Json) -> StructuredPrompt:
+        return StructuredPrompt("edits", f"{_INSTRUCTIONS}\n\n{self.instructions}".strip(), data, _SCHEMA)
 
-    def _room(self, question: Question) -> int:
-        return self.context_tokens - question.most(self).tokens
+    def _free_tokens(self, prompt: StructuredPrompt) -> int:
+        return self.context_tokens - prompt.max_usage(self).tokens
 
-    def _room_beside(self, editable: Mapping[str, bytes], request: ProposeRequest) -> int:
-        """What these files leave of a prompt, however many digits their scores turn out to have."""
+    def _free_tokens_with(self, editable: Mapping[str, bytes], request: ProposeRequest) -> int:
+        """The tokens left in a prompt that has these files and the longest scores possible."""
         longest = {metric.name: -sys.float_info.min for metric in request.metrics}
-        return self._room(self._question(_essentials(editable, replace(request, best=longest))))
+        return self._free_tokens(self._prompt(_required_data(editable, replace(request, best=longest))))
 
-    def _fitted(self, request: ProposeRequest, context: Context) -> Question:
-        """The editable files; then as much recent history as takes half of the rest; then what else fits."""
-        data = _essentials(_editable(request, context.blob), request)
-        room = spare = self._room(self._question(data))
+    def _fitted_prompt(self, request: ProposeRequest, context: Context) -> StructuredPrompt:
+        """Add the editable files, then recent history in up to half of the space left, then other files."""
+        data = _required_data(_editable(request, context.blob), request)
+        room = spare = self._free_tokens(self._prompt(data))
         for entry in reversed(request.history):
             if (room := room - _size(entry)) < spare // 2:
                 break
             data["history"].insert(0, entry)
-        room = self._room(self._question(data))
+        room = self._free_tokens(self._prompt(data))
         for name in _references(request):
             text = _text(context.blob(request.files[name]["digest"]))
             if text and len(text) < room and (size := _size({name: text})) <= room:
                 data["reference"][name], room = text, room - size
-        return self._question(data)
+        return self._prompt(data)
 
 
-class _DoesNotApply(Exception):
+class _EditDoesNotApply(Exception):
     pass
 
 
 def _applied(edits: Sequence[Edit], request: ProposeRequest, context: Context) -> dict[str, File]:
-    """Each edit acts on what the earlier ones left. A hidden file is as absent as one that does not exist."""
+    """Apply the edits in order. A hidden file is treated as if it did not exist."""
     files: dict[str, File] = {}
     for path, search, replacement in edits:
         if path not in files and (entry := request.files.get(path)):
             files[path] = File(context.blob(entry["digest"]), entry["executable"])
         old = files.get(path, File(b""))
         if search and (found := old.data.count(search)) != 1:
-            raise _DoesNotApply(f"its search text occurs {found} times in {path!r:.200}")
+            raise _EditDoesNotApply(f"its search text occurs {found} times in {path!r:.200}")
         files[path] = File(old.data.replace(search, replacement) if search else replacement, old.executable)
     return files
 
@@ -139,13 +139,13 @@ def _editable(request: ProposeRequest, read: Callable[[str], bytes]) -> dict[str
     return {n: read(file["digest"]) for n, file in request.files.items() if matches(n, request.editable)}
 
 
-def _essentials(editable: Mapping[str, bytes], request: ProposeRequest) -> Json:
+def _required_data(editable: Mapping[str, bytes], request: ProposeRequest) -> Json:
     files = {name: text for name in sorted(editable) if (text := _text(editable[name])) is not None}
     return {**request.briefing(), "history": [], "reference": {}, "files": files}
 
 
 def _references(request: ProposeRequest) -> list[str]:
-    """Protected files, beginning with those in the same folders as editable ones."""
+    """The read-only files to show, beginning with those in the same folders as editable ones."""
     editable = {name for name in request.files if matches(name, request.editable)}
     near = set(map(posixpath.dirname, editable))
     others = sorted(request.files.keys() - editable, key=lambda n: (posixpath.dirname(n) not in near, n))
@@ -154,7 +154,7 @@ def _references(request: ProposeRequest) -> list[str]:
 
 def _size(value: Json) -> int:
     """The data is JSON inside a JSON string, so it is escaped twice."""
-    return most_tokens(to_json(value).decode())
+    return token_upper_bound(to_json(value).decode())
 
 
 def _text(data: bytes) -> str | None:
@@ -172,4 +172,4 @@ def _read(answer: Json) -> tuple[str, list[Edit]]:
         ]
         return answer["hypothesis"].encode().decode(), edits
     except (KeyError, TypeError, AttributeError, UnicodeError):
-        raise invalid("lacks a hypothesis, or has an edit without path, search and replace") from None
+        raise invalid_reply("lacks a hypothesis, or has an edit without path, search and replace") from None

@@ -1,4 +1,4 @@
-"""The propose task: what the proposer may see, and the patch that its edits amount to."""
+"""The propose task: builds the proposer's request, checks its edits, and turns them into a patch."""
 
 import json
 import re
@@ -20,11 +20,11 @@ from trialfleet_workers.sandboxes.workspace import File
 MAX_PATCH_BYTES = 8 * 2**20
 MAX_PATCH_FILES = 1000
 MAX_NAME_BYTES, MAX_PATH_BYTES = 255, 800
-"""A path that a worker could not write would pause the run. The shortest PATH_MAX in use is 1,024."""
+"""Longer paths are invalid, since failing to write one would pause the run. PATH_MAX can be only 1,024."""
 MAX_DIFF_LINES, MAX_DIFF_BYTES = 10_000, 2**20
-"""Comparing lines is quadratic at worst, so a longer file is only said to have changed."""
+"""A diff can take quadratic time, so for a longer file the patch only says that it differs."""
 
-# A name that ends in the word "seed", or a well-known generator, and the number that it is given.
+# Matches a number given to a name that ends in "seed", or to a well-known random number generator.
 _SEED = re.compile(
     rb"((?:(?<![A-Za-z])(?:seed|SEED)|Seed|random_state|RandomState|Random|default_rng|PRNGKey|srand)"
     rb"""["']?\s*(?::\s*int\s*)?[=(:]\s*)\d+"""
@@ -55,7 +55,9 @@ def propose(plugin: Proposer, request: ProposeRequest, context: Context) -> Json
         context.attachments["patch"] = patch.encode(errors="replace")
         value["excerpt"] = context.attachments["patch"].decode()[:MAX_DESCRIPTION]
         ruling = (
-            ruling or _forbidden(edits, request.files, context.data["evolve"]) or _reseeded(before, edits)
+            ruling
+            or _forbidden(edits, request.files, context.data["evolve"])
+            or _reject_seed_change(before, edits)
         )
     if ruling or not edits:
         ruling = ruling or Ruling(Decision.REJECT, "it changes nothing")
@@ -71,7 +73,7 @@ def _file(entry: Pinned, context: Context) -> File:
 
 
 def _forbidden(edits: Edits, files: Manifest, rules: Json) -> Ruling | None:
-    """`closed` names the files that the evaluator has and the proposer cannot see."""
+    """Why the edits are not allowed, if so. `rules["closed"]` lists files that only the evaluator sees."""
     if unwritable := [name for name in edits if not _writable(name)]:
         return Ruling(Decision.INVALID, f"it changes {unwritable[0]!r:.200}, which no patch may touch")
     closed = set(rules["closed"])
@@ -95,16 +97,16 @@ def _writable(name: str) -> bool:
     return all(p.casefold() not in reserved and len(p.encode()) <= MAX_NAME_BYTES for p in name.split("/"))
 
 
-def _reseeded(before: Edits, after: Edits) -> Ruling | None:
-    """A lucky seed written into the code stays lucky however often it is measured, so it never is."""
+def _reject_seed_change(before: Edits, after: Edits) -> Ruling | None:
+    """Reject an edit that only changes a seed: measuring again could not show that its gain is luck."""
     for name, new in after.items():
         old = before[name]
-        if not (old and new) or old.data == new.data or _unseeded(old) != _unseeded(new):
+        if not (old and new) or old.data == new.data or _without_seed(old) != _without_seed(new):
             return None
     return Ruling(Decision.REJECT, "it changes only a random seed")
 
 
-def _unseeded(file: File) -> bytes:
+def _without_seed(file: File) -> bytes:
     return _SEED.sub(rb"\1", file.data)
 
 
@@ -113,7 +115,7 @@ def _mode(file: File) -> int:
 
 
 def _diff(name: str, old: File | None, new: File | None) -> Iterator[str]:
-    """As git writes it, so that `git apply` takes a rejected patch too."""
+    """A diff in git's format, so that a user can `git apply` even a patch that was rejected."""
     sides = [file.data if file else b"" for file in (old, new)]
     names = [f"{side}/{name}" if file else "/dev/null" for side, file in (("a", old), ("b", new))]
     yield f"diff --git a/{name} b/{name}\n"

@@ -1,4 +1,4 @@
-"""A language model as forecaster: it draws cards from the evidence, and forecasts from the cards."""
+"""A language model as forecaster. It sums up the evidence in lessons (cards), and forecasts from them."""
 
 from trialfleet_workers.forecasters.llm.forecaster import LanguageModel
 

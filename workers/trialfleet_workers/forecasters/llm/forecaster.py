@@ -1,4 +1,4 @@
-"""The `llm` forecaster: its keys, the size of its tasks, and one call for each."""
+"""The `llm` forecaster: its study keys, how it sizes its tasks, and the one model call of each task."""
 
 from collections.abc import Sequence
 from typing import Any, ClassVar
@@ -18,11 +18,11 @@ from trialfleet_workers.forecasters.llm.fitting import (
     LONGEST_NUMBER,
     fit_cards,
     fit_evidence,
+    largest_option,
     row_tokens,
-    widest_option,
 )
 from trialfleet_workers.models.settings import ModelSettings
-from trialfleet_workers.models.structured import Question
+from trialfleet_workers.models.structured import StructuredPrompt
 from trialfleet_workers.plugins.context import Context
 from trialfleet_workers.plugins.interfaces import Card, Forecaster, ForecastRequest, ReflectRequest
 from trialfleet_workers.plugins.pinning import Pinning
@@ -31,13 +31,14 @@ DEFAULT_SHORTLIST = 100
 LARGEST_DEFAULT_CHUNK = 25
 MAX_CARDS = 12
 
-# What a model usually writes. Answers are sized to half of its limit, which leaves the rest for thinking.
+# Typical lengths of the parts of an answer. An answer is planned to take half of `max_output_tokens`,
+# which leaves the other half for thinking.
 CARD_TOKENS = 160
 OPTION_TOKENS = 30
 METRIC_TOKENS = 35
 
 Citable = dict[str, str]
-"""The id of the option or card behind each id in a prompt."""
+"""Maps each short id in a prompt to the id of the option or card that it stands for."""
 
 
 class LanguageModel(ModelSettings, Forecaster):
@@ -45,7 +46,7 @@ class LanguageModel(ModelSettings, Forecaster):
     model_config = ConfigDict(serialize_by_alias=True)
 
     instructions: str = ""
-    reflects: bool = Field(True, alias="reflect")  # no field can have the name of the method
+    reflects: bool = Field(True, alias="reflect")  # `reflect` is also the name of a method
     shortlist: int | None = Field(None, ge=1, le=1_000_000)
     chunk: int | None = Field(None, ge=1, le=1000)
     context_tokens: int = Field(128_000, ge=1)
@@ -60,8 +61,8 @@ class LanguageModel(ModelSettings, Forecaster):
 
     def worst_case(self, request: Any, context: Context) -> Usage:
         if isinstance(request, ReflectRequest):
-            return self._reflection(request)[0].most(self) if request.evidence else Usage()
-        return self._forecasting(request)[0].most(self)
+            return self._reflection(request)[0].max_usage(self) if request.evidence else Usage()
+        return self._forecasting(request)[0].max_usage(self)
 
     def estimate(self, traits: Traits, pinning: Pinning) -> Usage:
         design, metrics = pinning.study.design, list(pinning.study.metrics.values())
@@ -70,76 +71,78 @@ class LanguageModel(ModelSettings, Forecaster):
         evidence = self.context_tokens if pinning.study.memory else seen * _evidence_tokens(pinning)
         total, known = Usage(), evidence
         if self.reflects:
-            total = self._filled(prompts.reflection(self.instructions, metrics, [], self._cards), evidence)
+            total = self._usage_with(
+                prompts.reflection(self.instructions, metrics, [], self._max_cards), evidence
+            )
             known = self.max_output_tokens + MAX_CARDS * row_tokens({"id": "c1", "text": ""})
         assert traits.shortlist and traits.chunk
         whole, rest = divmod(min(eligible, traits.shortlist), traits.chunk)
-        total += self._filled(self._widest(pinning, traits.chunk), known) * whole
-        return total + self._filled(self._widest(pinning, rest), known) if rest else total
+        total += self._usage_with(self._largest_prompt(pinning, traits.chunk), known) * whole
+        return total + self._usage_with(self._largest_prompt(pinning, rest), known) if rest else total
 
     def reflect(self, request: ReflectRequest, context: Context) -> Sequence[Card]:
         if not request.evidence:
             return ()
-        question, citable = self._reflection(request)
+        prompt, citable = self._reflection(request)
         if not citable:
             raise Fault("none of the evidence fits in a prompt; raise context_tokens", FaultKind.FATAL)
         context.observed["evidence_shown"] = len(citable)
-        return read_cards(question.ask(self, request.seed, context), citable)
+        return read_cards(prompt.ask(self, request.seed, context), citable)
 
     def forecast(self, request: ForecastRequest, context: Context) -> Forecast:
-        question, citable = self._forecasting(request)
+        prompt, citable = self._forecasting(request)
         if not self.reflects:
             context.observed["evidence_shown"] = len(citable)
-        asked = [row["id"] for row in question.data["options"]]
-        answer = question.ask(self, request.seed, context)
+        asked = [row["id"] for row in prompt.data["options"]]
+        answer = prompt.ask(self, request.seed, context)
         forecast, cites = read_forecast(answer, asked, request.metrics, citable)
         options = (option.id for option in request.options)
         context.attachments["citations"] = encode(dict(zip(options, cites, strict=True)))
         return forecast
 
-    def _reflection(self, request: ReflectRequest) -> tuple[Question, Citable]:
-        room = self._room(prompts.reflection(self.instructions, request.metrics, [], self._cards))
-        rows, citable = _shown(request, room)
-        return prompts.reflection(self.instructions, request.metrics, rows, self._cards), citable
+    def _reflection(self, request: ReflectRequest) -> tuple[StructuredPrompt, Citable]:
+        room = self._free_tokens(prompts.reflection(self.instructions, request.metrics, [], self._max_cards))
+        rows, citable = _evidence_to_show(request, room)
+        return prompts.reflection(self.instructions, request.metrics, rows, self._max_cards), citable
 
-    def _forecasting(self, request: ForecastRequest) -> tuple[Question, Citable]:
+    def _forecasting(self, request: ForecastRequest) -> tuple[StructuredPrompt, Citable]:
         options = prompts.option_rows(request.options)
-        room = self._room(self._question(request.metrics, [], options))
+        room = self._free_tokens(self._prompt(request.metrics, [], options))
         if self.reflects:
             rows = prompts.card_rows(fit_cards(request.cards, room))
             citable = {row["id"]: row["id"] for row in rows}
         else:
-            rows, citable = _shown(request, room)
-        return self._question(request.metrics, rows, options), citable
+            rows, citable = _evidence_to_show(request, room)
+        return self._prompt(request.metrics, rows, options), citable
 
-    def _question(self, metrics: Sequence[Metric], known: list[Json], options: list[Json]) -> Question:
+    def _prompt(self, metrics: Sequence[Metric], known: list[Json], options: list[Json]) -> StructuredPrompt:
         source = "cards" if self.reflects else "evidence"
         return prompts.forecasting(self.instructions, metrics, source, known, options)
 
     @property
-    def _cards(self) -> int:
+    def _max_cards(self) -> int:
         return min(max(self.max_output_tokens // 2 // CARD_TOKENS, 1), MAX_CARDS)
 
-    def _room(self, question: Question) -> int:
-        return self.context_tokens - question.most(self).tokens
+    def _free_tokens(self, prompt: StructuredPrompt) -> int:
+        return self.context_tokens - prompt.max_usage(self).tokens
 
-    def _filled(self, question: Question, known_tokens: int) -> Usage:
-        added = min(known_tokens, self._room(question))
-        return self.cost(question.most(self).input_tokens + added, self.max_output_tokens)
+    def _usage_with(self, prompt: StructuredPrompt, added_tokens: int) -> Usage:
+        added = min(added_tokens, self._free_tokens(prompt))
+        return self.cost(prompt.max_usage(self).input_tokens + added, self.max_output_tokens)
 
-    def _widest(self, pinning: Pinning, options: int) -> Question:
-        rows = prompts.option_rows([widest_option(pinning.columns)] * options)
-        return self._question(list(pinning.study.metrics.values()), [], rows)
+    def _largest_prompt(self, pinning: Pinning, options: int) -> StructuredPrompt:
+        rows = prompts.option_rows([largest_option(pinning.columns)] * options)
+        return self._prompt(list(pinning.study.metrics.values()), [], rows)
 
     def _chunk(self, pinning: Pinning) -> int:
-        """As many options as the answer can hold, while half of the prompt stays free for what is known."""
+        """The most options that fit in one answer and leave half of the prompt for cards or evidence."""
         each = OPTION_TOKENS + METRIC_TOKENS * len(pinning.study.metrics)
         chunk = self.chunk or min(max(self.max_output_tokens // 2 // each, 1), LARGEST_DEFAULT_CHUNK)
-        free = max(self._room(self._widest(pinning, 0)) // 2, _evidence_tokens(pinning))
+        free = max(self._free_tokens(self._largest_prompt(pinning, 0)) // 2, _evidence_tokens(pinning))
         smallest = self.chunk or 1
-        while chunk > smallest and self._room(self._widest(pinning, chunk)) < free:
+        while chunk > smallest and self._free_tokens(self._largest_prompt(pinning, chunk)) < free:
             chunk -= 1
-        if (short := _evidence_tokens(pinning) - self._room(self._widest(pinning, chunk))) > 0:
+        if (short := _evidence_tokens(pinning) - self._free_tokens(self._largest_prompt(pinning, chunk))) > 0:
             raise BadInput(
                 f"[{pinning.place}] context_tokens is {self.context_tokens:,}, but the smallest prompt and "
                 f"its reply may need {self.context_tokens + short:,}; raise it, or lower max_output_tokens"
@@ -148,14 +151,14 @@ class LanguageModel(ModelSettings, Forecaster):
         return chunk
 
 
-def _shown(request: ReflectRequest | ForecastRequest, room: int) -> tuple[list[Json], Citable]:
+def _evidence_to_show(request: ReflectRequest | ForecastRequest, room: int) -> tuple[list[Json], Citable]:
     evidence = fit_evidence(request.evidence, request.metrics, room, request.seed)
     rows = prompts.evidence_rows(evidence)
     return rows, {row["id"]: seen.option.id for row, seen in zip(rows, evidence, strict=True)}
 
 
 def _evidence_tokens(pinning: Pinning) -> int:
-    """The room that one piece of evidence may need."""
+    """The most tokens that one row of evidence can take."""
     notes = " " * MAX_NOTES if pinning.study.design.notes else None
     outcome = Outcome("ok", dict.fromkeys(pinning.study.metrics, LONGEST_NUMBER), notes)
-    return row_tokens(prompts.evidence_rows([Observation(widest_option(pinning.columns), outcome)])[0])
+    return row_tokens(prompts.evidence_rows([Observation(largest_option(pinning.columns), outcome)])[0])
