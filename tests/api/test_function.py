@@ -9,7 +9,7 @@ import trialfleet
 from support.plugins import context_for
 from trialfleet import BadInput, Study
 from trialfleet.plugins import EvaluateRequest, Fault, FaultKind, Option
-from trialfleet_workers.evaluators.function import FunctionEvaluator, lent
+from trialfleet_workers.evaluators.function import FunctionEvaluator, registered_function
 
 LIMIT = 100
 
@@ -27,7 +27,7 @@ def study(function, **keys):
 
 def evaluate(function, scratch, metrics=("score",)):
     request = EvaluateRequest(Option.of({"x": 3, "y": "a"}), metrics, 7)
-    with lent("code", function):
+    with registered_function("code", function):
         return FunctionEvaluator(code="code").evaluate(request, context_for(scratch))
 
 

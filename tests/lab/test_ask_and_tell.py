@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 
 from support.desk import Desk
 from trialfleet.cli.export import destination
-from trialfleet.lab import bench as benches
+from trialfleet.lab import measurements
 from trialfleet.lab.sheets import Columns, read_sheet, sheet_file
 from trialfleet.ledger.store import Ledger
 from trialfleet_core.errors import TrialfleetError
@@ -210,7 +210,7 @@ def test_a_terminal_is_shown_control_characters_and_does_not_get_them(monkeypatc
 
 def test_with_a_broker_results_wait_in_the_inbox_and_count_as_told(desk, redis_server):
     rows = filled(begin(desk, design={"rounds": 0}))
-    assert "is queued; a coordinator goes on" in tell(desk, rows[:3], "--broker", redis_server.url).out
+    assert "is queued; a coordinator will continue" in tell(desk, rows[:3], "--broker", redis_server.url).out
     assert desk.export("small") == [] and [row["id"] for row in ask(desk)] == [rows[3]["id"]]
     assert "told before as" in tell(desk, [rows[0] | {"score": 99}], "--broker", redis_server.url, code=2).err
     assert "Took 1 new result; 3 rows told before" in tell(desk, rows, "--broker", redis_server.url).out
@@ -220,23 +220,23 @@ def test_with_a_broker_results_wait_in_the_inbox_and_count_as_told(desk, redis_s
 def test_the_slower_of_two_people_who_tell_at_once_hears_of_the_conflict(desk):
     row = begin(desk)[0]
     with Ledger(desk.env["TRIALFLEET_LEDGER"]) as ledger:
-        first, second = benches.Bench(ledger, "small"), benches.Bench(ledger, "small")
+        first, second = measurements.ManualRun(ledger, "small"), measurements.ManualRun(ledger, "small")
 
         def sheet(value):
             return read_sheet(
                 sheet_file(desk.folder / save(desk, [row | {"score": value}])), first.columns, []
             )
 
-        benches.tell(ledger, first, sheet(1))
+        measurements.tell(ledger, first, sheet(1))
         with pytest.raises(TrialfleetError, match="told before as score = 1"):
-            benches.tell(ledger, second, sheet(2))
+            measurements.tell(ledger, second, sheet(2))
 
 
 @given(st.floats(-1e300, 1e300, allow_subnormal=False))
 def test_any_number_is_the_same_result_after_a_spreadsheet_keeps_15_digits(tmp_path_factory, value):
     (path := tmp_path_factory.getbasetemp() / "digits.csv").write_text(f"id,m\nt1,{value!r}\nt1,{value:.14E}")
     exact, rounded = (row.outcome for row in read_sheet(sheet_file(path), Columns.of([], ["m"]), []))
-    assert exact == Outcome("ok", {"m": value}) and benches._same(exact, rounded)
+    assert exact == Outcome("ok", {"m": value}) and measurements._same(exact, rounded)
 
 
 def test_raising_rounds_asks_only_for_what_has_not_been_told(desk):

@@ -169,8 +169,8 @@ def test_likely_mistakes_in_a_command_are_warned_of(bound):
         ({"memory": 512}, "with its unit"),
         ({"memory": "2MB"}, "at least"),
         ({"timeout": 0}, "timeout"),
-        ({"env": ["TOKEN=hunter2"]}, "names alone"),
-        ({"env": {"TOKEN": "hunter2"}}, "names alone"),
+        ({"env": ["TOKEN=hunter2"]}, "only names"),
+        ({"env": {"TOKEN": "hunter2"}}, "only names"),
         ({"mounts": ["data"]}, "absolute path"),
         ({"files": ["../x"]}, "inside the folder"),
         ({"patterns": {"scor": "(.)"}}, 'did you mean "score"'),
@@ -298,9 +298,9 @@ def test_files_can_be_given_at_call_time_and_read_back_afterwards(bound):
     context = evaluate.fresh_context()
     files = {"a": evaluate.evaluator.pinned(context)["pinned"]}
     call = replace(
-        evaluate.evaluator.call(evaluate.request(), context), files=files, written={"b": File(b"2")}
+        evaluate.evaluator.invocation(evaluate.request(), context), files=files, written={"b": File(b"2")}
     )
-    with evaluate.evaluator.ran(call, context) as (result, workspace):
+    with evaluate.evaluator.run_and_keep_workspace(call, context) as (result, workspace):
         assert result.failure is None
         assert workspace.read_back().files == {"a": File(b"1"), "b": File(b"2"), "c": File(b"12")}
     assert not workspace.root.exists()

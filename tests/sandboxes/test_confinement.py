@@ -132,7 +132,7 @@ def test_sweeping_removes_a_dead_workers_container_and_no_other():
         left = podman("ps", "--all", "--quiet", "--no-trunc").split()
         assert [one in left for one in made] == [False, True, True]
     finally:
-        subprocess.run(containers.removal("podman", *made), capture_output=True)
+        subprocess.run(containers.remove_command("podman", *made), capture_output=True)
 
 
 def test_diagnosis_finds_all_three_working(resolved_image):

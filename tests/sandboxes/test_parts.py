@@ -13,7 +13,7 @@ from trialfleet_core.errors import Fault
 from trialfleet_core.study.pinned import MAX_FILE_BYTES
 from trialfleet_workers.programs.placeholders import fill
 from trialfleet_workers.sandboxes.output import KEPT_BYTES, Mask, Output
-from trialfleet_workers.sandboxes.workspace import File, Unreadable, workspace_in
+from trialfleet_workers.sandboxes.workspace import File, UnusableFiles, workspace_in
 
 PATTERN = re.compile(r"a=\s*(\d+)", re.MULTILINE)
 
@@ -63,7 +63,7 @@ def test_a_file_too_large_to_pin_is_not_read_back(tmp_path):
     with workspace_in(tmp_path) as workspace:
         workspace.write("sparse", File(b""))
         os.truncate(workspace.work / "sparse", MAX_FILE_BYTES + 1)
-        with pytest.raises(Unreadable):
+        with pytest.raises(UnusableFiles):
             workspace.read_back()
 
 

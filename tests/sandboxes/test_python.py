@@ -90,7 +90,7 @@ def test_a_module_that_cannot_be_imported_pauses_the_run(function):
 def test_a_module_that_was_given_at_call_time_and_cannot_be_imported_has_failed(function):
     evaluate = function("def f(x): return 1")
     evaluator, request, context = evaluate.evaluator, evaluate.request(), evaluate.fresh_context()
-    call = replace(evaluator.call(request, context), written={"train.py": File(b"def f(")})
+    call = replace(evaluator.invocation(request, context), written={"train.py": File(b"def f(")})
     assert "SyntaxError" in evaluator.measure(call, request, context).reason
 
 

@@ -118,7 +118,7 @@ def test_the_one_blob_depends_on_neither_format_nor_row_order(desk):
 def test_reading_keys_carry_over_from_the_options_and_the_file_is_parsed_once(desk, monkeypatch):
     options = {"file": desk.write("x;y\né;1,250\n".encode("cp1252")), "encoding": "cp1252", "decimal": ","}
     desk.options(**options)
-    monkeypatch.delattr("trialfleet_core.tables.reader.lay_out")
+    monkeypatch.delattr("trialfleet_core.tables.reader.find_layout")
     assert Bound(desk.folder, options).measure(x="é") == 1.25
 
 

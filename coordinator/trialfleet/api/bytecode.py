@@ -1,4 +1,4 @@
-"""What compiled code does and which names it uses, whatever file, cell or line it came from."""
+"""What compiled code does and which names it uses, independent of its file name and line numbers."""
 
 import dis
 import inspect
@@ -9,17 +9,17 @@ from itertools import pairwise
 from types import CodeType
 from typing import Any
 
-# These follow from the layout of lines, or from whether an import was compiled along with the function.
-_INCIDENTAL = frozenset({"NOP", "EXTENDED_ARG", "PUSH_NULL"})
-_CALLING = inspect.CO_VARARGS | inspect.CO_VARKEYWORDS | inspect.CO_GENERATOR | inspect.CO_COROUTINE
-_GATHERING = frozenset({"append", "appendleft", "extend", "add"})
+# These depend only on line layout, or on whether an import was compiled together with the function.
+_IGNORED_OPCODES = frozenset({"NOP", "EXTENDED_ARG", "PUSH_NULL"})
+_SIGNATURE_FLAGS = inspect.CO_VARARGS | inspect.CO_VARKEYWORDS | inspect.CO_GENERATOR | inspect.CO_COROUTINE
+_APPEND_METHODS = frozenset({"append", "appendleft", "extend", "add"})
 _ATTRIBUTE_LOADS = ("LOAD_ATTR", "LOAD_METHOD")
 _GLOBAL_LOADS = ("LOAD_GLOBAL", "LOAD_NAME", "LOAD_FROM_DICT_OR_GLOBALS")
 
 
-def meaning(code: CodeType) -> list[Any]:
-    """Its signature, instructions and handlers. Constants stand as they are, nested code among them."""
-    steps = _steps(code)
+def normalized_code(code: CodeType) -> list[Any]:
+    """The code's signature, instructions and exception handlers. Constants, even code, stay as objects."""
+    steps = _instructions(code)
     offsets = [step.offset for step in steps]
 
     def argument(step: dis.Instruction) -> object:
@@ -33,7 +33,12 @@ def meaning(code: CodeType) -> list[Any]:
         [*(bisect_left(offsets, offset) for offset in (entry.start, entry.end, entry.target)), entry.depth]
         for entry in dis.Bytecode(code).exception_entries  # type: ignore[attr-defined]
     ]
-    counts = code.co_posonlyargcount, code.co_argcount, code.co_kwonlyargcount, code.co_flags & _CALLING
+    counts = (
+        code.co_posonlyargcount,
+        code.co_argcount,
+        code.co_kwonlyargcount,
+        code.co_flags & _SIGNATURE_FLAGS,
+    )
     body = [(step.opname.replace("LOAD_METHOD", "LOAD_ATTR"), argument(step)) for step in steps]
     return [counts, code.co_varnames, body, handlers]
 
@@ -43,20 +48,20 @@ class Names:
     """The names in a function, those in its lambdas, comprehensions and inner functions included."""
 
     read: set[str] = field(default_factory=set)
-    """Globals."""
+    """The globals that it reads."""
     attributes: set[str] = field(default_factory=set)
     assigned: set[str] = field(default_factory=set)
-    """Globals and variables of the closure."""
-    gathering: set[str] = field(default_factory=set)
-    """Globals and variables of the closure on which it calls `append` or the like."""
+    """The globals and closure variables that it assigns to."""
+    appended_to: set[str] = field(default_factory=set)
+    """The globals and closure variables on which it calls `append` or a similar method."""
     imports: set[str] = field(default_factory=set)
-    """Modules, and what is taken from them, which may be a module too."""
+    """The modules that it imports, and the names imported from them, which may be submodules."""
 
 
 def names_in(code: CodeType) -> Names:
     names = Names()
     for inner, free in _nested(code, set(code.co_freevars)):
-        steps = _steps(inner)
+        steps = _instructions(inner)
         for index, (step, following) in enumerate(pairwise(steps)):
             kind, name = step.opname, step.argval
             outer = kind.endswith("_GLOBAL") or (kind.endswith("_DEREF") and name in free)
@@ -64,8 +69,8 @@ def names_in(code: CodeType) -> Names:
                 names.read.add(name)
             if outer and kind.startswith("STORE"):
                 names.assigned.add(name)
-            elif outer and following.opname in _ATTRIBUTE_LOADS and following.argval in _GATHERING:
-                names.gathering.add(name)
+            elif outer and following.opname in _ATTRIBUTE_LOADS and following.argval in _APPEND_METHODS:
+                names.appended_to.add(name)
             elif kind in (*_ATTRIBUTE_LOADS, "IMPORT_FROM"):
                 names.attributes.add(name)
             elif kind == "IMPORT_NAME":
@@ -74,12 +79,12 @@ def names_in(code: CodeType) -> Names:
     return names
 
 
-def _steps(code: CodeType) -> list[dis.Instruction]:
-    return [step for step in dis.get_instructions(code) if step.opname not in _INCIDENTAL]
+def _instructions(code: CodeType) -> list[dis.Instruction]:
+    return [step for step in dis.get_instructions(code) if step.opname not in _IGNORED_OPCODES]
 
 
 def _nested(code: CodeType, free: set[str]) -> Iterator[tuple[CodeType, set[str]]]:
-    """The code and all within it, each with the outermost closure's names that it has not shadowed."""
+    """Yield the code and all code nested in it, each with the outermost closure variables that it can see."""
     yield code, free
     for constant in code.co_consts:
         if isinstance(constant, CodeType):

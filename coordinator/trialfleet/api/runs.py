@@ -21,7 +21,7 @@ from trialfleet.scheduler import running
 from trialfleet_broker.interface import Broker
 from trialfleet_core.errors import BadInput
 from trialfleet_core.tables.writer import write_table
-from trialfleet_workers.evaluators.function import ELSEWHERE, Function, lent
+from trialfleet_workers.evaluators.function import FUNCTION_UNAVAILABLE, Function, registered_function
 
 if TYPE_CHECKING:
     import polars
@@ -159,7 +159,7 @@ class Run:
             lost = evaluator.kind == "function" and evaluator.settings["code"] != code
             if lost and row.state != State.FINISHED:
                 edited = "the function has changed since; trialfleet.run(study) starts a new run with it"
-                raise BadInput(f"{self.id} cannot go on here: {edited if code else ELSEWHERE}")
+                raise BadInput(f"{self.id} cannot go on here: {edited if code else FUNCTION_UNAVAILABLE}")
             if store.ask(self.id, "resume", {}) and running.continues_here(row, self._settings):
                 self._drive(store, None, slots)
         return self
@@ -210,7 +210,7 @@ def _lending(function: Function | None) -> Iterator[str | None]:
     if function is None:
         yield None
         return
-    with fingerprinted(function) as code, lent(code, function):
+    with fingerprinted(function) as code, registered_function(code, function):
         yield code
 
 

@@ -46,7 +46,9 @@ class Study:
         self._function: Callable[..., Any] | None = None
         if callable(tables.get("evaluator")):
             self._function, tables["evaluator"] = tables["evaluator"], {"kind": "function"}
-        self._parsed = core.StudySpec.parse({key: _plain(value, (key,)) for key, value in tables.items()})
+        self._parsed = core.StudySpec.parse(
+            {key: _to_toml_types(value, (key,)) for key, value in tables.items()}
+        )
         self._folder = Path(folder).absolute()
         self._file: Path | None = None
 
@@ -67,21 +69,21 @@ class Study:
         return f"<Study {self.name}>"
 
 
-def _plain(value: Any, path: tuple[str, ...]) -> Any:
-    """A copy in the types that a study file would give, so that both have the same run id."""
+def _to_toml_types(value: Any, path: tuple[str, ...]) -> Any:
+    """Copy a value into the types that a study file would give, so that both ways give the same run id."""
     place = f"[{path[0]}] {'.'.join(filter(None, path[1:]))}".rstrip()
     if len(path) > MAX_NESTING:
         raise BadInput(f"[{path[0]}]: lists and tables may be nested at most {MAX_NESTING} deep")
     if hasattr(value, "tolist"):  # NumPy and pandas
         value = value.tolist()
     if isinstance(value, Mapping):
-        if odd := [key for key in value if not isinstance(key, str)]:
-            raise BadInput(f"{place} has the key {odd[0]!r:.60}; keys must be strings")
-        return {key: _plain(inner, (*path, key)) for key, inner in value.items()}
+        if non_strings := [key for key in value if not isinstance(key, str)]:
+            raise BadInput(f"{place} has the key {non_strings[0]!r:.60}; keys must be strings")
+        return {key: _to_toml_types(inner, (*path, key)) for key, inner in value.items()}
     if isinstance(value, list | tuple | range):
         if value[MAX_VALUES:]:
             raise BadInput(f"{place} lists more than {MAX_VALUES:,} values; give a min and a max instead")
-        return [_plain(inner, (*path, "")) for inner in value]
+        return [_to_toml_types(inner, (*path, "")) for inner in value]
     if isinstance(value, os.PathLike):
         return os.fspath(value)
     if isinstance(value, float | Decimal) and math.isfinite(value):

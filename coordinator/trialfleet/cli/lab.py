@@ -14,7 +14,7 @@ from trialfleet.cli.terminal import Exit, say, show
 from trialfleet_core.errors import BadInput
 
 if TYPE_CHECKING:
-    from trialfleet.lab.bench import Bench, Telling
+    from trialfleet.lab.measurements import ManualRun, SheetComparison
 
 _FORMATS: dict[str, Literal["csv", "tsv", "xlsx"]] = {".csv": "csv", ".tsv": "tsv", ".xlsx": "xlsx"}
 
@@ -29,7 +29,7 @@ def ask(
 ) -> None:
     """Write a sheet of what to measure by hand."""
     from trialfleet.fleet.settings import Settings
-    from trialfleet.lab.bench import Bench
+    from trialfleet.lab.measurements import ManualRun
     from trialfleet.ledger.store import Ledger
     from trialfleet.results.text import count
     from trialfleet_core.tables.writer import write_table
@@ -37,37 +37,40 @@ def ask(
     if (format := _FORMATS.get(output.suffix.lower()) if output else "csv") is None:
         raise BadInput(f"{output}: a sheet's name must end in .csv, .tsv or .xlsx")
     with Ledger(Settings.given(ledger).ledger, create=False) as store:
-        bench = Bench(store, run)
-    row, wanted = bench.row, bench.wanted()
-    write_table(wanted, bench.columns.headings, format, sheet := io.BytesIO())
+        manual_run = ManualRun(store, run)
+    row, pending_rows = manual_run.row, manual_run.pending_rows()
+    write_table(pending_rows, manual_run.columns.headings, format, sheet := io.BytesIO())
     if output:
-        _keep_untold(output, bench)
+        _back_up_unrecorded(output, manual_run)
     with destination(output) as out:
         out.write(sheet.getvalue())
-    if wanted:
-        say(f"{count(len(wanted), 'measurement')} to make. Then: trialfleet tell {row.id} {output or 'FILE'}")
+    if pending_rows:
+        needed = count(len(pending_rows), "measurement")
+        say(f"{needed} to make. Then: trialfleet tell {row.id} {output or 'FILE'}")
     else:
         cause = row.reason or row.held_up
         say(f"Nothing to measure: {row.id} is {row.state}{f' ({cause})' if cause else ''}.")
 
 
-def _keep_untold(path: Path, bench: "Bench") -> None:
-    """The file that is about to be replaced may be the only record of a day's measurements."""
+def _back_up_unrecorded(path: Path, manual_run: "ManualRun") -> None:
+    """Rename the file that `ask` would overwrite, if it may hold results or notes that are not recorded."""
     from trialfleet.lab.sheets import read_sheet
     from trialfleet_core.study.spec import TableFile
 
     if not (path.is_file() and path.stat().st_size):
         return
     try:
-        rows = read_sheet(TableFile(file=str(path)), bench.columns, [])
-        telling = bench.compare(rows)
-        if not (telling.news or telling.late_notes or any(row.notes and not row.outcome for row in rows)):
+        rows = read_sheet(TableFile(file=str(path)), manual_run.columns, [])
+        comparison = manual_run.compare(rows)
+        if not (
+            comparison.new or comparison.changed_notes or any(row.notes and not row.outcome for row in rows)
+        ):
             return
     except BadInput:
         pass
-    aside = next(one for n in numbers(1) if not (one := path.with_stem(f"{path.stem}-untold-{n}")).exists())
-    path.rename(aside)
-    say(f"warning: {path} may have held results that have not been told, so it was kept as {aside}")
+    backup = next(one for n in numbers(1) if not (one := path.with_stem(f"{path.stem}-untold-{n}")).exists())
+    path.rename(backup)
+    say(f"warning: {path} may have held results that have not been told, so it was kept as {backup}")
 
 
 def tell(
@@ -84,15 +87,15 @@ def tell(
     lease_seconds: LeaseSeconds = None,
     notify: NotifyUrl = None,
 ) -> None:
-    """Take results that were measured by hand.
+    """Record results that were measured by hand.
 
-    If the run ran embedded and no broker is set, it goes on here until it needs more.
+    If the run was embedded and no broker is set, it continues here until it needs more measurements.
     """
     from trialfleet.cli.runs import drive_here
     from trialfleet.cli.summary import show_run
     from trialfleet.fleet.settings import Settings
     from trialfleet.integrations.webhook import Notifier
-    from trialfleet.lab import bench as benches
+    from trialfleet.lab import measurements
     from trialfleet.lab.sheets import read_sheet, sheet_file
     from trialfleet.ledger.records import ACTIVE, State
     from trialfleet.ledger.store import Ledger
@@ -103,32 +106,32 @@ def tell(
         file, encoding=encoding, sheet=sheet, separator=separator, decimal=decimal, header_row=header_row
     )
     with Ledger(settings.ledger, create=False) as store:
-        bench = benches.Bench(store, run)
+        manual_run = measurements.ManualRun(store, run)
         warnings: list[str] = []
         try:
-            telling = benches.tell(store, bench, read_sheet(spec, bench.columns, warnings))
+            comparison = measurements.tell(store, manual_run, read_sheet(spec, manual_run.columns, warnings))
         except BadInput as error:
             raise BadInput(f"{error}. Nothing was recorded.") from None
-        _account(telling, warnings)
-        row = store.run(bench.row.id)
+        _print_comparison(comparison, warnings)
+        row = store.run(manual_run.row.id)
         if row.state in ACTIVE and running.continues_here(row, settings):
             with noticed(notifier, store, row.id):
                 row = drive_here(store, None, row.id, settings, workers)
         if row.state in ACTIVE:
             return show(
-                f"{row.id} is {row.state}; a coordinator goes on with it. `trialfleet wait` follows it."
+                f"{row.id} is {row.state}; a coordinator will continue it. Follow it with `trialfleet wait`."
             )
         show_run(store, row, as_json=False)
     raise typer.Exit(Exit.FAILED if row.state == State.FAILED else Exit.DONE)
 
 
-def _account(telling: "Telling", warnings: list[str]) -> None:
+def _print_comparison(comparison: "SheetComparison", warnings: list[str]) -> None:
     from trialfleet.results.text import count
 
     for warning in warnings:
         say(f"warning: {warning}")
-    for row in telling.late_notes[:5]:
+    for row in comparison.changed_notes[:5]:
         say(f"warning: {row.place}: its result was told before, so these notes were not recorded")
-    others = {"told before": telling.repeated, "not filled in": telling.blank}
+    others = {"told before": comparison.repeated, "not filled in": comparison.blank}
     rest = "".join(f"; {count(rows, 'row')} {what}" for what, rows in others.items() if rows)
-    show(f"Took {count(len(telling.news), 'new result')}{rest}.")
+    show(f"Took {count(len(comparison.new), 'new result')}{rest}.")

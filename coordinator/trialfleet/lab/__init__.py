@@ -1,1 +1,1 @@
-"""Lab work: sheets of what to measure, and taking their results back."""
+"""Manual measurements: writing sheets of what to measure, and reading the results back."""

@@ -1,4 +1,4 @@
-"""The sheet that a person fills in: its columns, and reading it after a trip through a spreadsheet."""
+"""The sheet that a person fills in: its columns, and reading it after a spreadsheet program has saved it."""
 
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -11,7 +11,7 @@ from trialfleet_core.protocol.outcomes import MAX_NOTES, Outcome, Status
 from trialfleet_core.space.options import fold
 from trialfleet_core.study.spec import TableFile
 from trialfleet_core.tables.reader import Table, read_table
-from trialfleet_core.tables.writer import defused
+from trialfleet_core.tables.writer import escape_formula
 
 ID, STATUS, NOTES = "id", "status", "notes"
 _FAILURES: dict[str, Status] = {"failed": "failed", "timeout": "timeout"}
@@ -20,7 +20,7 @@ _PLACE = "tell"
 
 @dataclass(frozen=True)
 class Columns:
-    """The heading of each parameter and metric. One named like a fixed column gets its group as a prefix."""
+    """The heading of each parameter and metric. A name that clashes with a fixed column gets a prefix."""
 
     params: Mapping[str, str]
     metrics: Mapping[str, str]
@@ -50,7 +50,7 @@ class Row:
 
 
 def sheet_file(path: Path, **keys: object) -> TableFile:
-    """A file with the flags that settle how it is read."""
+    """Describe the file and the command-line flags that say how to read it."""
     try:
         return TableFile.parse({"file": str(path), **keys}, _PLACE)
     except BadInput as error:
@@ -67,7 +67,7 @@ def read_sheet(spec: TableFile, columns: Columns, warnings: list[str]) -> list[R
 
 
 def _with_flags(message: str) -> str:
-    """The reader names the keys of a study file, for which `tell` has flags."""
+    """Replace the study keys in a message of the table reader with the matching flags of `tell`."""
     if f"[{_PLACE}]" not in message:
         return message
     message = re.sub(rf",? (in|for) \[{_PLACE}\]( file| sheet)?|\[{_PLACE}\] ", "", message)
@@ -93,13 +93,13 @@ def _rows(table: Table, columns: Columns) -> Iterator[Row]:
 
 def _heading(table: Table, heading: str) -> str:
     """Some spreadsheets keep the apostrophe that stops a name such as "-logP" from being run."""
-    return defused(heading) if defused(heading) in table else heading
+    return escape_formula(heading) if escape_formula(heading) in table else heading
 
 
 def _outcome(
     place: str, status: str, numbers: Mapping[str, float | None], words: Mapping[str, str], notes: str | None
 ) -> Outcome | None:
-    """A result cannot be taken back, so nothing that is doubtful becomes one."""
+    """Read a row's outcome. A recorded result cannot be withdrawn, so an ambiguous row is refused."""
     if status not in ("", "ok", *_FAILURES):
         raise BadInput(f'{place}: the status is "{status:.60}"; write ok, failed or timeout, or nothing')
     status = status or _failure_among(list(words.values()))

@@ -1,4 +1,4 @@
-"""Binding a study's plug-ins: their settings, their pinned files, and what must be kept from each."""
+"""Binding a study's plug-ins: checking their settings, pinning their files and hiding outcomes from them."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -16,14 +16,14 @@ from trialfleet_workers.plugins.registry import find
 from trialfleet_workers.programs.confinement import Confinement
 
 CONTROLS = ("queue", "concurrency")
-"""Keys of `[evaluator]` that steer the run, and that the plug-in never sees."""
+"""Keys of `[evaluator]` that configure the scheduler. They are not passed to the plug-in."""
 
 _DEFAULT_KINDS = {"forecaster": "gp", "allocator": "improvement"}
 
 
 @dataclass
 class Binder:
-    """Bind the evaluator first: it settles which files the others may not pin."""
+    """Binds a study's plug-ins. Bind the evaluator first: it decides which files the others may not pin."""
 
     study: StudySpec
     folder: Path
@@ -32,17 +32,17 @@ class Binder:
     warnings: list[str]
     file: Path | None = None
     unseen: set[Path] = field(default_factory=set)
-    """Files and folders that no sandbox but the evaluator's may show."""
+    """Files and folders that only the evaluator's sandbox may mount."""
     blobs: dict[str, bytes] = field(default_factory=dict)
     _costs: dict[bytes, Usage] = field(default_factory=dict)
-    _answers: dict[str, str] = field(default_factory=dict)
+    _evaluator_only: dict[str, str] = field(default_factory=dict)
 
     def keep(self, payload: bytes) -> str:
         self.blobs[name := digest(payload)] = payload
         return name
 
     def cost(self, binding: Binding) -> Usage:
-        """At most what its models cost for one evaluation, one proposal, or one arm's round."""
+        """The most that its models can cost for one evaluation, one proposal, or one arm's round."""
         return self._costs[binding.encode()]
 
     def pinning(self, place: str) -> Pinning:
@@ -51,7 +51,7 @@ class Binder:
     def evaluator(self, pinning: Pinning | None = None) -> Binding:
         table = {key: value for key, value in self.study.evaluator.items() if key not in CONTROLS}
         binding = self.bind("evaluator", table, pinning := pinning or self.pinning("evaluator"))
-        self._answers = _answers(pinning)
+        self._evaluator_only = _evaluator_only_files(pinning)
         self.unseen |= {path.resolve() for path in pinning.answers}
         return binding
 
@@ -81,8 +81,10 @@ class Binder:
         )
         traits = amend(plugin.bind(pinning))
         if isinstance(plugin, Confinement):
-            self._check_view(plugin, pinning.place)
-        if leaked := sorted(self._answers[name] for name in pinning.blobs if name in self._answers):
+            self._check_mounts(plugin, pinning.place)
+        if leaked := sorted(
+            self._evaluator_only[name] for name in pinning.blobs if name in self._evaluator_only
+        ):
             raise BadInput(f"[{pinning.place}] pins {leaked[0]}, which holds outcomes or sealed cases")
         self.blobs |= pinning.blobs | pinning.sealed_blobs
         self.warnings += pinning.warnings
@@ -97,7 +99,7 @@ class Binder:
         self._costs[binding.encode()] = plugin.estimate(traits, pinning)
         return binding
 
-    def _check_view(self, program: Confinement, place: str) -> None:
+    def _check_mounts(self, program: Confinement, place: str) -> None:
         for shown in (*program.mounts, *program.sandbox.shows):
             folder = Path(shown).resolve()
             if seen := [
@@ -109,8 +111,8 @@ class Binder:
                 )
 
 
-def _answers(pinning: Pinning) -> dict[str, str]:
-    """The names, by digest, of files that only the evaluator may pin. An empty one gives nothing away."""
+def _evaluator_only_files(pinning: Pinning) -> dict[str, str]:
+    """The names, by digest, of files that only the evaluator may pin. Empty files are exempt."""
     study = pinning.study
     tables = [study.memory and study.memory.file, study.options.file]
     paths = pinning.answers | {pinning.folder / name for name in tables if name}

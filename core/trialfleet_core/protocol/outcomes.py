@@ -44,7 +44,11 @@ class Outcome:
         return self.status == "ok" and all(metric.allows(self.metrics[metric.name]) for metric in metrics)
 
     def standing(self, metrics: Sequence[Metric]) -> tuple[int, float]:
-        """A sort key, more being better: unsuccessful, then breaking a limit, then the first metric."""
+        """A sort key where higher is better.
+
+        Failures come lowest, then outcomes that break a limit, then the rest. The first metric orders each
+        group.
+        """
         if self.status != "ok":
             return 0, 0.0
         return 2 if self.feasible(metrics) else 1, metrics[0].sign * self.metrics[metrics[0].name]

@@ -14,9 +14,9 @@ MAX_STUDY_BYTES = 2 * 2**20
 MAX_NESTING = 32
 
 _TOO_DEEP = f"lists and tables may be nested at most {MAX_NESTING} deep"
-# Strings and comments, whose brackets and dots mean nothing. Each also ends where the text does, which
-# keeps the search linear.
-_OPAQUE = re.compile(
+# Brackets and dots inside strings and comments are not nesting. Each pattern also matches at the end of the
+# text, which keeps the search linear when a string is never closed.
+_STRINGS_AND_COMMENTS = re.compile(
     r'"""(?:[^"\\]++|\\.|"(?!""))*+"{0,5}'
     r"|'''(?:[^']++|'(?!''))*+'{0,5}"
     r'|"(?:[^"\\\n]++|\\.)*+"?'
@@ -24,7 +24,7 @@ _OPAQUE = re.compile(
     r"|#[^\n]*+",
     re.DOTALL,
 )
-_SLIPS = (
+_COMMON_MISTAKES = (
     (r"^```", "remove the ``` lines around the study"),
     (r"\r", "save the file with Unix or Windows line ends"),
     (r"[\u2018\u2019\u201c-\u201e\u00ab\u00bb]", 'use straight quotation marks ("), not curly ones'),
@@ -84,9 +84,9 @@ def _parse(text: str) -> Json:
 
 
 def _check_nesting(text: str) -> None:
-    """Before parsing, which recurses on brackets and takes quadratic time over a long dotted key."""
+    """Check nesting before parsing, because tomllib recurses on brackets and is quadratic in a dotted key."""
     depth = dots = 0
-    for sign in re.findall(r"[\[\]{}.,=\n]", _OPAQUE.sub("", text)):
+    for sign in re.findall(r"[\[\]{}.,=\n]", _STRINGS_AND_COMMENTS.sub("", text)):
         depth += (sign in "[{") - (sign in "]}")
         dots = dots + 1 if sign == "." else 0
         if max(depth, dots) > MAX_NESTING:
@@ -99,7 +99,7 @@ def _explain(message: str, text: str) -> str:
     found = re.match(r"line (\d+)", position)
     number = min(int(found[1]), len(lines)) if found else len(lines)
     line = lines[number - 1][:1000].rstrip()
-    hint = next((hint for slip, hint in _SLIPS if re.search(slip, line)), None)
+    hint = next((hint for pattern, hint in _COMMON_MISTAKES if re.search(pattern, line)), None)
     if "overwrite" in cause or "twice" in cause or "Duplicate" in cause:
         hint = "give each key and each [table] only once"
     elif "\0" in text:
@@ -109,7 +109,7 @@ def _explain(message: str, text: str) -> str:
 
 
 def _check_values(value: object, path: tuple[str, ...]) -> None:
-    """Refuse what TOML has and JSON has not, since a study is recorded as JSON."""
+    """Refuse values that TOML allows but JSON does not, since a study is recorded as JSON."""
     if len(path) > MAX_NESTING:
         raise BadInput(_TOO_DEEP)
     if isinstance(value, dict):

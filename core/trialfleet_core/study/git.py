@@ -19,8 +19,14 @@ _CREDENTIALS = re.compile(r"https?://[^/]*@|[a-z]+://[^/]*:[^/]*@")
 _LINK, _SUBMODULE, _EXECUTABLE = "120000", "160000", "100755"
 _MAX_LINK_HOPS = 40
 
-# Set inside a hook, these would point git at another repository than the one that was named.
-_REDIRECTIONS = ("GIT_DIR", "GIT_WORK_TREE", "GIT_INDEX_FILE", "GIT_OBJECT_DIRECTORY", "GIT_COMMON_DIR")
+# Git sets these inside a hook, where they would point it at a different repository from the one named.
+_REPOSITORY_VARIABLES = (
+    "GIT_DIR",
+    "GIT_WORK_TREE",
+    "GIT_INDEX_FILE",
+    "GIT_OBJECT_DIRECTORY",
+    "GIT_COMMON_DIR",
+)
 
 
 @dataclass(frozen=True)
@@ -30,18 +36,18 @@ class Tree:
     files: Manifest
     """A link to a file of the same commit is here as a copy of that file."""
     left_out: tuple[str, ...]
-    """Submodules and other links, which a manifest cannot hold."""
+    """Submodules, and links that lead to no file of the commit. A manifest cannot hold them."""
 
 
-class _Entry(NamedTuple):
+class _TreeEntry(NamedTuple):
     mode: str
     object: str
     size: int
 
 
 def git(repo: Path, *arguments: str, key: str, stdin: bytes = b"") -> bytes:
-    """The output of a git command in `repo`. A failure is `BadInput` about the study key `key`."""
-    env = {name: value for name, value in os.environ.items() if name not in _REDIRECTIONS}
+    """Run git in `repo` and return its output. A failure raises `BadInput` that names the study key `key`."""
+    env = {name: value for name, value in os.environ.items() if name not in _REPOSITORY_VARIABLES}
     env |= {"GIT_TERMINAL_PROMPT": "0", "GIT_OPTIONAL_LOCKS": "0", "GIT_NO_REPLACE_OBJECTS": "1"}
     try:
         done = subprocess.run(["git", "-C", repo, *arguments], input=stdin, env=env, capture_output=True)
@@ -60,7 +66,10 @@ def read_tree(
     key: str,
     without: Collection[str] = (),
 ) -> Tree:
-    """Read a commit into `keep`, apart from the paths `without`. `repo` is a URL, or a path from `folder`."""
+    """Pass each file of a commit to `keep`, except the paths in `without`.
+
+    `repo` is a URL, or a path relative to `folder`.
+    """
     with _local(repo, folder, key) as path:
         resolved = _resolve(path, commit, repo, key)
         entries = {name: entry for name, entry in _entries(path, resolved, key) if name not in without}
@@ -98,20 +107,20 @@ def _resolve(path: Path, commit: str, repo: str, key: str) -> str:
     return found.decode().strip()
 
 
-def _entries(path: Path, commit: str, key: str) -> Iterator[tuple[str, _Entry]]:
+def _entries(path: Path, commit: str, key: str) -> Iterator[tuple[str, _TreeEntry]]:
     records = git(path, "ls-tree", "-r", "-l", "-z", commit, key=key).split(b"\0")[:-1]
     if not records:
         raise BadInput(f"{key}: the commit {commit[:12]} has no files in {path}")
     for record in records:
-        facts, _, spelled = record.partition(b"\t")
-        mode, _, object_name, size = facts.decode().split()
-        name = os.fsdecode(spelled)
+        metadata, _, raw_name = record.partition(b"\t")
+        mode, _, object_name, size = metadata.decode().split()
+        name = os.fsdecode(raw_name)
         if {"", ".", "..", ".git"} & set(name.casefold().split("/")):
             raise BadInput(f"{key}: the commit holds the path {name!r:.200}, which is not safe to write")
-        yield name, _Entry(mode, object_name, int(size) if size.isdigit() else 0)
+        yield name, _TreeEntry(mode, object_name, int(size) if size.isdigit() else 0)
 
 
-def _follow(name: str, entries: dict[str, _Entry], targets: dict[str, bytes]) -> _Entry | None:
+def _follow(name: str, entries: dict[str, _TreeEntry], targets: dict[str, bytes]) -> _TreeEntry | None:
     for _ in range(_MAX_LINK_HOPS):
         if name not in targets:
             entry = entries.get(name)
@@ -120,7 +129,7 @@ def _follow(name: str, entries: dict[str, _Entry], targets: dict[str, bytes]) ->
     return None
 
 
-def _check_size(files: dict[str, _Entry], key: str) -> None:
+def _check_size(files: dict[str, _TreeEntry], key: str) -> None:
     sizes = [entry.size for entry in files.values()]
     if len(sizes) > MAX_FILES or max(sizes, default=0) > MAX_FILE_BYTES or sum(sizes) > MAX_TOTAL_BYTES:
         raise BadInput(
@@ -129,7 +138,7 @@ def _check_size(files: dict[str, _Entry], key: str) -> None:
         )
 
 
-def _contents(path: Path, entries: Sequence[_Entry], key: str) -> list[bytes]:
+def _contents(path: Path, entries: Sequence[_TreeEntry], key: str) -> list[bytes]:
     wanted = "".join(f"{entry.object}\n" for entry in entries).encode()
     stream, contents = BytesIO(git(path, "cat-file", "--batch", key=key, stdin=wanted)), []
     for entry in entries:

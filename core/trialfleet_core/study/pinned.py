@@ -1,4 +1,4 @@
-"""Pinned files: named by pattern, fixed by digest."""
+"""Pinned files: those that a study names by pattern, and that a run stores by digest."""
 
 import os
 from collections.abc import Callable, Iterator, Sequence
@@ -43,7 +43,7 @@ def match_files(folder: Path, patterns: Sequence[str], key: str) -> dict[str, Pa
 
 
 def pin_files(paths: dict[str, Path], keep: Callable[[bytes], str], key: str) -> Manifest:
-    """Read each file into `keep`, which returns its digest."""
+    """Pass the contents of each file to `keep`, which stores them and returns their digest."""
     try:
         sizes = {name: path.stat().st_size for name, path in paths.items()}
         largest = max(sizes, key=sizes.__getitem__, default="")

@@ -1,4 +1,4 @@
-"""Tables of a study file as frozen models, and their errors in the file's own terms."""
+"""The tables of a study file as frozen models, with validation errors reworded for the file's author."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any, Self, get_args
@@ -8,8 +8,8 @@ from pydantic_core import ErrorDetails
 
 from trialfleet_core.errors import BadInput, suggestion
 
-# pydantic's words for types, in TOML's.
-_WANTED = {
+# pydantic's type errors, reworded with TOML's names for types.
+_EXPECTED_TYPES = {
     **dict.fromkeys(["model_type", "dict_type"], "be a table"),
     **dict.fromkeys(["tuple_type", "list_type"], "be a list"),
     **dict.fromkeys(["int_type", "int_parsing", "int_from_float"], "be a whole number"),
@@ -53,9 +53,11 @@ def _explain(error: ErrorDetails, place: Sequence[str]) -> str:
         return f'{_name(path[:-1])} needs the key "{path[-1]}"'
     if error["type"] == "value_error":
         return f"{_name(path)} {error['ctx']['error']}"
-    wanted = error["msg"].partition("should ")[2].replace(" after validation", "")
-    wanted = wanted or f"be something else: {error['msg']}"
-    return f"{_name(path)} is {error['input']!r:.80}, but should {_WANTED.get(error['type'], wanted)}"
+    expected = error["msg"].partition("should ")[2].replace(" after validation", "")
+    expected = expected or f"be something else: {error['msg']}"
+    return (
+        f"{_name(path)} is {error['input']!r:.80}, but should {_EXPECTED_TYPES.get(error['type'], expected)}"
+    )
 
 
 def _name(path: Sequence[str]) -> str:

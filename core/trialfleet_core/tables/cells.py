@@ -16,14 +16,14 @@ def trim(text: str) -> str:
 
 @dataclass(frozen=True, eq=False)
 class Cells:
-    """`texts[codes[row]]` is a cell, without padding. Texts are distinct, and each is in some row."""
+    """`texts[codes[row]]` is a cell's text, stripped of whitespace. `texts` are distinct and all used."""
 
     texts: Sequence[str]
     codes: Codes
 
     @classmethod
     def trimmed(cls, texts: Sequence[str], codes: Codes) -> Self:
-        """From distinct texts that may have padding, or other line ends than a line feed."""
+        """Build from distinct texts, stripping whitespace and normalising line ends, which may merge some."""
         plain = list(map(trim if "\r" in "".join(texts) else str.strip, texts))
         if plain == texts:
             return cls(plain, codes)
@@ -39,7 +39,7 @@ class Cells:
         used, codes = np.unique(self.codes[keep], return_inverse=True)
         return type(self)([self.texts[code] for code in used.tolist()], codes.astype(np.uint32))
 
-    def holding(self, texts: Iterable[str]) -> NDArray[np.bool_]:
+    def rows_with(self, texts: Iterable[str]) -> NDArray[np.bool_]:
         """For each row, whether its cell is one of these."""
         wanted = set(texts)
         return np.fromiter(map(wanted.__contains__, self.texts), np.bool_, len(self.texts))[self.codes]

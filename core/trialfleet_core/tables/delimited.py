@@ -11,7 +11,7 @@ from typing import TextIO
 
 from trialfleet_core.errors import BadInput
 from trialfleet_core.study.spec import TableFile
-from trialfleet_core.tables.limits import MAX_ROW_LENGTH, check_shape, long_cell
+from trialfleet_core.tables.limits import MAX_ROW_LENGTH, cell_too_long, check_shape
 
 # In order of preference when two fit equally well: a comma is the likeliest to be part of a cell.
 _SEPARATORS = ("\t", ";", ",", "|")
@@ -21,7 +21,7 @@ _SAMPLE_ROWS = 200
 
 
 def find_separator(path: Path, spec: TableFile, place: str) -> str:
-    """The separator that the study or Excel's `sep=` line names, or else the one that gives even rows."""
+    """The separator that the study or Excel's `sep=` line names, or else the one that splits rows best."""
     if spec.separator in ('"', "\n", "\r"):
         raise BadInput(f"[{place}] separator cannot be a quotation mark or a line end")
     with _open(path, spec, place) as stream:
@@ -32,13 +32,16 @@ def find_separator(path: Path, spec: TableFile, place: str) -> str:
         return spec.separator
     if declared := _DECLARED.match(sample):
         return declared[1]
-    fits = {separator: _fit(sample.split("\n"), separator) for separator in _SEPARATORS}
+    fits = {separator: _separator_score(sample.split("\n"), separator) for separator in _SEPARATORS}
     best = max(fits, key=fits.__getitem__)
     return best if fits[best] > (0, 0) else "\t" if path.suffix.lower() == ".tsv" else ","
 
 
-def _fit(lines: list[str], separator: str) -> tuple[int, int]:
-    """How many rows the separator splits, and how many of those alike; nothing if it splits under half."""
+def _separator_score(lines: list[str], separator: str) -> tuple[int, int]:
+    """Count the rows that the separator splits, and how many of those have the commonest width.
+
+    Both are 0 if it splits fewer than half of the rows.
+    """
     reader = csv.reader(lines, delimiter=separator, skipinitialspace=True)
     widths: Counter[int] = Counter()
     try:
@@ -50,9 +53,9 @@ def _fit(lines: list[str], separator: str) -> tuple[int, int]:
 
 
 def delimited_rows(path: Path, spec: TableFile, place: str, separator: str) -> Generator[list[str]]:
-    """Every row, empty ones too, so that rows count as they do in a spreadsheet."""
+    """Yield every row, including empty ones, so that row numbers match a spreadsheet's."""
     file = str(spec.file)
-    check_shape(file, _least_rows(path), 1)
+    check_shape(file, _min_row_count(path), 1)
     number, length = 1, 0
 
     def bounded(lines: Iterable[str]) -> Iterator[str]:
@@ -75,15 +78,15 @@ def delimited_rows(path: Path, spec: TableFile, place: str, separator: str) -> G
                 number, length = number + 1, 0
         except csv.Error as error:
             if "field limit" in str(error):
-                raise long_cell(file, number) from None
+                raise cell_too_long(file, number) from None
             raise BadInput(
                 f'{file}: row {number}: a cell that opens with " must end with ", just before the separator; '
                 'inside it, write " twice'
             ) from None
 
 
-def _least_rows(path: Path) -> int:
-    """The line ends before the first quotation mark, each of which certainly ends a row."""
+def _min_row_count(path: Path) -> int:
+    """A lower bound on the number of rows: the number of line ends before the first quotation mark."""
     count = 0
     with path.open("rb") as stream:
         while block := stream.read(2**20):

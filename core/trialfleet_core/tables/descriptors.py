@@ -23,7 +23,7 @@ def add_descriptors(
     warnings: list[str],
     metrics: Sequence[Metric] = (),
 ) -> tuple[Column, ...]:
-    """`columns` with the descriptors that other files give. No column named in `metrics` becomes one."""
+    """Return `columns` with the descriptors from other files added. A metric never becomes a descriptor."""
     described = list(columns)
     for name, source in _sources(options).items():
         index = _category(described, name)
@@ -56,7 +56,7 @@ def attach_own_columns(
                 if fold(metric.name) in map(fold, source):
                     raise BadInput(
                         f'[options] descriptors.{name} names the metric "{metric.name}", '
-                        "which would give the answer away; remove it"
+                        "which would reveal the results to the forecaster; remove it"
                     )
             index = _category(columns, name)
             columns[index] = _describe(table, columns[index], parameters[index][1].tolist(), source, warnings)
@@ -138,7 +138,7 @@ def _describe(
         level, index = np.argwhere(gaps)[0]
         warnings.append(
             f'{table.file}: "{column.name}" lacks {gaps.sum():,} descriptor values, such as '
-            f'"{names[index]}" of {column.levels[level]!r:.60}; the median of the other levels stands in'
+            f'"{names[index]}" of {column.levels[level]!r:.60}; the median of the other levels is used'
         )
         matrix = np.where(gaps, np.nanmedian(matrix, axis=0), matrix)
     kind = "category" if column.kind == "number" else column.kind

@@ -1,4 +1,4 @@
-"""Finding the table among a sheet's rows: below its titles, and without its empty rows."""
+"""Finding the header and the data among a sheet's rows, skipping titles and empty rows."""
 
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from trialfleet_core.errors import BadInput
 from trialfleet_core.study.spec import TableFile
 from trialfleet_core.tables.cells import Cells
-from trialfleet_core.tables.limits import MAX_CELL_LENGTH, MAX_COLUMNS, MAX_ROWS, check_shape, long_cell
+from trialfleet_core.tables.limits import MAX_CELL_LENGTH, MAX_COLUMNS, MAX_ROWS, cell_too_long, check_shape
 from trialfleet_core.tables.values import is_number
 
 Row = tuple[int, list[str]]
@@ -21,16 +21,16 @@ _BLOCK_CELLS = 4_000
 
 @dataclass(frozen=True)
 class Layout:
-    """A header, which may have blank names, a column of cells under each, and the rows' numbers."""
+    """The header, whose names may be blank, the cells under each name, and each row's number in the file."""
 
     header: list[str]
     columns: list[Cells]
     rows: NDArray[np.uint32]
-    titles_end: int | None = None
+    title_end_row: int | None = None
     """The header's row, if there are titles above it."""
 
 
-def lay_out(rows: Iterator[list[str]], spec: TableFile, place: str) -> Layout:
+def find_layout(rows: Iterator[list[str]], spec: TableFile, place: str) -> Layout:
     filled = _filled(rows, spec)
     top = list(islice(filled, _SAMPLE_ROWS))
     if not top:
@@ -39,7 +39,7 @@ def lay_out(rows: Iterator[list[str]], spec: TableFile, place: str) -> Layout:
     start = 0 if spec.header_row else _header_position([cells for _, cells in top])
     number, header = top[start]
     if max(map(len, header)) > MAX_CELL_LENGTH:
-        raise long_cell(str(spec.file), number)
+        raise cell_too_long(str(spec.file), number)
     if not spec.header_row and _looks_like_data(header, top[start + 1 :]):
         raise BadInput(
             f"{spec.file}: row {number} has numbers where column names are expected; add a row of names, "
@@ -67,7 +67,7 @@ def _header_position(rows: Sequence[list[str]]) -> int:
     for position, named in enumerate(filled):
         if _is_comment(rows[position], rows[position + 1 : position + 2]):
             continue
-        # One name may be lacking, as it is over the row labels that pandas and R write.
+        # One name may be missing, because pandas and R write none above their row labels.
         lacking = used - named
         if not lacking or lacking == {0} or (len(lacking) == 1 and len(named) > 2):
             return position
@@ -75,14 +75,14 @@ def _header_position(rows: Sequence[list[str]]) -> int:
 
 
 def _is_comment(cells: list[str], following: Sequence[list[str]]) -> bool:
-    """`# threads` also names a column, but then a number stands below it."""
+    """Whether the row is a comment. `# threads` with a number below it is a column name instead."""
     return cells[0].startswith("# ") and any(
         row[0].strip() and not is_number(row[0].strip()) for row in following
     )
 
 
 def _looks_like_data(header: list[str], below: Sequence[Row]) -> bool:
-    """Whether half its names are numbers, or one is and another is among its own column's values."""
+    """Whether half of the names are numbers, or one is a number and some name recurs in its own column."""
     names = [cell.strip() for cell in header]
     numbers = sum(map(is_number, names))
     recurs = (name and name == cell for _, cells in below for name, cell in zip(names, cells, strict=False))
@@ -90,7 +90,7 @@ def _looks_like_data(header: list[str], below: Sequence[Row]) -> bool:
 
 
 def _columns(rows: Iterator[Row], width: int, file: str) -> tuple[list[Cells], NDArray[np.uint32]]:
-    """Turn rows into columns a block at a time, so that repeated texts take no memory."""
+    """Turn rows into columns a block at a time, so that each repeated text is held in RAM only once."""
     indexes: list[defaultdict[str, int]] = []
     codes: list[list[NDArray[np.uint32]]] = []
     numbers: list[int] = []
@@ -109,7 +109,7 @@ def _columns(rows: Iterator[Row], width: int, file: str) -> tuple[list[Cells], N
             known = len(index)
             parts.append(np.fromiter(map(index.__getitem__, cells), np.uint32, len(block)))
             if len(index) > known and len(longest := max(cells, key=len)) > MAX_CELL_LENGTH:
-                raise long_cell(file, block[cells.index(longest)][0])
+                raise cell_too_long(file, block[cells.index(longest)][0])
         numbers += [number for number, _ in block]
     whole = [
         Cells.trimmed(list(index), np.concatenate(parts)) for index, parts in zip(indexes, codes, strict=True)

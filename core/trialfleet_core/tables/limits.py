@@ -28,7 +28,7 @@ def check_unpacked(file: str, size: int) -> None:
         )
 
 
-def long_cell(file: str, row: int) -> BadInput:
+def cell_too_long(file: str, row: int) -> BadInput:
     return BadInput(
         f"{file}: row {row}: a cell is limited to {MAX_CELL_LENGTH:,} characters; "
         "shorten it, or close the quotation mark that opens it"

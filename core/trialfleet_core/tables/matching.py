@@ -9,11 +9,14 @@ from trialfleet_core.space.options import Column, Value
 from trialfleet_core.tables import values
 from trialfleet_core.tables.cells import Codes, trim
 from trialfleet_core.tables.table import Table
-from trialfleet_core.tables.writer import defused
+from trialfleet_core.tables.writer import escape_formula
 
 
 def match_column(table: Table, name: str, parameter: Column) -> tuple[Column, Codes]:
-    """`parameter` with a level for each distinct cell, typed as its own levels are, and each row's index."""
+    """Return `parameter` with one level for each distinct cell, and each row's index into those levels.
+
+    Cells are converted to the types of the parameter's own levels.
+    """
     cells = table.cells(name, "for the parameter of that name")
     names = _spellings(parameter)
     numeric = parameter.kind != "text" and any(text and text not in names for text in cells.texts)
@@ -29,10 +32,10 @@ def match_column(table: Table, name: str, parameter: Column) -> tuple[Column, Co
 
 
 def _spellings(parameter: Column) -> dict[str, Value]:
-    """Levels that are names, by their own text, with accents coded either way, and as exported to CSV."""
+    """Map each way of writing a text level to that level: as it is, in NFC or NFD, or escaped for CSV."""
     names = [level for level in parameter.levels if isinstance(level, str)]
     # Later forms win, so a level's own text always stands for that level.
-    forms = (partial(normalize, "NFD"), partial(normalize, "NFC"), defused, str)
+    forms = (partial(normalize, "NFD"), partial(normalize, "NFC"), escape_formula, str)
     spellings: dict[str, Value] = {trim(form(level)): level for form in forms for level in names}
     return spellings | {level: level for level in names}
 
@@ -60,7 +63,7 @@ class _Matcher:
         if self._names_only:
             return self._retyped.get(self._key(text, self._mark)) or text
         if self._has_names:
-            return values.among_words(text, self._mark)
+            return values.mixed_column_value(text, self._mark)
         if number is not None:
             return float(number) if self._floats else number
         if (truth := values.boolean(text)) is not None:

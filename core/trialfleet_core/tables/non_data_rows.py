@@ -15,8 +15,8 @@ _TOTALS = ("total", "totals", "grand total")
 _SUMMARIES = (*_TOTALS, "sum", "mean", "average")
 
 
-def without_furniture(table: Table, warnings: list[str]) -> Table:
-    """Leave those rows out, with a warning wherever that takes a judgement."""
+def drop_non_data_rows(table: Table, warnings: list[str]) -> Table:
+    """Drop the rows that are not data. Warn about notes, units and totals, since those are guesses."""
     table = _without(table, _empty(table) | _headers(table))
     for find, what in (_notes, "a note"), (_units, "units"), (_totals, "totals"):
         if (rows := find(table)).any():
@@ -46,7 +46,7 @@ def _empty(table: Table) -> Rows:
 
 
 def _headers(table: Table) -> Rows:
-    """The header again, as where two files were joined."""
+    """Rows that repeat the header, as they do where two files were joined."""
     rows = np.full(len(table), len(table.names) > 1)
     for name, cells in table.columns.items():
         present = np.unique(cells.codes[rows]).tolist()
@@ -59,7 +59,7 @@ def _is_name(text: str, name: str) -> bool:
 
 
 def _notes(table: Table) -> Rows:
-    """A phrase alone in the first column, where every other row fills at least two more."""
+    """Rows with only a phrase in the first column, in a table whose other rows fill at least two more."""
     first, *others = table.columns.values()
     alone = np.ones(len(table), np.bool_)
     for cells in others:
@@ -67,11 +67,13 @@ def _notes(table: Table) -> Rows:
             alone &= cells.blank
     if alone.all() or not alone.any() or sum(not cells.blank[~alone].any() for cells in others) < 2:
         return np.zeros(len(table), np.bool_)
-    return alone & first.holding(text for text in first.texts if " " in text or text.startswith(("#", "```")))
+    return alone & first.rows_with(
+        text for text in first.texts if " " in text or text.startswith(("#", "```"))
+    )
 
 
 def _units(table: Table) -> Rows:
-    """A first row with words over columns of numbers alone, either in brackets or beside a gap."""
+    """A first row that has words above numeric columns, either in brackets or beside an empty cell."""
     rows = np.zeros(len(table), np.bool_)
     tops = {name: table.text(0, name) for name in table.names}
     words = {name: text for name, text in tops.items() if text == "-" or not is_placeholder(text)}
@@ -90,22 +92,25 @@ def _units(table: Table) -> Rows:
 def _is_only_word(table: Table, name: str, word: str) -> bool:
     cells = table.cells(name)
     numeric = all(text == word or is_number(text) or is_placeholder(text) for text in cells.texts)
-    return numeric and cells.holding([word]).sum() == 1
+    return numeric and cells.rows_with([word]).sum() == 1
 
 
 def _is_only_gap(table: Table, name: str) -> bool:
-    return bool(table.cells(name).holding([table.text(0, name)]).sum() == 1)
+    return bool(table.cells(name).rows_with([table.text(0, name)]).sum() == 1)
 
 
 def _totals(table: Table) -> Rows:
-    """A last row with a label that no other has. "mean" may be a value, so it needs a gap beside it too."""
+    """A last row with a unique label such as "total".
+
+    "mean" and "sum" may be real values, so such a row must also have the only empty cell of some column.
+    """
     rows = np.zeros(len(table), np.bool_)
     last = {name: table.text(len(table) - 1, name) for name in table.names}
     labels = [(name, text) for name, text in last.items() if not is_number(text) and not is_placeholder(text)]
     if len(table) < 3 or len(table.names) < 2 or len(labels) != 1:
         return rows
     name, text = labels[0]
-    if (label := fold(text).rstrip(":")) in _SUMMARIES and table.cells(name).holding([text]).sum() == 1:
+    if (label := fold(text).rstrip(":")) in _SUMMARIES and table.cells(name).rows_with([text]).sum() == 1:
         gap = any(cells.blank[-1] and cells.blank.sum() == 1 for cells in table.columns.values())
         rows[-1] = gap or label in _TOTALS
     return rows

@@ -11,7 +11,7 @@ from trialfleet_core.study.spec import Metric, Options
 from trialfleet_core.tables.descriptors import add_descriptors, attach_own_columns, own_columns
 from trialfleet_core.tables.reader import read_table
 from trialfleet_core.tables.table import Table
-from trialfleet_core.tables.warnings import doubts_about
+from trialfleet_core.tables.warnings import parameter_warnings
 
 __all__ = ["add_descriptors", "read_options"]
 
@@ -23,7 +23,7 @@ def read_options(options: Options, metrics: Sequence[Metric], folder: Path, warn
     texts = set(map(fold, options.text))
     parameters = [table.parameter(name, fold(name) in texts) for name in names]
     for column, codes in parameters:
-        warnings += doubts_about(table, column, codes, alone=len(names) == 1)
+        warnings += parameter_warnings(table, column, codes, alone=len(names) == 1)
     columns = attach_own_columns(table, parameters, options, metrics, warnings)
     return Catalogue.build(columns, np.column_stack([codes for _, codes in parameters]))
 

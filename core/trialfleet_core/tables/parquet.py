@@ -1,4 +1,4 @@
-"""The columns of a Parquet file, spelled as a CSV file would have them."""
+"""Reading the columns of a Parquet file, as the text that a CSV file would hold."""
 
 from collections.abc import Mapping
 from pathlib import Path
@@ -9,7 +9,7 @@ import polars as pl
 from trialfleet_core.errors import BadInput
 from trialfleet_core.study.spec import TableFile
 from trialfleet_core.tables.cells import Cells
-from trialfleet_core.tables.limits import MAX_CELL_LENGTH, check_shape, check_unpacked, long_cell
+from trialfleet_core.tables.limits import MAX_CELL_LENGTH, cell_too_long, check_shape, check_unpacked
 from trialfleet_core.tables.parquet_footer import read_footer
 
 
@@ -19,18 +19,18 @@ def parquet_columns(path: Path, spec: TableFile) -> list[tuple[str, Cells]]:
         footer = read_footer(path)
         check_shape(file, footer.rows, footer.columns)
         check_unpacked(file, footer.unpacked_bytes)
-        with path.open("rb") as stream:  # given a name, polars would take it for a pattern or a URL
+        with path.open("rb") as stream:  # Polars would treat a file name as a glob pattern or a URL.
             _check_flat(pl.read_parquet_schema(stream), file)
             stream.seek(0)
             frame = pl.read_parquet(stream)
         columns, size = [], 0
         for series in frame.iter_columns():
             texts = _texts(series, spec)
-            # A dictionary lets a small file stand for any amount of text.
+            # Dictionary encoding lets a small file expand to any amount of text.
             size += int(texts.str.len_bytes().cast(pl.Int64).sum())
             check_unpacked(file, size)
             for row in (texts.str.len_chars() > MAX_CELL_LENGTH).arg_true().head(1):
-                raise long_cell(file, row + 1)
+                raise cell_too_long(file, row + 1)
             distinct = texts.unique(maintain_order=True)
             codes = texts.cast(pl.Enum(distinct)).to_physical().to_numpy().astype(np.uint32)
             columns.append((series.name, Cells.trimmed(distinct.to_list(), codes)))

@@ -1,4 +1,4 @@
-"""The sizes that a Parquet file declares. Polars tells them only by unpacking the file."""
+"""Reading the sizes that a Parquet file declares. Polars reports them only after unpacking the file."""
 
 import os
 from dataclasses import dataclass
@@ -23,7 +23,7 @@ class Footer:
 
 
 def read_footer(path: Path) -> Footer:
-    """Raises `ValueError` if the file has no sound footer."""
+    """Raise `ValueError` if the footer is missing or damaged."""
     with path.open("rb") as stream:
         end = stream.seek(max(0, stream.seek(0, os.SEEK_END) - 8))
         size = int.from_bytes(stream.read(4), "little")

@@ -1,4 +1,4 @@
-"""The one reader of tables: CSV, TSV, Parquet and xlsx."""
+"""Reading a table from CSV, TSV, Parquet or xlsx."""
 
 from contextlib import closing
 from functools import lru_cache
@@ -12,9 +12,9 @@ from trialfleet_core.space.options import fold
 from trialfleet_core.study.spec import TableFile
 from trialfleet_core.tables.cells import Cells
 from trialfleet_core.tables.delimited import delimited_rows, find_separator
-from trialfleet_core.tables.layout import Layout, lay_out
+from trialfleet_core.tables.layout import Layout, find_layout
 from trialfleet_core.tables.limits import MAX_FILE_BYTES
-from trialfleet_core.tables.non_data_rows import without_furniture
+from trialfleet_core.tables.non_data_rows import drop_non_data_rows
 from trialfleet_core.tables.table import Table
 
 __all__ = ["Table", "read_table"]
@@ -30,21 +30,21 @@ def read_table(spec: TableFile, folder: Path, place: str, warnings: list[str] | 
         layout, separator = _parse(path, spec, place)
     except OSError as error:
         raise BadInput(f"{spec.file}: cannot be read: {error.strerror}") from None
-    except UnicodeError:  # also stands for null characters, which UTF-16 has when it is read as UTF-8
+    except UnicodeError:  # Also raised for NUL characters, which suggest UTF-16 read as UTF-8.
         raise BadInput(
             f"{spec.file}: is not {spec.encoding or 'UTF-8'} text; save it as UTF-8, or name its encoding "
             f'in [{place}], such as encoding = "cp1252" or encoding = "utf-16"'
         ) from None
     notes = [] if warnings is None else warnings
-    if layout.titles_end:
+    if layout.title_end_row:
         notes.append(
-            f"{spec.file}: what is above the column names in row {layout.titles_end} was taken for a title "
-            f"and left out; if the names are in another row, set header_row in [{place}]"
+            f"{spec.file}: what is above the column names in row {layout.title_end_row} was taken for "
+            f"a title and left out; if the names are in another row, set header_row in [{place}]"
         )
     named = _named_columns(layout, spec.file, place, notes)
     columns = {fold(name): cells for name, cells in named.items()}
     table = Table(spec.file, place, tuple(named), columns, layout.rows, separator, spec.decimal)
-    return without_furniture(table, notes)
+    return drop_non_data_rows(table, notes)
 
 
 def _check_file(path: Path, file: str, place: str) -> None:
@@ -69,15 +69,15 @@ def _parse(path: Path, spec: TableFile, place: str) -> tuple[Layout, str | None]
         stream.seek(0)
         content = file_digest(stream, "sha256").digest()
     keys = TableFile(**{key: getattr(spec, key) for key in TableFile.model_fields})
-    parsed = _recent(content, keys)
+    parsed = _cache_entry(content, keys)
     if not parsed:
         parsed.append(_parse_as(start, path, spec, place))
     return parsed[0]
 
 
 @lru_cache(maxsize=2)
-def _recent(content: bytes, keys: TableFile) -> list[tuple[Layout, str | None]]:
-    """A place for what this content gave. One file is often both the options and their results."""
+def _cache_entry(content: bytes, keys: TableFile) -> list[tuple[Layout, str | None]]:
+    """A list that caches the parsed table. One file is often read for both options and results."""
     return []
 
 
@@ -92,12 +92,12 @@ def _parse_as(start: bytes, path: Path, spec: TableFile, place: str) -> tuple[La
         from trialfleet_core.tables.workbook import workbook_rows
 
         with closing(workbook_rows(path, spec, place)) as sheet:
-            return lay_out(sheet, spec, place), None
+            return find_layout(sheet, spec, place), None
     if start == b"\xd0\xcf\x11\xe0":
         raise BadInput(f"{spec.file}: is an old xls workbook or has a password; save it as plain xlsx or CSV")
     separator = find_separator(path, spec, place)
     with closing(delimited_rows(path, spec, place, separator)) as lines:
-        return lay_out(lines, spec, place), separator
+        return find_layout(lines, spec, place), separator
 
 
 def _named_columns(layout: Layout, file: str, place: str, warnings: list[str]) -> dict[str, Cells]:
@@ -106,7 +106,7 @@ def _named_columns(layout: Layout, file: str, place: str, warnings: list[str]) -
     for position, (title, cells) in enumerate(zip(layout.header, layout.columns, strict=True), 1):
         name = " ".join(title.split())
         if fold(name) in seen:
-            raise BadInput(f'{file}: two columns are named "{name}", case aside; rename or remove one')
+            raise BadInput(f'{file}: two columns are named "{name}", ignoring case; rename or remove one')
         if name and name != "__index_level_0__":
             seen.add(fold(name))
             named[name] = cells

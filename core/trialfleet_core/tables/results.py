@@ -19,7 +19,7 @@ from trialfleet_core.tables.table import Table
 
 @dataclass(frozen=True, eq=False)
 class Results:
-    """A row of `options` for each of `measured`, ordered by id and then by metrics. Options may repeat."""
+    """`options` and `measured` have matching rows, sorted by id and then by metrics. Options may repeat."""
 
     options: Catalogue
     measured: NDArray[np.float64]
@@ -34,7 +34,7 @@ def read_results(
     metrics: Sequence[str],
     warnings: list[str],
 ) -> list[Observation]:
-    """Every row as an observation, typed to match `columns`, in an order that is not the file's."""
+    """Read every row as an observation, typed to match `columns`. The result's order ignores the file's."""
     results = results_in(read_table(spec, folder, place, warnings), columns, metrics, warnings)
     return [
         Observation(

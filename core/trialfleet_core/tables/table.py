@@ -15,13 +15,13 @@ from trialfleet_core.tables.cells import Cells, Codes
 
 @dataclass(frozen=True, eq=False)
 class Table:
-    """Names match in any case. `row` counts from 0, and `rows[row]` is its number in the file."""
+    """Column names are case-insensitive. `row` counts from 0, and `rows[row]` is its number in the file."""
 
     file: str
     place: str
     names: tuple[str, ...]
     columns: Mapping[str, Cells]
-    """By folded name."""
+    """The columns, keyed by `fold(name)`."""
     rows: NDArray[np.uint32]
     separator: str | None
     """`None` for a format that stores numbers as numbers."""
@@ -34,7 +34,7 @@ class Table:
         return fold(name) in self.columns
 
     def cells(self, name: str, purpose: str = "") -> Cells:
-        """A column, or `BadInput` with the near match. `purpose` says who asks, as in "for [metrics]"."""
+        """Return a column, or raise `BadInput`. `purpose` goes into the message, as in "for [metrics]"."""
         if name not in self:
             wanted = f'"{name}" {purpose}'.rstrip()
             raise BadInput(f"{self.file}: has no column {wanted}{suggestion(name, self.names)}")
@@ -53,17 +53,17 @@ class Table:
         return None if np.isnan(value) else value
 
     def numbers(self, name: str) -> NDArray[np.float64]:
-        """A column of measurements, with NaN for a blank or a word. A garbled number is `BadInput`."""
+        """A column of measurements, with NaN for a blank or a word. A malformed number raises `BadInput`."""
         cells, mark = self.cells(name), self.decimal_mark(name)
         if mark == "." and values.ordinary_numbers(cells.texts):
             return np.array(list(map(float, cells.texts)), np.float64)[cells.codes] + 0.0
         parsed = [values.number(text.replace(" ", "\N{NO-BREAK SPACE}"), mark) for text in cells.texts]
         words = (text for text, value in zip(cells.texts, parsed, strict=True) if value is None)
-        if garbled := [
+        if malformed := [
             text for text in words if any(map(str.isdigit, text)) and not values.is_placeholder(text)
         ]:
             raise BadInput(
-                f"{self.locate(name, garbled)}, which is not a number; write it with no unit or other sign "
+                f"{self.locate(name, malformed)}, which is not a number; write it with no unit or other sign "
                 f'and with "{mark}" as its decimal mark, or leave the cell empty'
             )
         return np.array(parsed, np.float64)[cells.codes]
@@ -87,58 +87,58 @@ class Table:
 
     def locate(self, name: str, texts: Iterable[str]) -> str:
         """The start of a message about the first cell in a column that holds one of `texts`."""
-        row = int(self.cells(name).holding(texts).argmax())
+        row = int(self.cells(name).rows_with(texts).argmax())
         text = self.text(row, name)
         shown = f'"{text:.60}"' if text else "empty"
         return f'{self.file}: row {self.rows[row]}: "{name}" is {shown}'
 
     def decimal_mark(self, name: str) -> str:
-        """The mark that the study names or the numbers prove. Where they leave it open, `BadInput`."""
+        """The decimal mark that the study sets or the numbers imply. Raise `BadInput` if it is ambiguous."""
         if self.decimal:
             return self.decimal
         texts = self.cells(name).texts
         commas = [text for text in texts if "," in text and values.is_number(text)]
-        if not commas and (self.separator in (None, ",") or _proves_point(texts)):
+        if not commas and (self.separator in (None, ",") or _needs_decimal_point(texts)):
             return "."
-        open_texts = commas or [text for text in texts if "." in text and values.is_number(text)]
-        if not open_texts:
+        ambiguous = commas or [text for text in texts if "." in text and values.is_number(text)]
+        if not ambiguous:
             return "."
-        proofs = self._proofs
-        if len(proofs) == 1:
-            return next(iter(proofs))
-        if not _is_numeric(texts) or (not proofs and not commas and self.separator != ";"):
+        decimal_evidence = self._decimal_evidence
+        if len(decimal_evidence) == 1:
+            return next(iter(decimal_evidence))
+        if not _is_numeric(texts) or (not decimal_evidence and not commas and self.separator != ";"):
             return "."
-        if proofs:
-            cause = f'but the file has both "{proofs["."]}" and "{proofs[","]}"'
+        if decimal_evidence:
+            cause = f'but the file has both "{decimal_evidence["."]}" and "{decimal_evidence[","]}"'
         else:
-            cause = "whose mark may set off decimals or thousands"
+            cause = "whose mark may separate decimals or thousands"
         raise BadInput(
-            f'{self.locate(name, open_texts)}, {cause}; set decimal = "." or decimal = "," in [{self.place}]'
+            f'{self.locate(name, ambiguous)}, {cause}; set decimal = "." or decimal = "," in [{self.place}]'
         )
 
     @cached_property
-    def _proofs(self) -> dict[str, str]:
-        """What the columns of numbers prove about the decimal mark."""
+    def _decimal_evidence(self) -> dict[str, str]:
+        """For each decimal mark that the numeric columns use unambiguously, one cell that shows it."""
         numeric = (cells.texts for cells in self.columns.values() if _is_numeric(cells.texts))
         marked = [text for texts in numeric for text in texts if "." in text or "," in text]
-        proofs = values.proofs(marked)
-        if self.separator in (None, ","):  # where a point is never taken for anything else
+        decimal_evidence = values.decimal_evidence(marked)
+        if self.separator in (None, ","):  # In these formats a point is always a decimal mark.
             points = (text for text in marked if "," not in text and values.is_number(text))
             if point := next(points, None):
-                proofs["."] = point
-        return proofs
+                decimal_evidence["."] = point
+        return decimal_evidence
 
     @cached_property
     def _numbers(self) -> dict[str, NDArray[np.float64]]:
         return {}
 
 
-def _proves_point(texts: Sequence[str]) -> bool:
-    return any("." in text and values.proofs([text]) for text in texts)
+def _needs_decimal_point(texts: Sequence[str]) -> bool:
+    return any("." in text and values.decimal_evidence([text]) for text in texts)
 
 
 def _is_numeric(texts: Sequence[str]) -> bool:
-    """Words with no digit, such as "failed" or "auto", do not count against it."""
+    """Whether the column is numeric, ignoring words without a digit, such as "failed" or "auto"."""
     return all(
         values.is_number(text) or not any(map(str.isdigit, text)) or values.is_placeholder(text)
         for text in texts

@@ -1,4 +1,4 @@
-"""What a cell's text stands for. Every format passes through here, so all of them agree."""
+"""Converting a cell's text to a value. Every file format uses these functions, so all of them agree."""
 
 import math
 import re
@@ -34,7 +34,7 @@ _CODE = re.compile(r"0\d+|\d{21,}", re.ASCII)
 
 
 def is_placeholder(text: str) -> bool:
-    """Whether this is a way of writing "no value". It means that only among numbers or booleans."""
+    """Whether the text is a way of writing "no value". This applies only in numeric and boolean columns."""
     return text.casefold() in _PLACEHOLDERS
 
 
@@ -43,7 +43,7 @@ def boolean(text: str) -> bool | None:
 
 
 def is_number(text: str) -> bool:
-    """Whether it is one with either decimal mark."""
+    """Whether the text is a number, with either decimal mark."""
     return bool(_NUMBER["."].fullmatch(text) or _NUMBER[","].fullmatch(text))
 
 
@@ -62,11 +62,11 @@ def number(text: str, mark: str) -> int | float | None:
 
 
 def ordinary_numbers(texts: Sequence[str]) -> bool:
-    """Whether all are numbers as programs write them, which `float` reads exactly."""
+    """Whether every text is a plain number without digit grouping, which `float` can read directly."""
     return all(map(_ORDINARY.fullmatch, texts))
 
 
-def proofs(texts: Iterable[str]) -> dict[str, str]:
+def decimal_evidence(texts: Iterable[str]) -> dict[str, str]:
     """For each decimal mark, a text that is a number with that mark and none with the other."""
     found: dict[str, str] = {}
     for text in texts:
@@ -93,7 +93,7 @@ def parameter_values(texts: Sequence[str], mark: str) -> list[Value]:
         numbers = {text: number(text, mark) for text in real}
         if None not in numbers.values():
             return _one_type([numbers.get(text) for text in texts])
-    return [among_words(text, mark) for text in texts]
+    return [mixed_column_value(text, mark) for text in texts]
 
 
 def _one_type(numbers: list[int | float | None]) -> list[Value]:
@@ -102,8 +102,8 @@ def _one_type(numbers: list[int | float | None]) -> list[Value]:
     return [value if value is None or abs(value) > _EXACT else float(value) for value in numbers]
 
 
-def among_words(text: str, mark: str) -> Value:
-    """Among names, `0.5` and `TRUE` are values, as they would be in a grid; `1.10` and `2E3` are names."""
+def mixed_column_value(text: str, mark: str) -> Value:
+    """Read a cell of a column with text in it. `0.5` and `TRUE` are values; `1.10` and `2E3` stay text."""
     if (value := number(text, mark)) is not None:
         return value if text.replace(mark, ".") in (str(value), f"{value}.0") else text
     return (text or None) if (truth := boolean(text)) is None else truth

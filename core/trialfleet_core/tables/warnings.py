@@ -13,21 +13,21 @@ from trialfleet_core.tables.values import is_number, is_placeholder
 
 _ID_NAME = re.compile(r"#|no\.?|nr\.?|entry|index|idx|uuid|run|trial|unnamed: \d+|(.*[ _.-])?id")
 _VERSION = re.compile(r"^\d+\.[1-9]0$", re.MULTILINE)
-_FEWEST_ROWS = 12
-_KEEP = "if it is a name, add the column to [options] text"
+_MIN_ROWS = 12
+_TEXT_HINT = "if it is a name, add the column to [options] text"
 
 
-def doubts_about(table: Table, column: Column, codes: Codes, alone: bool) -> Iterator[str]:
-    """`alone` says that it is the only parameter, which may well differ in every row."""
+def parameter_warnings(table: Table, column: Column, codes: Codes, alone: bool) -> Iterator[str]:
+    """Yield warnings about one parameter. `alone` means that it is the only one, so every row may differ."""
     if column.levels[0] is None:
         first = table.locate(column.name, [table.text(int(codes.argmin()), column.name)])
         yield f"{first}; that is a missing value ({np.count_nonzero(codes == 0):,} of {len(table):,} rows)"
     if column.kind == "number":
         yield from _names_as_numbers(table, column)
     if column.kind == "category":
-        yield from _stray_word(table, column)
-        yield from _look_alikes(table, column)
-    if column.kind != "text" and not alone and (looks := _looks_like(column, len(table))):
+        yield from _text_among_numbers(table, column)
+        yield from _near_duplicates(table, column)
+    if column.kind != "text" and not alone and (looks := _suspected_role(column, len(table))):
         yield (
             f'{table.file}: "{column.name}" has {len(column.levels):,} values in {len(table):,} rows and '
             f"looks like {looks}; if it is not a parameter, add it to [options] ignore"
@@ -35,26 +35,29 @@ def doubts_about(table: Table, column: Column, codes: Codes, alone: bool) -> Ite
 
 
 def _names_as_numbers(table: Table, column: Column) -> Iterator[str]:
-    """Layer sizes such as `64,32` and versions such as `3.10` are also numbers."""
+    """Warn of text that was read as a number, such as the layer sizes `64,32` or the version `3.10`."""
     texts = table.cells(column.name).texts
     joined = "\n".join(texts)
     if "," in joined and table.separator != ";" and not table.decimal:
         commas = [text for text in texts if "," in text]
-        yield f"{table.locate(column.name, commas)}, read as a number; {_KEEP}"
+        yield f"{table.locate(column.name, commas)}, read as a number; {_TEXT_HINT}"
     elif re.search(r"\.[1-9]$", joined, re.MULTILINE) and (versions := _VERSION.findall(joined)):
-        yield f"{table.locate(column.name, versions)}, read as a number without its last zero; {_KEEP}"
+        yield f"{table.locate(column.name, versions)}, read as a number without its last zero; {_TEXT_HINT}"
 
 
-def _stray_word(table: Table, column: Column) -> Iterator[str]:
-    """A slip of the keyboard, or a unit, turns a whole column of numbers into names."""
+def _text_among_numbers(table: Table, column: Column) -> Iterator[str]:
+    """Warn when a typo or a unit has turned a column of numbers into a category."""
     texts = [text for text in table.cells(column.name).texts if not is_placeholder(text)]
     words = [text for text in texts if not is_number(text)]
     if words and len(texts) > 2 * len(words):
         yield f"{table.locate(column.name, words)}, so that column is read as a category and not as numbers"
 
 
-def _look_alikes(table: Table, column: Column) -> Iterator[str]:
-    """They are not merged, since case alone tells benzene from cyclohexane in SMILES."""
+def _near_duplicates(table: Table, column: Column) -> Iterator[str]:
+    """Warn of levels that differ only in case or spacing.
+
+    They are not merged, because case can matter: in SMILES it distinguishes benzene from cyclohexane.
+    """
     seen: dict[str, str] = {}
     for level in column.levels:
         if isinstance(level, str):
@@ -62,25 +65,25 @@ def _look_alikes(table: Table, column: Column) -> Iterator[str]:
             if other != level:
                 yield (
                     f'{table.locate(column.name, [level])}, which differs from "{other:.60}" in '
-                    f"row {table.rows[table.cells(column.name).holding([other]).argmax()]}; "
-                    "if they are one, copy one cell over the other"
+                    f"row {table.rows[table.cells(column.name).rows_with([other]).argmax()]}; "
+                    "if they mean the same, copy one cell over the other"
                 )
                 return
 
 
-def _looks_like(column: Column, rows: int) -> str | None:
-    """An id tells a forecaster the order of the rows, and a measurement may tell it the answer."""
+def _suspected_role(column: Column, rows: int) -> str | None:
+    """Say if the column looks like an id or a measurement. Either could leak results to a forecaster."""
     unique = len(column.levels) == rows
     if unique and rows > 1 and _ID_NAME.fullmatch(fold(column.name)):
         return "an id"
-    if rows < _FEWEST_ROWS or 2 * len(column.levels) <= rows:
+    if rows < _MIN_ROWS or 2 * len(column.levels) <= rows:
         return None
-    if unique and (column.kind == "category" or _counts(column)):
+    if unique and (column.kind == "category" or _is_row_counter(column)):
         return "an id"
-    return "a measurement, which could give the answer away" if column.kind == "number" else None
+    return "a measurement, which could reveal the results" if column.kind == "number" else None
 
 
-def _counts(column: Column) -> bool:
+def _is_row_counter(column: Column) -> bool:
     """Whether the levels are whole numbers with few gaps."""
     first, last = column.levels[0], column.levels[-1]
     return isinstance(first, int) and isinstance(last, int) and last - first < 2 * len(column.levels)

@@ -1,4 +1,4 @@
-"""The rows of an xlsx workbook, spelled as a CSV file would have them."""
+"""Reading the rows of an xlsx workbook, as the text that a CSV file would hold."""
 
 import warnings
 from collections.abc import Generator, Iterator

@@ -1,4 +1,4 @@
-"""Writing tables in which text stays text."""
+"""Writing tables so that a spreadsheet never runs a cell's text as a formula."""
 
 import csv
 import json
@@ -33,10 +33,10 @@ def write_table(
     else:
         writer = csv.writer(_Utf8(out), delimiter="\t" if format == "tsv" else ",")
         for row in chain([names], cells):
-            writer.writerow([defused(cell) if isinstance(cell, str) else _text(cell) for cell in row])
+            writer.writerow([escape_formula(cell) if isinstance(cell, str) else _text(cell) for cell in row])
 
 
-def defused(text: str) -> str:
+def escape_formula(text: str) -> str:
     """`text`, with an apostrophe before it if a spreadsheet would run it as a formula."""
     return f"'{text}" if _FORMULA.match(text) else text
 
@@ -76,7 +76,7 @@ def _write_workbook(rows: Iterator[list[Cell]], names: Sequence[str], out: Binar
     def stored(value: Cell) -> object:
         if value is None or isinstance(value, bool):
             return value
-        # Given as text with a type, since openpyxl would round a float and take "=..." for a formula.
+        # Pass text with an explicit type, because openpyxl would round a float and treat "=..." as a formula.
         cell = WriteOnlyCell(sheet, _NOT_XML.sub("\ufffd", str(value)))
         exact = isinstance(value, float) or (isinstance(value, int) and abs(value) < 10**15)
         cell.data_type = "n" if exact else "s"

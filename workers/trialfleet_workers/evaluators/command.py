@@ -20,7 +20,7 @@ class CommandEvaluator(ProgramEvaluator):
     def arguments(self) -> Sequence[str]:
         return self.command
 
-    def settle(self, manifest: Manifest, pinning: Pinning) -> Json:
+    def bind_settings(self, manifest: Manifest, pinning: Pinning) -> Json:
         names = [*(column.name for column in pinning.columns), "seed"]
         pinning.warnings += placeholders.check(self.command, names, f"[{pinning.place}] command")
         return {}

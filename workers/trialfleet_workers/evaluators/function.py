@@ -1,4 +1,4 @@
-"""The `function` evaluator: a function of the program that coordinates the run, called in its threads."""
+"""The `function` evaluator: a Python function that is called in the process that coordinates the run."""
 
 import asyncio
 import inspect
@@ -14,7 +14,7 @@ from trialfleet_core.errors import BadInput, Fault, FaultKind
 from trialfleet_core.protocol.outcomes import Outcome
 from trialfleet_core.protocol.plan import Traits
 from trialfleet_workers.evaluators.program import WALL_SECONDS
-from trialfleet_workers.evaluators.python_child import call, plain
+from trialfleet_workers.evaluators.python_child import call_function, to_builtin
 from trialfleet_workers.plugins.context import Context
 from trialfleet_workers.plugins.interfaces import EvaluateRequest, Evaluator
 from trialfleet_workers.plugins.pinning import Pinning
@@ -22,21 +22,21 @@ from trialfleet_workers.sandboxes.output import Output
 
 Function = Callable[..., Any]
 
-ELSEWHERE = (
+FUNCTION_UNAVAILABLE = (
     "the evaluator is a function inside a Python program, and no other process can call it; "
     "continue with trialfleet.run(study) in that program, with no broker"
 )
-_lent: dict[object, tuple[str, Function]] = {}
+_registered: dict[object, tuple[str, Function]] = {}
 
 
 @contextmanager
-def lent(code: str, function: Function) -> Iterator[None]:
+def registered_function(code: str, function: Function) -> Iterator[None]:
     """Let this process's workers call `function`, whose fingerprint is `code`, until the block ends."""
-    _lent[loan := object()] = code, function
+    _registered[token := object()] = code, function
     try:
         yield
     finally:
-        del _lent[loan]
+        del _registered[token]
 
 
 class FunctionEvaluator(Evaluator):
@@ -55,10 +55,10 @@ class FunctionEvaluator(Evaluator):
 
     def evaluate(self, request: EvaluateRequest, context: Context) -> Outcome:
         if (function := self._function()) is None:
-            raise Fault(ELSEWHERE, FaultKind.FATAL)
+            raise Fault(FUNCTION_UNAVAILABLE, FaultKind.FATAL)
         started = time.perf_counter()
         try:
-            returned = call(function, {"params": dict(request.option.params), "seed": request.seed})
+            returned = call_function(function, {"params": dict(request.option.params), "seed": request.seed})
             if inspect.iscoroutine(returned):
                 returned = asyncio.run(returned)
             return _outcome(returned, request.metrics, time.perf_counter() - started)
@@ -70,14 +70,14 @@ class FunctionEvaluator(Evaluator):
             return _failure(error, context)
 
     def _function(self) -> Function | None:
-        return dict(_lent.copy().values()).get(self.code)
+        return dict(_registered.copy().values()).get(self.code)
 
 
 def _outcome(returned: Any, metrics: Sequence[str], seconds: float) -> Outcome:
-    """By way of JSON, as from the `python` evaluator's child, so that both read a value alike."""
+    """Convert the return value through JSON, to read it exactly as the `python` evaluator does."""
     if hasattr(returned, "keys"):
         returned = {name: returned[name] for name in returned.keys() if name in (*metrics, "notes")}  # noqa: SIM118
-    values = json.loads(json.dumps(returned, default=plain, skipkeys=True))
+    values = json.loads(json.dumps(returned, default=to_builtin, skipkeys=True))
     if not isinstance(values, dict):
         numbers = values if isinstance(values, list) else [values]
         names = [name for name in metrics if name != WALL_SECONDS]
@@ -95,7 +95,7 @@ def _failure(error: BaseException, context: Context) -> Outcome:
     if isinstance(error, SystemExit) and error.code == os.EX_TEMPFAIL:
         raise Fault(f"the function exited with {os.EX_TEMPFAIL}, to be tried again")
     report = traceback.TracebackException.from_exception(error)
-    ours = (__file__, call.__code__.co_filename)
+    ours = (__file__, call_function.__code__.co_filename)
     report.stack[:] = [frame for frame in report.stack if frame.filename not in ours]
     log = Output()
     log.feed("".join(report.format()).encode(errors="replace"))

@@ -15,4 +15,4 @@ class ManualEvaluator(Evaluator):
         return Traits(manual=True)
 
     def evaluate(self, request: EvaluateRequest, context: Context) -> Outcome:
-        raise Fault("no worker can make a manual measurement; `trialfleet tell` takes it", FaultKind.FATAL)
+        raise Fault("a worker cannot make a manual measurement; use `trialfleet tell`", FaultKind.FATAL)

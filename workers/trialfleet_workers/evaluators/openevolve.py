@@ -20,7 +20,7 @@ class OpenEvolveEvaluator(InterpretedEvaluator):
     def target(self) -> str:
         return f"{self.file}:evaluate"
 
-    def settle(self, manifest: Manifest, pinning: Pinning) -> Json:
+    def bind_settings(self, manifest: Manifest, pinning: Pinning) -> Json:
         if pinning.study.evolve is None:
             raise BadInput(f'[{pinning.place}] kind = "openevolve" measures a program, so it needs [evolve]')
         editable = [name for name in manifest if matches(name, pinning.study.evolve.editable)]
@@ -32,4 +32,4 @@ class OpenEvolveEvaluator(InterpretedEvaluator):
             raise BadInput(
                 f'[{pinning.place}] program: there is no "{program}"{suggestion(program, editable)}'
             )
-        return {**super().settle(manifest, pinning), "program": program}
+        return {**super().bind_settings(manifest, pinning), "program": program}

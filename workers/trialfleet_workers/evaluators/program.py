@@ -22,12 +22,12 @@ from trialfleet_workers.gateway.settings import max_gateway_usage, with_gateway
 from trialfleet_workers.plugins.context import Context
 from trialfleet_workers.plugins.interfaces import EvaluateRequest, Evaluator
 from trialfleet_workers.plugins.pinning import Pinning
-from trialfleet_workers.programs.program import Call, Program
-from trialfleet_workers.programs.results import NoReply, Result
+from trialfleet_workers.programs.program import Invocation, Program
+from trialfleet_workers.programs.results import InvalidReply, ProgramResult
 from trialfleet_workers.sandboxes.interface import Cause
 
 WALL_SECONDS = "wall_seconds"
-_EMPTY = digest(b"")  # an empty file, such as __init__.py, gives nothing away
+_EMPTY = digest(b"")  # An empty file, such as __init__.py, reveals nothing even if it is sealed.
 
 
 class Git(Section):
@@ -66,33 +66,33 @@ class ProgramEvaluator(Program, Evaluator):
 
     def evaluate(self, request: EvaluateRequest, context: Context) -> Outcome:
         if "gateway" not in context.data:
-            return self.measure(self.call(request, context), request, context)
+            return self.measure(self.invocation(request, context), request, context)
         from trialfleet_workers.gateway.evaluation import through_gateway
 
-        return through_gateway(self.measure, self.call(request, context), request, context)
+        return through_gateway(self.measure, self.invocation(request, context), request, context)
 
-    def measure(self, call: Call, request: EvaluateRequest, context: Context) -> Outcome:
-        """`evaluate`, for a call that has been given other files, variables or sockets."""
-        return self.outcome(self.run(call, context), request)
+    def measure(self, invocation: Invocation, request: EvaluateRequest, context: Context) -> Outcome:
+        """Like `evaluate`, for an invocation that the caller has given other files, variables or sockets."""
+        return self.outcome(self.run(invocation, context), request)
 
-    def call(self, request: EvaluateRequest, context: Context) -> Call:
+    def invocation(self, request: EvaluateRequest, context: Context) -> Invocation:
         cases = {"cases": request.cases} if self.sealed else {}
-        return Call(
+        return Invocation(
             self.command_for(request, context),
             {"params": dict(request.option.params), "seed": request.seed, **cases},
             files=changed(self.pinned(context), request.changes) if request.changes else None,
-            patterns={name: re.compile(pattern, re.MULTILINE) for name, pattern in self.patterns.items()},
+            patterns={name: re.compile(text, re.MULTILINE) for name, text in self.patterns.items()},
             sealed=request.cases == "sealed",
         )
 
-    def outcome(self, result: Result, request: EvaluateRequest) -> Outcome:
-        """Metrics in `request.metrics` come from the worker's clock, a pattern, or else the last line."""
+    def outcome(self, result: ProgramResult, request: EvaluateRequest) -> Outcome:
+        """Read each metric from the worker's clock, its pattern, or else the last line of output."""
         if failure := result.failure:
             return Outcome("timeout" if result.ending.cause is Cause.TIME else "failed", reason=failure)
         try:
             reply = self.reply(result, request)
-        except NoReply as problem:
-            if self.replied(request.metrics):
+        except InvalidReply as problem:
+            if self.metrics_in_reply(request.metrics):
                 return Outcome("failed", reason=str(problem))
             reply = {}
         found = result.stderr.matches | result.stdout.matches
@@ -100,14 +100,14 @@ class ProgramEvaluator(Program, Evaluator):
             return Outcome("failed", reason=f'no line of output matches the pattern for "{unmatched[0]}"')
         values = reply | {name: _number(text) for name, text in found.items()}
         values[WALL_SECONDS] = result.ending.seconds
-        safe = {name: _recordable(values.get(name), result) for name in request.metrics}
+        safe = {name: _masked_metric(values.get(name), result) for name in request.metrics}
         notes = None if result.sealed or reply.get("notes") is None else _text(reply["notes"], result)
         return Outcome.measured(safe, request.metrics, notes)
 
-    def reply(self, result: Result, request: EvaluateRequest) -> Json:
+    def reply(self, result: ProgramResult, request: EvaluateRequest) -> Json:
         return result.reply()
 
-    def replied(self, metrics: Sequence[str]) -> list[str]:
+    def metrics_in_reply(self, metrics: Sequence[str]) -> list[str]:
         """The metrics that the program must put in its reply."""
         return [name for name in metrics if name != WALL_SECONDS and name not in self.patterns]
 
@@ -116,12 +116,12 @@ class ProgramEvaluator(Program, Evaluator):
         if self.sealed:
             self._seal(pinning)
         manifest = self._committed(pinning) | super().pin(pinning) | pinning.starting_tree()
-        secrets = {file["digest"]: name for name, file in pinning.sealed.items()}
+        sealed_names = {file["digest"]: name for name, file in pinning.sealed.items()}
         for name, file in manifest.items():
-            if file["digest"] in secrets and file["digest"] != _EMPTY:
+            if file["digest"] in sealed_names and file["digest"] != _EMPTY:
                 raise BadInput(
                     f'[{pinning.place}] "{name}" has the same contents as the sealed file '
-                    f'"{secrets[file["digest"]]}", so the search would see it; seal it too, or leave it out'
+                    f'"{sealed_names[file["digest"]]}", so the search would see it; seal or remove it'
                 )
         return manifest
 
@@ -138,7 +138,7 @@ class ProgramEvaluator(Program, Evaluator):
         if not self.sandbox.confines:
             raise BadInput(f'{key} needs a sandbox that confines: set isolation = "bubblewrap" or "podman"')
         if pinning.study.design.confirm is None:
-            raise BadInput(f"{key} needs [design] confirm, whose final measurements alone use these files")
+            raise BadInput(f"{key} needs [design] confirm, as only its final measurements use these files")
         for name, link in pinning.seal(self.sealed).items():
             path = link.resolve()
             if pinning.sealed[name]["digest"] != _EMPTY:
@@ -169,12 +169,12 @@ def _number(text: str) -> float | str:
         return text
 
 
-def _recordable(value: object, result: Result) -> object:
-    """A value that is no number is quoted in the reason for the failure, so it must give nothing away."""
+def _masked_metric(value: object, result: ProgramResult) -> object:
+    """Hide secrets and sealed text in a value that is not a number, since the failure's reason quotes it."""
     if value is None or isinstance(value, int | float):
         return value
     return "text" if result.sealed else _text(value, result)
 
 
-def _text(value: object, result: Result) -> str:
+def _text(value: object, result: ProgramResult) -> str:
     return result.mask.text(value if isinstance(value, str) else json.dumps(value, ensure_ascii=False))

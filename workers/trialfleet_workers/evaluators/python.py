@@ -22,8 +22,8 @@ from trialfleet_workers.evaluators.program import ProgramEvaluator
 from trialfleet_workers.plugins.context import Context
 from trialfleet_workers.plugins.interfaces import EvaluateRequest
 from trialfleet_workers.plugins.pinning import Pinning
-from trialfleet_workers.programs.program import Call
-from trialfleet_workers.programs.results import NoReply, Result
+from trialfleet_workers.programs.program import Invocation
+from trialfleet_workers.programs.results import InvalidReply, ProgramResult
 from trialfleet_workers.sandboxes.faults import cannot_start
 
 _DOTTED = r"[^\W\d]\w*(?:\.[^\W\d]\w*)*"
@@ -44,7 +44,7 @@ class Target(NamedTuple):
 
     @property
     def packages(self) -> list[str]:
-        """The files that importing it runs first, if they exist."""
+        """The `__init__.py` files of the module's parent packages, which may not exist."""
         parts = self.module.split(".")
         return [str(PurePosixPath(self.folder, *parts[:n], "__init__.py")) for n in range(1, len(parts))]
 
@@ -73,10 +73,10 @@ class InterpretedEvaluator(ProgramEvaluator):
         own = [name for name in target.sources + target.packages if (pinning.folder / name).is_file()]
         return [*self.files, *(() if self.git else map(escape, own))]
 
-    def settle(self, manifest: Manifest, pinning: Pinning) -> Json:
+    def bind_settings(self, manifest: Manifest, pinning: Pinning) -> Json:
         self._require_module(manifest, pinning)
         if self.python and "/" in self.python and not self.sandbox.uses_image:
-            # Links are not resolved: the interpreter of a virtual environment is one.
+            # Symbolic links are not resolved, because a virtual environment's interpreter is one.
             return {"python": os.path.abspath(pinning.folder / self.python)}
         return {}
 
@@ -96,25 +96,25 @@ class InterpretedEvaluator(ProgramEvaluator):
         python = context.data.get("python") or self.python or default
         return [python, "-B", "-c", _child(), *_target(self.target), context.data.get("program", "")]
 
-    def measure(self, call: Call, request: EvaluateRequest, context: Context) -> Outcome:
-        """A failure to import is no outcome of the option, unless the option brought files of its own."""
-        result = self.run(call, context)
-        as_pinned = call.files is None and not call.written
+    def measure(self, invocation: Invocation, request: EvaluateRequest, context: Context) -> Outcome:
+        """An import error pauses the run, unless the option has its own files, which may have caused it."""
+        result = self.run(invocation, context)
+        as_pinned = invocation.files is None and not invocation.written
         if as_pinned and result.stdout.last_line == b'{"unloadable": true}':
             remedy = "list the modules that it imports in files, or install them for its interpreter"
             raise cannot_start(self.target, result.quoting("importing it failed"), remedy)
         return self.outcome(result, request)
 
-    def reply(self, result: Result, request: EvaluateRequest) -> Json:
+    def reply(self, result: ProgramResult, request: EvaluateRequest) -> Json:
         if not result.stdout.last_line:
-            raise NoReply("the function ended the process without returning")
+            raise InvalidReply("the function ended the process without returning")
         returned = result.reply().get("returned")
         if isinstance(returned, dict):
             return returned
         numbers = returned if isinstance(returned, list) else [returned]
-        names = self.replied(request.metrics)
+        names = self.metrics_in_reply(request.metrics)
         if len(numbers) > len(names) > 0:
-            raise NoReply(f"the function returned {len(numbers):,} values for {', '.join(names)}")
+            raise InvalidReply(f"the function returned {len(numbers):,} values for {', '.join(names)}")
         return dict(zip(names, numbers, strict=False))
 
 

@@ -22,7 +22,7 @@ def load(folder: str, module: str, name: str) -> Any:
     return found
 
 
-def call(function: Any, request: dict[str, Any]) -> Any:
+def call_function(function: Any, request: dict[str, Any]) -> Any:
     """Pass the parameters as one dict, or by keyword if the function's first argument is one of them."""
     params = request["params"]
     extras = {"seed": request["seed"], "cases": request.get("cases", "search")}
@@ -34,8 +34,8 @@ def call(function: Any, request: dict[str, Any]) -> Any:
     return function(**{**wanted, **params})
 
 
-def plain(value: Any) -> Any:
-    """A scalar of NumPy or PyTorch as Python's own."""
+def to_builtin(value: Any) -> Any:
+    """Convert a NumPy or PyTorch scalar to a built-in number, and anything else to text."""
     for convert in (lambda: value.item(), lambda: float(value)):
         try:
             return convert()
@@ -58,14 +58,14 @@ def main() -> None:
         traceback.print_exc()
         print(json.dumps({"unloadable": True}), file=replies, flush=True)
         sys.exit(1)
-    if program:  # OpenEvolve's contract
+    if program:  # OpenEvolve's evaluators take the path of the program.
         returned = function(os.path.abspath(program))
         returned = getattr(returned, "metrics", returned)
     else:
-        returned = call(function, request)
+        returned = call_function(function, request)
     if hasattr(returned, "keys"):
         returned = {key: returned[key] for key in returned.keys() if isinstance(key, str)}  # noqa: SIM118
-    print(json.dumps({"returned": returned}, default=plain, skipkeys=True), file=replies, flush=True)
+    print(json.dumps({"returned": returned}, default=to_builtin, skipkeys=True), file=replies, flush=True)
 
 
 if __name__ == "__main__":

@@ -41,9 +41,9 @@ class TableEvaluator(Evaluator, TableFile):
         results = results_in(table, pinning.columns, metrics, warnings)
         pinning.warnings += [warning for warning in warnings if warning not in pinning.warnings]
         pinning.answers.add((pinning.folder / table.file).resolve())
-        measurements = _measurements(results, _wanted(table, results, pinning.listed, pinning))
+        measurements = _measurements(results, _required_ids(table, results, pinning.listed, pinning))
         if any(len(rows) > 1 for rows in measurements.values()):
-            pinning.warnings += _pooled(table, pinning)
+            pinning.warnings += _unused_column_warnings(table, pinning)
         return Traits(
             cheap=True, recorded=True, data={"table": pinning.keep(encode([metrics, measurements]))}
         )
@@ -51,12 +51,12 @@ class TableEvaluator(Evaluator, TableFile):
     def evaluate(self, request: EvaluateRequest, context: Context) -> Outcome:
         metrics, measurements = context.parsed(context.data["table"], _decode)
         if (rows := measurements.get(request.option.id)) is None:
-            raise Fault(f"{self.file}: has no row for {_shown(request.option.params)}", FaultKind.FATAL)
+            raise Fault(f"{self.file}: has no row for {_describe(request.option.params)}", FaultKind.FATAL)
         row = rows[request.seed % len(rows)]
         return Outcome.measured(dict(zip(metrics, row, strict=True)), request.metrics)
 
     def _spec(self, pinning: Pinning) -> TableFile:
-        """Its own keys, over those of [options] if both name one file."""
+        """The keys for reading the table. If [options] names the same file, its keys are the defaults."""
         options, folder = pinning.study.options, pinning.folder
         if not (
             self.file and options.file and normpath(folder / self.file) == normpath(folder / options.file)
@@ -67,13 +67,13 @@ class TableEvaluator(Evaluator, TableFile):
         )
 
 
-def _wanted(table: Table, results: Results, listed: Catalogue, pinning: Pinning) -> set[int]:
+def _required_ids(table: Table, results: Results, listed: Catalogue, pinning: Pinning) -> set[int]:
     """The ids of the options that a run can ask for, each of which must have a row."""
     absent = np.flatnonzero(~np.isin(listed.ids, results.options.ids))
     for example in listed.take(absent[:1]):
         raise BadInput(
             f"{table.file}: has no row for {len(absent):,} of the {len(listed):,} options, such as "
-            f"{_shown(example.params)}; add the rows, or leave those options out of [options]"
+            f"{_describe(example.params)}; add the rows, or leave those options out of [options]"
         )
     wanted = set(listed.ids.tolist())
     if (baseline := pinning.study.options.baseline) is not None:
@@ -82,7 +82,7 @@ def _wanted(table: Table, results: Results, listed: Catalogue, pinning: Pinning)
         }
         option = Option.of(constant | {fold(name): value for name, value in baseline.items()})
         if np.uint64(int(option.id, 16)) not in results.options.ids:
-            raise BadInput(f"{table.file}: has no row for [options] baseline, {_shown(baseline)}; add one")
+            raise BadInput(f"{table.file}: has no row for [options] baseline, {_describe(baseline)}; add one")
         wanted.add(int(option.id, 16))
     return wanted
 
@@ -97,8 +97,8 @@ def _measurements(results: Results, wanted: set[int]) -> Measurements:
     return measurements
 
 
-def _pooled(table: Table, pinning: Pinning) -> Sequence[str]:
-    """Rows that differ in a column which the study never mentions may not be repeats at all."""
+def _unused_column_warnings(table: Table, pinning: Pinning) -> Sequence[str]:
+    """Warn of columns that the study never mentions: rows that differ there may not be true repeats."""
     study = pinning.study
     known = {
         fold(name) for name in (*study.metrics, *study.options.ignore, *(c.name for c in pinning.columns))
@@ -117,7 +117,7 @@ def _decode(payload: bytes) -> tuple[list[str], Measurements]:
     return metrics, measurements
 
 
-def _shown(params: Params) -> str:
+def _describe(params: Params) -> str:
     return ", ".join(
         f"{name} = {json.dumps(value, ensure_ascii=False):.60}" for name, value in params.items()
     )

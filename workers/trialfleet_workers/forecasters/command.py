@@ -11,14 +11,14 @@ from trialfleet_core.errors import Fault, FaultKind
 from trialfleet_core.protocol.forecasts import Forecast
 from trialfleet_workers.plugins.context import Context
 from trialfleet_workers.plugins.interfaces import Forecaster, ForecastRequest
-from trialfleet_workers.programs.program import Call, Command, Program
-from trialfleet_workers.programs.results import NoReply
+from trialfleet_workers.programs.program import Command, Invocation, Program
+from trialfleet_workers.programs.results import InvalidReply
 from trialfleet_workers.sandboxes.output import MAX_LINE_BYTES
 
-_BYTES_A_METRIC = 256
+_BYTES_PER_METRIC = 256
 
 
-class _Entry(BaseModel):
+class _OptionForecast(BaseModel):
     model_config = ConfigDict(strict=True, defer_build=True)
 
     option: str
@@ -29,7 +29,7 @@ class _Entry(BaseModel):
 class _Reply(BaseModel):
     model_config = ConfigDict(strict=True, defer_build=True)
 
-    forecasts: list[_Entry]
+    forecasts: list[_OptionForecast]
 
 
 class CommandForecaster(Program, Forecaster):
@@ -41,21 +41,21 @@ class CommandForecaster(Program, Forecaster):
         return self.command
 
     def forecast(self, request: ForecastRequest, context: Context) -> Forecast:
-        question = _question(request)
-        room = MAX_LINE_BYTES + len(request.options) * len(request.metrics) * _BYTES_A_METRIC
-        result = self.run(Call(self.command, question, max_line_bytes=room), context)
+        program_input = _program_input(request)
+        max_line_bytes = MAX_LINE_BYTES + len(request.options) * len(request.metrics) * _BYTES_PER_METRIC
+        result = self.run(Invocation(self.command, program_input, max_line_bytes=max_line_bytes), context)
         try:
             if result.failure:
-                raise NoReply(result.failure)
-            entries = _in_order(_entries(result.reply()), [one["option"] for one in question["options"]])
+                raise InvalidReply(result.failure)
+            entries = _in_order(_entries(result.reply()), [one["option"] for one in program_input["options"]])
             forecast = _arrays(entries, [metric.name for metric in request.metrics])
-        except NoReply as problem:
+        except InvalidReply as problem:
             raise Fault(f"no forecast: {result.mask.text(str(problem)):.500}", FaultKind.INVALID) from None
         forecast.check(len(request.options), len(request.metrics))
         return forecast
 
 
-def _question(request: ForecastRequest) -> Json:
+def _program_input(request: ForecastRequest) -> Json:
     return {
         "seed": request.seed,
         "metrics": [metric.model_dump(exclude_none=True) for metric in request.metrics],
@@ -68,30 +68,30 @@ def _question(request: ForecastRequest) -> Json:
     }
 
 
-def _entries(reply: Json) -> list[_Entry]:
+def _entries(reply: Json) -> list[_OptionForecast]:
     try:
         return _Reply.model_validate(reply).forecasts
     except ValidationError as error:
         first = error.errors()[0]
-        raise NoReply(f"{'.'.join(map(str, first['loc']))}: {first['msg']}") from None
+        raise InvalidReply(f"{'.'.join(map(str, first['loc']))}: {first['msg']}") from None
 
 
-def _in_order(entries: list[_Entry], ids: list[str]) -> list[_Entry]:
-    found: dict[str, _Entry | None] = dict.fromkeys(ids)
+def _in_order(entries: list[_OptionForecast], ids: list[str]) -> list[_OptionForecast]:
+    found: dict[str, _OptionForecast | None] = dict.fromkeys(ids)
     for entry in entries:
         if entry.option not in found:
-            raise NoReply(f'the option "{entry.option}" is not eligible')
+            raise InvalidReply(f'the option "{entry.option}" is not eligible')
         if found[entry.option] is not None:
-            raise NoReply(f'the option "{entry.option}" is there twice')
+            raise InvalidReply(f'the option "{entry.option}" is there twice')
         found[entry.option] = entry
     if missing := [option for option, entry in found.items() if entry is None]:
-        raise NoReply(f'{len(missing):,} of {len(ids):,} options are missing, such as "{missing[0]}"')
+        raise InvalidReply(f'{len(missing):,} of {len(ids):,} options are missing, such as "{missing[0]}"')
     return [entry for entry in found.values() if entry]
 
 
-def _arrays(entries: list[_Entry], names: list[str]) -> Forecast:
+def _arrays(entries: list[_OptionForecast], names: list[str]) -> Forecast:
     try:
         quantiles = [[entry.metrics[name] for name in names] for entry in entries]
     except KeyError as error:
-        raise NoReply(f'an option has no quantiles for the metric "{error.args[0]}"') from None
+        raise InvalidReply(f'an option has no quantiles for the metric "{error.args[0]}"') from None
     return Forecast(np.array([entry.success for entry in entries]), np.array(quantiles))

@@ -8,12 +8,14 @@ from trialfleet_workers.gateway.session import serving
 from trialfleet_workers.gateway.settings import METRICS
 from trialfleet_workers.plugins.context import Context
 from trialfleet_workers.plugins.interfaces import EvaluateRequest
-from trialfleet_workers.programs.program import Call
+from trialfleet_workers.programs.program import Invocation
 
-Measure = Callable[[Call, EvaluateRequest, Context], Outcome]
+Measure = Callable[[Invocation, EvaluateRequest, Context], Outcome]
 
 
-def through_gateway(measure: Measure, call: Call, request: EvaluateRequest, context: Context) -> Outcome:
+def through_gateway(
+    measure: Measure, call: Invocation, request: EvaluateRequest, context: Context
+) -> Outcome:
     """The program is asked only for the metrics that the gateway does not count."""
     own = replace(request, metrics=[name for name in request.metrics if name not in METRICS])
     with serving(context, request.seed, private=call.sealed) as gateway:

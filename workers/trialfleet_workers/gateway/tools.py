@@ -7,7 +7,7 @@ from pydantic import field_validator
 
 from trialfleet_core.digests import Json, encode
 from trialfleet_workers.plugins.context import Context
-from trialfleet_workers.programs.program import Call, Command, Program
+from trialfleet_workers.programs.program import Command, Invocation, Program
 
 
 class Tool(Program):
@@ -36,5 +36,5 @@ class Tool(Program):
         """Run the tool in a new sandbox. `data` comes from the tool's `bind`. `context` is not changed."""
         prepared = context.prepared if self.image else {}
         own = replace(context, data=data, prepared=prepared, sealed={}, observed={}, attachments={})
-        result = self.run(Call(self.command, arguments, env={"TRIALFLEET_SEED": str(seed)}), own)
+        result = self.run(Invocation(self.command, arguments, env={"TRIALFLEET_SEED": str(seed)}), own)
         return {"output": result.stdout.kept().decode(errors="replace"), "error": result.failure}

@@ -1,4 +1,4 @@
-"""What a plug-in may read, and keep, while a study is turned into a plan."""
+"""What a plug-in may read and store while a study is turned into a plan."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -14,7 +14,7 @@ from trialfleet_core.study.spec import StudySpec
 
 @dataclass(frozen=True)
 class StartingTree:
-    """As much of an evolved repository as one plug-in may see."""
+    """The part of an evolved repository's starting tree that one plug-in may see."""
 
     root: Path
     files: Manifest
@@ -23,7 +23,7 @@ class StartingTree:
 
 @dataclass
 class Pinning:
-    """One plug-in's view of the study. Its tasks can read only the blobs that were kept here."""
+    """One plug-in's view of the study. Its tasks can read only the blobs that were stored through it."""
 
     study: StudySpec
     folder: Path
@@ -48,9 +48,9 @@ class Pinning:
         return name
 
     def files(self, patterns: Sequence[str], key: str = "files") -> Manifest:
-        """Pin the files that `patterns` match, leaving out any that were sealed before.
+        """Pin the files that `patterns` match, except those that are already sealed.
 
-        The study file is pinned only by its own name, or raising a budget in it would start a new run.
+        A wildcard never pins the study file, because raising a budget in it would then start a new run.
         """
         paths = match_files(self.folder, patterns, f"[{self.place}] {key}")
         if self.study_file and self.study_file.name not in patterns:
@@ -59,7 +59,7 @@ class Pinning:
         return pin_files(unsealed, self.keep, f"[{self.place}] {key}")
 
     def starting_tree(self) -> Manifest:
-        """Pin the starting tree of an evolved repository, if there is one, less the files sealed before."""
+        """Pin the starting tree of an evolved repository, if there is one, except its sealed files."""
         if self.start is None:
             return {}
         files = {name: file for name, file in self.start.files.items() if name not in self.sealed}
@@ -67,9 +67,10 @@ class Pinning:
         return files
 
     def seal(self, patterns: Sequence[str]) -> dict[str, Path]:
-        """Pin files that only the final measurements get, as `context.sealed`, and say where each lies.
+        """Pin files that only the final measurements receive, as `context.sealed`. Return their paths by
+        name.
 
-        One that lies in an evolved repository keeps its place in that repository's tree.
+        A file inside an evolved repository is named by its path in that repository.
         """
         key, paths = f"[{self.place}] sealed", {}
         for name in match_files(self.folder, patterns, key):

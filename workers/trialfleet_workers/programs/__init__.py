@@ -1,1 +1,1 @@
-"""A user's program as a plug-in's keys: what to pin, how to confine it, and how to run it."""
+"""What all plug-ins that run a user's program share: pinning its files, sandboxing it and running it."""

@@ -16,7 +16,7 @@ from trialfleet_workers.plugins.registry import find
 from trialfleet_workers.sandboxes.interface import Limits, Sandbox
 
 DEFAULT_KEY_VARIABLE = "OPENAI_API_KEY"
-LEAST_MEMORY_BYTES = 32 * 2**20
+MIN_MEMORY_BYTES = 32 * 2**20
 _SIZE = re.compile(r"(\d{1,15}(?:\.\d+)?) ?([KMGT])(?:I?B?)", re.IGNORECASE)
 
 
@@ -45,9 +45,9 @@ class Confinement(Section):
 
     @field_validator("memory")
     @classmethod
-    def _room_to_start(cls, memory: int | None) -> int | None:
-        if memory is not None and memory < LEAST_MEMORY_BYTES:
-            raise ValueError(f'must be at least "{LEAST_MEMORY_BYTES >> 20}MB"')
+    def _at_least_minimum(cls, memory: int | None) -> int | None:
+        if memory is not None and memory < MIN_MEMORY_BYTES:
+            raise ValueError(f'must be at least "{MIN_MEMORY_BYTES >> 20}MB"')
         return memory
 
     @field_validator("env", mode="before")
@@ -55,7 +55,7 @@ class Confinement(Section):
     def _names_only(cls, names: object) -> object:
         listed = names if isinstance(names, list | tuple) else [names]
         if not all(isinstance(name, str) and name.isascii() and name.isidentifier() for name in listed):
-            raise ValueError('must list names alone, such as ["HF_TOKEN"]; set their values on the workers')
+            raise ValueError('must list only names, such as ["HF_TOKEN"]; set their values on the workers')
         return names
 
     @field_validator("mounts")
@@ -89,7 +89,7 @@ class Confinement(Section):
             raise BadInput(f'[{place}] network = false needs isolation = "bubblewrap" or "podman"')
 
     def check_worker(self, slot: Slot) -> None:
-        """Pause the run if this worker may not, or cannot, give the program what the study asks."""
+        """Raise a fatal `Fault` if this worker cannot, or may not, run the program as the study asks."""
         if problem := next(self._problems(slot), None):
             raise Fault(problem, FaultKind.FATAL)
 
@@ -110,9 +110,10 @@ class Confinement(Section):
 
 
 def secret_variables(study: StudySpec) -> dict[str, bool]:
-    """Variables whose values are masked in every program's output, and whether programs are also denied them.
+    """The variables whose values are masked in every program's output.
 
-    The keys to the study's models are; those that some plug-in's `env` passes on are not.
+    A variable maps to true if programs must not inherit it either, which holds for the API keys of the
+    study's models. One that is only listed in a plug-in's `env` maps to false.
     """
     tables = list(_tables(study.model_dump(exclude={"options", "metrics"})))
     keys = {name for table in tables if isinstance(name := table.get("api_key_env"), str)}

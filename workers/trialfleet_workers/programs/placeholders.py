@@ -1,4 +1,4 @@
-"""`{name}` in a command's arguments."""
+"""Checking and filling the `{name}` placeholders in a command's arguments."""
 
 import json
 import re
@@ -21,17 +21,17 @@ def fill(command: Sequence[str], values: Mapping[str, Value]) -> list[str]:
     def replacement(found: re.Match[str]) -> str:
         if escaped := found["escaped"]:
             return f"{{{escaped}}}" if fold(escaped) in folded or _NAME.fullmatch(escaped) else found[0]
-        return _spelled(folded[name]) if (name := fold(found["name"])) in folded else found[0]
+        return _as_argument(folded[name]) if (name := fold(found["name"])) in folded else found[0]
 
     return [_BRACES.sub(replacement, argument) for argument in command]
 
 
-def _spelled(value: Value) -> str:
+def _as_argument(value: Value) -> str:
     return "" if value is None else value if isinstance(value, str) else json.dumps(value)
 
 
 def check(command: Sequence[str], names: Sequence[str], key: str) -> Iterator[str]:
-    """Refuse a placeholder that names nothing. Within code, where braces have other uses, yield a warning."""
+    """Raise `BadInput` for an unknown placeholder. If its argument looks like code, yield a warning."""
     known = {fold(name) for name in names}
     for argument in command:
         is_code = _CODE.search(_BRACES.sub("", argument))

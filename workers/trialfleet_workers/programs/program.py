@@ -21,13 +21,13 @@ from trialfleet_workers.plugins.context import Context
 from trialfleet_workers.plugins.interfaces import Plugin
 from trialfleet_workers.plugins.pinning import Pinning
 from trialfleet_workers.programs.confinement import Confinement
-from trialfleet_workers.programs.results import Result
+from trialfleet_workers.programs.results import ProgramResult
 from trialfleet_workers.sandboxes.interface import Cause, Launch
 from trialfleet_workers.sandboxes.output import MAX_LINE_BYTES, Mask, Output
 from trialfleet_workers.sandboxes.workspace import File, Workspace, workspace_in
 
-TRY_AGAIN = 75
-KILLS_FORGIVEN = 2
+RETRY_EXIT_CODE = 75
+MAX_KILLED_ATTEMPTS = 2
 
 
 def _arguments(value: object) -> object:
@@ -44,22 +44,22 @@ Command = Annotated[tuple[str, ...], BeforeValidator(_arguments)]
 
 
 @dataclass(frozen=True)
-class Call:
-    """What differs between runs of one program."""
+class Invocation:
+    """The command, input and files for one run of a program."""
 
     command: Sequence[str]
     input: Json
     files: Manifest | None = None
-    """In place of the files that were pinned when the study was bound."""
+    """If given, these files replace those that were pinned when the study was bound."""
     written: Mapping[str, File] = field(default_factory=dict)
-    """Further files, which are not blobs. They replace any of the same name."""
+    """Extra files, given by content instead of digest. They replace pinned files of the same name."""
     env: Mapping[str, str] = field(default_factory=dict)
     sockets: Mapping[str, Path] = field(default_factory=dict)
-    """Listening Unix sockets (see `socket_path`), each by the variable that tells the program where it is."""
+    """Listening Unix sockets (see `socket_path`), keyed by the variable that gives the program their path."""
     patterns: Mapping[str, re.Pattern[str]] = field(default_factory=dict)
     max_line_bytes: int = MAX_LINE_BYTES
     sealed: bool = False
-    """Add `context.sealed` to the files, and keep none of the program's words."""
+    """Whether to add `context.sealed` to the files. If so, none of the program's output is recorded."""
 
 
 class Program(Confinement, Plugin):
@@ -70,18 +70,18 @@ class Program(Confinement, Plugin):
         manifest = self.pin(pinning)
         self._warn_of_unpinned(manifest, pinning)
         data = {"files": pinning.keep(encode(manifest))}
-        data |= self.settle(manifest, pinning)
+        data |= self.bind_settings(manifest, pinning)
         return Traits(data=data, prepares=self.sandbox.uses_image, confined=self.sandbox.confines)
 
     def pin(self, pinning: Pinning) -> Manifest:
-        """The files that the program runs in."""
+        """Pin the files that are copied into the program's work folder."""
         return pinning.files(self.patterns_to_pin(pinning))
 
     def patterns_to_pin(self, pinning: Pinning) -> Sequence[str]:
         return self.files
 
-    def settle(self, manifest: Manifest, pinning: Pinning) -> Json:
-        """Check a subclass's own keys, and return what it wants in `context.data`."""
+    def bind_settings(self, manifest: Manifest, pinning: Pinning) -> Json:
+        """Check a subclass's own keys, and return the values to add to `context.data`."""
         return {}
 
     def arguments(self) -> Sequence[str]:
@@ -96,53 +96,57 @@ class Program(Confinement, Plugin):
         manifest: Manifest = context.parsed(context.data["files"], json.loads)
         return manifest
 
-    def run(self, call: Call, context: Context) -> Result:
-        """Run the program once. An end that is not its own doing, nor one of its limits, is a `Fault`."""
-        with self.ran(call, context) as (result, _):
+    def run(self, invocation: Invocation, context: Context) -> ProgramResult:
+        """Run the program once. Raise `Fault` if it is killed from outside or asks to be retried."""
+        with self.run_and_keep_workspace(invocation, context) as (result, _):
             return result
 
     @contextmanager
-    def ran(self, call: Call, context: Context) -> Iterator[tuple[Result, Workspace]]:
-        """`run`, keeping the work folder until the block ends, for `Workspace.read_back`."""
+    def run_and_keep_workspace(
+        self, invocation: Invocation, context: Context
+    ) -> Iterator[tuple[ProgramResult, Workspace]]:
+        """Like `run`, but keep the work folder until the block ends, for `Workspace.read_back`."""
         self.check_worker(context.slot)
         with workspace_in(context.slot.scratch) as workspace:
-            files = self._fill(workspace, call, context)
+            files = self._fill(workspace, invocation, context)
             prepared = context.prepared or self.sandbox.prepare(self.image, context.stop)
             context.observed |= {"isolation": self.isolation, "files": files, **prepared}
             if context.slot.gpu is not None:
                 context.observed["gpu"] = context.slot.gpu
-            result = self._launch(call, workspace, prepared, context)
+            result = self._launch(invocation, workspace, prepared, context)
             context.observed["seconds"] = round(result.ending.seconds, 6)
-            _require_own_end(result, call, context)
+            _raise_if_retryable(result, invocation, context)
             yield result, workspace
 
-    def _fill(self, workspace: Workspace, call: Call, context: Context) -> str:
+    def _fill(self, workspace: Workspace, invocation: Invocation, context: Context) -> str:
         """Write the files, and return the digest of their manifest."""
-        manifest = dict(self.pinned(context) if call.files is None else call.files)
-        for name, file in call.written.items():
+        manifest = dict(self.pinned(context) if invocation.files is None else invocation.files)
+        for name, file in invocation.written.items():
             manifest[name] = {"digest": digest(file.data), "executable": file.executable}
-        sealed = context.sealed if call.sealed else {}
+        sealed = context.sealed if invocation.sealed else {}
         for name, pinned in (manifest := manifest | sealed).items():
-            if name in call.written and name not in sealed:
-                workspace.write(name, call.written[name])
+            if name in invocation.written and name not in sealed:
+                workspace.write(name, invocation.written[name])
             else:
                 workspace.write(name, File(context.blob(pinned["digest"]), pinned["executable"]))
         return digest(encode(manifest))
 
-    def _launch(self, call: Call, workspace: Workspace, prepared: Json, context: Context) -> Result:
+    def _launch(
+        self, invocation: Invocation, workspace: Workspace, prepared: Json, context: Context
+    ) -> ProgramResult:
         withheld = [name for name, denied in context.secrets.items() if denied]
         mask = Mask(os.environ.get(name, "") for name in (*self.env, *context.secrets))
         launch = Launch(
-            call.command,
+            invocation.command,
             workspace,
-            stdin=json.dumps(call.input).encode() + b"\n",
-            stdout=Output(mask, call.patterns, call.max_line_bytes),
-            stderr=Output(mask, call.patterns),
+            stdin=json.dumps(invocation.input).encode() + b"\n",
+            stdout=Output(mask, invocation.patterns, invocation.max_line_bytes),
+            stderr=Output(mask, invocation.patterns),
             limits=self.limits,
-            env=call.env,
+            env=invocation.env,
             passed=self.env,
             withheld=withheld,
-            sockets=call.sockets,
+            sockets=invocation.sockets,
             mounts=self.mounts,
             network=bool(self.network),
             gpu=context.slot.gpu,
@@ -153,9 +157,9 @@ class Program(Confinement, Plugin):
             ending = self.sandbox.run(launch)
         finally:
             for name, output in (("stdout", launch.stdout), ("stderr", launch.stderr)):
-                if output.size and not call.sealed:
+                if output.size and not invocation.sealed:
                     context.attachments[name] = output.kept()
-        return Result(ending, launch.limits, launch.stdout, launch.stderr, mask, call.sealed)
+        return ProgramResult(ending, launch.limits, launch.stdout, launch.stderr, mask, invocation.sealed)
 
     def _warn_of_unpinned(self, manifest: Manifest, pinning: Pinning) -> None:
         for argument in self.arguments():
@@ -169,16 +173,22 @@ class Program(Confinement, Plugin):
                 )
 
 
-def _require_own_end(result: Result, call: Call, context: Context) -> None:
-    """A proposed tree, or its proposer, that is killed time after time has crashed: the run must go on."""
+def _raise_if_retryable(result: ProgramResult, invocation: Invocation, context: Context) -> None:
+    """Raise `Fault` if the program asked to be retried or was killed from outside.
+
+    A proposed tree or a proposer that is killed on every attempt counts as a crash in the end, so that one
+    bad candidate cannot block the run.
+    """
     cause, number = result.ending.cause, result.ending.number
-    if cause is Cause.EXIT and number == TRY_AGAIN:
-        raise Fault(result.quoting(f"the program exited with {TRY_AGAIN}, which asks for another attempt"))
+    if cause is Cause.EXIT and number == RETRY_EXIT_CODE:
+        raise Fault(
+            result.quoting(f"the program exited with {RETRY_EXIT_CODE}, which asks for another attempt")
+        )
     if cause is Cause.SIGNAL and number in (signal.SIGKILL, signal.SIGTERM):
-        if call.files is not None and context.attempt >= KILLS_FORGIVEN:
+        if invocation.files is not None and context.attempt >= MAX_KILLED_ATTEMPTS:
             return
         raise Fault(
             f"the program was ended from outside by {signal.Signals(number).name}; if the machine ran "
-            "out of memory, set memory so that this counts as a failure",
-            FaultKind.TRANSIENT if call.files is None else FaultKind.KILLED,
+            "out of RAM, set a limit with the key memory, so that exceeding it counts as a failure",
+            FaultKind.TRANSIENT if invocation.files is None else FaultKind.KILLED,
         )

@@ -1,4 +1,4 @@
-"""How a program ended and what it printed, in words that are safe to record."""
+"""How a program ended and what it printed. Messages built here have secrets masked."""
 
 import json
 import signal
@@ -17,12 +17,12 @@ from trialfleet_workers.sandboxes.output import MAX_OUTPUT_BYTES, Mask, Output
 _SIGNALS = {number.value: number.name for number in signal.Signals}
 
 
-class NoReply(Exception):
+class InvalidReply(Exception):
     """The program's last line is not a JSON object. The message is safe to record."""
 
 
 @dataclass(frozen=True)
-class Result:
+class ProgramResult:
     ending: Ending
     limits: Limits
     stdout: Output
@@ -57,16 +57,18 @@ class Result:
         return f"{message}: {words}" if words else message
 
     def reply(self) -> Json:
-        """The JSON object on the last line that is not blank. Mask any text of it that is to be recorded."""
+        """Parse the last non-blank line as a JSON object. The caller must mask any text that it records."""
         line = self.stdout.last_line
         if not line:
-            raise NoReply("the program printed nothing; its last line must be a JSON object")
+            raise InvalidReply("the program printed nothing; its last line must be a JSON object")
         if len(line) > self.stdout.max_line_bytes:
-            raise NoReply(f"the program's last line is longer than {self.stdout.max_line_bytes >> 20} MB")
+            raise InvalidReply(
+                f"the program's last line is longer than {self.stdout.max_line_bytes >> 20} MB"
+            )
         try:
             reply = json.loads(line.decode("utf-8-sig", errors="replace"))
         except (ValueError, RecursionError):
             reply = None
         if not isinstance(reply, dict):
-            raise NoReply(self.quoting("the program's last line is not a JSON object", self.stdout))
+            raise InvalidReply(self.quoting("the program's last line is not a JSON object", self.stdout))
         return reply

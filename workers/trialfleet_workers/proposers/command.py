@@ -13,11 +13,11 @@ from trialfleet_core.study.pinned import Manifest
 from trialfleet_workers.gateway.settings import max_gateway_usage, with_gateway
 from trialfleet_workers.plugins.context import Context
 from trialfleet_workers.plugins.pinning import Pinning
-from trialfleet_workers.programs.program import Call, Command, Program
-from trialfleet_workers.programs.results import NoReply, Result
+from trialfleet_workers.programs.program import Command, Invocation, Program
+from trialfleet_workers.programs.results import InvalidReply, ProgramResult
 from trialfleet_workers.proposers.interface import Draft, Proposer, ProposeRequest, pinned
 from trialfleet_workers.sandboxes.output import Mask
-from trialfleet_workers.sandboxes.workspace import Contents, File, Unreadable
+from trialfleet_workers.sandboxes.workspace import Contents, File, UnusableFiles
 
 # Running or checking code creates these folders. Their contents are left out of the patch.
 _CACHE_FOLDERS = frozenset({"__pycache__", ".pytest_cache", ".mypy_cache", ".ruff_cache"})
@@ -42,7 +42,9 @@ class CommandProposer(Program, Proposer):
 
     def propose(self, request: ProposeRequest, context: Context) -> Draft:
         own = {name: file for name, file in self.pinned(context).items() if name not in request.changes}
-        call = Call(self.command, {"seed": request.seed, **request.briefing()}, files=own | request.files)
+        call = Invocation(
+            self.command, {"seed": request.seed, **request.briefing()}, files=own | request.files
+        )
         if "gateway" not in context.data:
             return self._draft(call, context)
         from trialfleet_workers.gateway.session import serving  # imports Tornado, which is slow
@@ -50,16 +52,16 @@ class CommandProposer(Program, Proposer):
         with serving(context, request.seed) as gateway:
             return self._draft(replace(call, sockets=gateway.sockets), gateway.context)
 
-    def _draft(self, call: Call, context: Context) -> Draft:
-        with self.ran(call, context) as (result, workspace):
+    def _draft(self, call: Invocation, context: Context) -> Draft:
+        with self.run_and_keep_workspace(call, context) as (result, workspace):
             try:
                 hypothesis = _hypothesis(result)
-            except NoReply as problem:
+            except InvalidReply as problem:
                 return Draft("", ruling=Ruling(Decision.CRASH, f"the proposer gave no proposal: {problem}"))
             try:
                 edits = _edits(call.files or {}, _files(workspace.read_back(), result.mask))
                 self._refuse_secrets(edits, call.files or {}, context, result.mask)
-            except Unreadable as problem:
+            except UnusableFiles as problem:
                 return Draft(hypothesis, ruling=Ruling(Decision.INVALID, str(problem)))
             return Draft(hypothesis, edits)
 
@@ -73,14 +75,14 @@ class CommandProposer(Program, Proposer):
             old = os.fsencode(name) + b"\0" + context.blob(given[name]["digest"]) if name in given else b""
             new = os.fsencode(name) + b"\0" + file.data if file else b""
             if any(secret.data(new) != new and secret.data(old) == old for secret in secrets):
-                raise Unreadable(f"it writes a secret from its environment into {_quoted(name, mask)}")
+                raise UnusableFiles(f"it writes a secret from its environment into {_quoted(name, mask)}")
 
 
-def _hypothesis(result: Result) -> str:
+def _hypothesis(result: ProgramResult) -> str:
     if failure := result.failure:
-        raise NoReply(failure)
+        raise InvalidReply(failure)
     if not isinstance(hypothesis := result.reply().get("hypothesis"), str):
-        raise NoReply('its last line has no "hypothesis"')
+        raise InvalidReply('its last line has no "hypothesis"')
     return result.mask.text(hypothesis)
 
 
@@ -88,12 +90,12 @@ def _files(left: Contents, mask: Mask) -> dict[str, File]:
     """The files in the proposer's folder after it ran. A link to one of them is replaced by a copy."""
     files = dict(left.files)
     if special := [name for name in left.special if not _in_cache_folder(name)]:
-        raise Unreadable(f"it leaves {_quoted(special[0], mask)}, which is not a file")
+        raise UnusableFiles(f"it leaves {_quoted(special[0], mask)}, which is not a file")
     for name, target in left.links.items():
         if reached := left.files.get(posixpath.normpath(posixpath.join(posixpath.dirname(name), target))):
             files[name] = reached
         elif not _in_cache_folder(name):
-            raise Unreadable(
+            raise UnusableFiles(
                 f"it leaves the link {_quoted(name, mask)}, which leads outside the tree's files"
             )
     return files

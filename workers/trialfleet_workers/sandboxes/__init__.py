@@ -3,8 +3,8 @@
 from typing import NamedTuple
 
 
-class Finding(NamedTuple):
-    """Whether one kind of isolation works on this machine, and if not, how to mend it."""
+class SandboxCheck(NamedTuple):
+    """Whether one kind of isolation works on this machine and, if it does not, how to fix it."""
 
     name: str
     ok: bool
@@ -12,24 +12,24 @@ class Finding(NamedTuple):
     remedy: str | None = None
 
 
-def diagnose() -> list[Finding]:
+def diagnose() -> list[SandboxCheck]:
     """Try each kind of isolation that is installed."""
     from importlib.metadata import entry_points
 
     return [_examine(kind) for kind in sorted(entry_points(group="trialfleet.sandboxes").names)]
 
 
-def _examine(kind: str) -> Finding:
+def _examine(kind: str) -> SandboxCheck:
     from trialfleet_core.errors import TrialfleetError
     from trialfleet_workers.plugins.registry import find
     from trialfleet_workers.sandboxes.faults import Unavailable
 
     try:
-        return Finding(kind, True, find("sandbox", kind)().examine())
+        return SandboxCheck(kind, True, find("sandbox", kind)().examine())
     except Unavailable as error:
-        return Finding(kind, False, error.problem, error.remedy)
+        return SandboxCheck(kind, False, error.problem, error.remedy)
     except TrialfleetError as error:
-        return Finding(kind, False, str(error), "mend that, or choose another isolation")
+        return SandboxCheck(kind, False, str(error), "fix that, or choose another isolation")
 
 
 def sweep() -> None:

@@ -19,23 +19,32 @@ from trialfleet_workers.sandboxes.interface import (
     Sandbox,
 )
 from trialfleet_workers.sandboxes.interpreters import Interpreter, interpreter_for
-from trialfleet_workers.sandboxes.jobs import Job
 from trialfleet_workers.sandboxes.output import Output
-from trialfleet_workers.sandboxes.supervision import supervise
+from trialfleet_workers.sandboxes.supervisor_client import supervise
+from trialfleet_workers.sandboxes.supervisor_messages import ProcessSpec
 from trialfleet_workers.sandboxes.workspace import scratch_workspace
 
 _SYSTEM_PATH = "/usr/local/bin:/usr/bin:/bin:/usr/local/sbin:/usr/sbin:/sbin"
 _SYSTEM = ("/usr", "/bin", "/sbin", "/lib", "/lib32", "/lib64", "/sys/devices/system/cpu")
 
-# Not all of /etc, where services keep their keys.
-_SETTINGS = ("alternatives", "ld.so.cache", "passwd", "group", "hosts", "localtime", "fonts", "java*", "R")
-_NETWORK = ("resolv.conf", "nsswitch.conf", "ssl/certs", "ssl/openssl.cnf", "pki", "ca-certificates")
+# Only these parts of /etc are mounted, because services keep their keys elsewhere in it.
+_ETC_FILES = ("alternatives", "ld.so.cache", "passwd", "group", "hosts", "localtime", "fonts", "java*", "R")
+_ETC_NETWORK_FILES = (
+    "resolv.conf",
+    "nsswitch.conf",
+    "ssl/certs",
+    "ssl/openssl.cnf",
+    "pki",
+    "ca-certificates",
+)
 
-_NAMESPACES = (
+_NAMESPACES_REMEDY = (
     "allow unprivileged user namespaces (sysctl user.max_user_namespaces; on Ubuntu, an AppArmor profile for "
     "bwrap), and if the worker is in a container, start that with --security-opt 'unmask=/proc/*'"
 )
-_MISSING = "only the system's folders, Python, files and mounts are visible inside; add it to files or mounts"
+_MISSING_COMMAND_REMEDY = (
+    "only the system's folders, Python, files and mounts are visible inside; add it to files or mounts"
+)
 
 
 class Bubblewrap(Sandbox):
@@ -48,22 +57,22 @@ class Bubblewrap(Sandbox):
         python, limits = interpreter_for(launch.command[0]), launch.limits
         inside = [*_privileges(launch), "/bin/sh", *launcher.shell_arguments(launch)]
         if os.geteuid() == 0:
-            launcher.hand_over(launch)
-        job = Job(
+            launcher.chown_to_nobody(launch)
+        spec = ProcessSpec(
             [bwrap, *_namespaces(launch), *_file_system(launch, python), "--", *inside],
             _environment(launch, python),
             "/",
             limits.seconds,
-            launched=True,
+            uses_launcher=True,
             folder=str(launch.workspace.root),
             disk_bytes=limits.disk_bytes or DEFAULT_DISK_BYTES,
             memory_bytes=limits.memory_bytes,
             processes=None if limits.processes else DEFAULT_PROCESSES,
             cpus=limits.cpus,
         )
-        report = supervise(job, launch, complaints := Output())
-        launcher.require_start("Bubblewrap", report, complaints, _NAMESPACES, FaultKind.FATAL)
-        return launcher.ending("Bubblewrap", report, launch, _MISSING)
+        report = supervise(spec, launch, sandbox_output := Output())
+        launcher.require_start("Bubblewrap", report, sandbox_output, _NAMESPACES_REMEDY, FaultKind.FATAL)
+        return launcher.ending("Bubblewrap", report, launch, _MISSING_COMMAND_REMEDY)
 
     def examine(self) -> str:
         with scratch_workspace() as workspace:
@@ -76,12 +85,13 @@ def _namespaces(launch: Launch) -> list[str]:
     flags += ["--unshare-cgroup-try", "--cap-drop", "ALL", *([] if launch.network else ["--unshare-net"])]
     if os.geteuid() != 0:
         return [*flags, "--unshare-user"]
-    # In a user namespace root would still own root's files. It keeps just enough to become nobody instead.
+    # In a user namespace, root would still own root's files. So a root worker gets no user namespace, and
+    # keeps only the capabilities that it needs to switch to the user nobody.
     return [*flags, "--cap-add", "CAP_SETUID", "--cap-add", "CAP_SETGID", "--cap-add", "CAP_SETPCAP"]
 
 
 def _privileges(launch: Launch) -> Iterator[str]:
-    """The commands inside that give up root and cap the number of processes."""
+    """The wrapper commands that, inside the sandbox, drop root and limit the number of processes."""
     as_root = os.geteuid() == 0
     if as_root:
         yield from (_tool("setpriv"), f"--reuid={launcher.NOBODY}", f"--regid={launcher.NOBODY}")
@@ -89,9 +99,11 @@ def _privileges(launch: Launch) -> Iterator[str]:
     if launch.limits.processes:
         if tuple(map(int, re.findall(r"\d+", os.uname().release)[:2])) < (5, 14):
             raise Unavailable("max_processes needs Linux 5.14 in Bubblewrap", 'use isolation = "podman"')
-        if as_root:  # the kernel counts a user's processes apart in each user namespace
+        if as_root:  # The kernel counts processes separately in each user namespace.
             yield from (_tool("unshare"), "--user", "--map-current-user")
-        own = 1 if as_root else 2  # the launcher, and Bubblewrap's first process if it has the same user
+        # The launcher counts towards the limit, and so does Bubblewrap's init process if it has the same
+        # user.
+        own = 1 if as_root else 2
         yield from (_tool("prlimit"), f"--nproc={launch.limits.processes + own}")
 
 
@@ -117,7 +129,7 @@ def _file_system(launch: Launch, python: Interpreter) -> Iterator[str]:
 
 
 def _bind(flag: str, source: str, target: str) -> list[str]:
-    """The folders above the target are made first, or else only their owner could enter them."""
+    """Create the target's parent folders explicitly; otherwise only their owner could enter them."""
     return ["--dir", os.path.dirname(target), flag, source, target]
 
 
@@ -128,14 +140,14 @@ def _system(network: bool) -> list[str]:
         flags += (
             ["--symlink", os.readlink(path), path] if os.path.islink(path) else _bind("--ro-bind", path, path)
         )
-    for pattern in (*_SETTINGS, *(_NETWORK if network else ())):
+    for pattern in (*_ETC_FILES, *(_ETC_NETWORK_FILES if network else ())):
         for path in sorted(glob(f"/etc/{pattern}")):
             flags += _bind("--ro-bind-try", path, path)
     return flags
 
 
 def _environment(launch: Launch, python: Interpreter) -> dict[str, str]:
-    """Bubblewrap's own, which the program inherits, so that no value is on a command line."""
+    """The environment of `bwrap` itself. The program inherits it, so no value appears on a command line."""
     mounted = [
         path for path in os.get_exec_path() for mount in launch.mounts if Path(path).is_relative_to(mount)
     ]

@@ -1,4 +1,4 @@
-"""Whose containers are whose, and removing those of workers that are dead."""
+"""Labelling each container with the worker that owns it, and removing the containers of dead workers."""
 
 import json
 import os
@@ -8,14 +8,14 @@ import subprocess
 from contextlib import suppress
 from pathlib import Path
 
-from trialfleet_workers.sandboxes import meters
+from trialfleet_workers.sandboxes import resource_usage
 
 LABEL = "trialfleet.owner"
 
 
 def owner(pid: int | None = None) -> str:
-    """A name for a live process, by default this one, that no later process will have."""
-    process = meters.task(pid or os.getpid())
+    """A unique name for a live process, by default this one, or "" if the process has ended."""
+    process = resource_usage.process_info(pid or os.getpid())
     if process is None or process.state == "Z":
         return ""
     boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
@@ -24,19 +24,19 @@ def owner(pid: int | None = None) -> str:
     )
 
 
-def removal(podman: str, *names: str) -> list[str]:
+def remove_command(podman: str, *names: str) -> list[str]:
     return [podman, "rm", "--force", "--ignore", "--time=0", *names]
 
 
 def sweep() -> None:
-    """Where Podman is absent or broken there is nothing to do: `diagnose` is what complains."""
+    """Remove the containers of dead workers. A missing or broken Podman is ignored: `diagnose` reports it."""
     if not owner() or not (podman := shutil.which("podman")):
         return
     with suppress(OSError, ValueError, subprocess.SubprocessError):
         command = [podman, "ps", "--all", f"--filter=label={LABEL}", "--format=json"]
         listed = json.loads(subprocess.run(command, capture_output=True, check=True, timeout=60).stdout)
         if orphans := [one["Id"] for one in listed if _is_dead(one["Labels"][LABEL])]:
-            subprocess.run(removal(podman, *orphans), capture_output=True, timeout=120)
+            subprocess.run(remove_command(podman, *orphans), capture_output=True, timeout=120)
 
 
 def _is_dead(name: str) -> bool:

@@ -16,9 +16,9 @@ from typing import Any
 from trialfleet_core.digests import Json
 from trialfleet_workers.sandboxes.faults import Unavailable
 from trialfleet_workers.sandboxes.interface import Launch
-from trialfleet_workers.sandboxes.jobs import Job
 from trialfleet_workers.sandboxes.output import Output
-from trialfleet_workers.sandboxes.supervision import supervise
+from trialfleet_workers.sandboxes.supervisor_client import supervise
+from trialfleet_workers.sandboxes.supervisor_messages import ProcessSpec
 from trialfleet_workers.sandboxes.workspace import scratch_workspace, socket_path
 
 _PULL_SECONDS = 3600
@@ -50,13 +50,13 @@ def host() -> Host:
     return Host(info["version"]["Version"], rootless, frozenset(controllers))
 
 
-def described_gpus() -> list[str]:
-    """NVIDIA's GPUs with their driver's libraries, if its container toolkit has described them."""
+def cdi_gpus() -> list[str]:
+    """The CDI name for all NVIDIA GPUs, if NVIDIA's toolkit has defined it. It includes the drivers."""
     return ["nvidia.com/gpu=all"] if glob("/etc/cdi/nvidia*") + glob("/var/run/cdi/nvidia*") else []
 
 
 def resolve(name: str, stop: Event) -> Json:
-    """The id that `name` has now, and where others can get it. An image that is not here is pulled."""
+    """Return the image's id and a name by which other workers can pull it. Pull it here if it is missing."""
     if (image := _find(name)) is None:
         _pull(name, stop)
         image = _find(name)
@@ -68,13 +68,14 @@ def resolve(name: str, stop: Event) -> Json:
 
 
 def fetch(resolved: Json, stop: Event) -> str:
-    """The id of the very image that the run resolved, whatever its tag has come to mean on this machine."""
+    """Pull the exact image that the run resolved, if it is missing, and return its id. Its tag is ignored."""
     identity: str = resolved["image"]
     if identity not in _present and _find(identity) is None:
         _pull(resolved["image_source"], stop)
         if _find(identity) is None:
             raise Unavailable(
-                f"this run uses the image {identity[:19]}, but {resolved['image_source']} is another",
+                f"this run uses the image {identity[:19]}, "
+                f"but {resolved['image_source']} is a different image",
                 "copy it to this worker with podman save and podman load",
             )
     _present.add(identity)
@@ -87,10 +88,10 @@ def _find(name: str) -> Json | None:
 
 
 def _pull(name: str, stop: Event) -> None:
-    """Through the command line, which has the user's logins and can be stopped halfway."""
+    """Pull with the command line, which uses the user's registry logins and can be interrupted."""
     with scratch_workspace() as workspace:
         launch = Launch([executable(), "pull", "--quiet", "--", name], workspace, stop=stop)
-        report = supervise(Job(launch.command, dict(os.environ), "/", _PULL_SECONDS), launch)
+        report = supervise(ProcessSpec(launch.command, dict(os.environ), "/", _PULL_SECONDS), launch)
     if report.status != 0:
         raise Unavailable(
             f'the image "{name}" is not on this worker and cannot be pulled ({launch.stderr.last_words()})',
@@ -100,7 +101,7 @@ def _pull(name: str, stop: Event) -> None:
 
 @contextmanager
 def _client() -> Iterator[Any]:
-    """A client of a private service, which ends with the block, or by itself once it is idle."""
+    """An API client of a private Podman service. The service stops when the block ends or when it is idle."""
     podman = executable()
     from podman import PodmanClient
     from podman.errors import APIError
@@ -109,22 +110,22 @@ def _client() -> Iterator[Any]:
         command = [podman, "system", "service", "--time=10", f"unix://{path}"]
         service = subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=log, stderr=log, cwd="/")
         try:
-            _await(service, str(path))
+            _wait_for_socket(service, str(path))
             with PodmanClient(base_url=f"unix://{path}", timeout=120) as client:
                 yield client
         except (APIError, OSError) as error:
             log.seek(0)
-            (complaints := Output()).feed(log.read())
-            why = complaints.last_words() if service.poll() else f"{error!s:.300}"
+            (sandbox_output := Output()).feed(log.read())
+            why = sandbox_output.last_words() if service.poll() else f"{error!s:.300}"
             raise Unavailable(
-                f"Podman does not work: {why}", "mend it until `podman info` succeeds"
+                f"Podman does not work: {why}", "fix its setup so that `podman info` succeeds"
             ) from None
         finally:
             service.terminate()
             service.wait()
 
 
-def _await(service: "subprocess.Popen[bytes]", path: str) -> None:
+def _wait_for_socket(service: "subprocess.Popen[bytes]", path: str) -> None:
     for _ in range(6000):
         with socket.socket(socket.AF_UNIX) as probe:
             if probe.connect_ex(path) == 0:
@@ -134,4 +135,4 @@ def _await(service: "subprocess.Popen[bytes]", path: str) -> None:
         except subprocess.TimeoutExpired:
             continue
         break
-    raise ConnectionError("its service did not come up")
+    raise ConnectionError("its API service did not start")

@@ -1,10 +1,10 @@
-"""The ways in which a program gets no chance to run."""
+"""Faults that prevent a program from starting."""
 
 from trialfleet_core.errors import Fault, FaultKind
 
 
 class Unavailable(Fault):
-    """A sandbox, or a limit that was asked for, cannot be had on this machine."""
+    """A sandbox, or a limit that the study sets, is not available on this machine."""
 
     def __init__(self, problem: str, remedy: str, kind: FaultKind = FaultKind.FATAL) -> None:
         super().__init__(f"{problem}; {remedy}", kind)

@@ -1,4 +1,4 @@
-"""What every sandbox is given, and what it gives back."""
+"""The interface that every sandbox implements."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
@@ -18,7 +18,7 @@ DEFAULT_PROCESSES = 4096
 
 @dataclass(frozen=True)
 class Limits:
-    """`None` is a limit that was not asked for. One that was is enforced, or the program is not started."""
+    """`None` means no limit. A sandbox that cannot enforce a limit must refuse to start the program."""
 
     seconds: float = 600
     memory_bytes: int | None = None
@@ -44,7 +44,7 @@ class Launch:
     withheld: Sequence[str] = ()
     """Variables that the program must not inherit, even if it inherits the rest."""
     sockets: Mapping[str, Path] = field(default_factory=dict)
-    """Unix sockets of the worker, each by the variable that tells the program where it is."""
+    """Unix sockets of the worker, keyed by the environment variable that gives the program their path."""
     mounts: Sequence[str] = ()
     network: bool = False
     gpu: str | None = None
@@ -73,20 +73,23 @@ class Ending:
 
 
 class Sandbox(ABC):
-    """A way to start, confine and stop programs. It holds no state, and never falls back on another."""
+    """A way to start, confine and stop programs. It has no state and never falls back to another sandbox."""
 
     confines: ClassVar[bool]
     uses_image: ClassVar[bool] = False
     shows: ClassVar[Sequence[str]] = ()
-    """The worker's folders that a confined program sees without asking."""
+    """The worker's folders that every confined program can read, even without `mounts`."""
 
     def prepare(self, image: str | None, stop: Event) -> Json:
-        """What must stay fixed for a run. It returns as `Launch.prepared`, and is recorded with results."""
+        """Resolve whatever must stay fixed for a whole run, such as an image's id.
+
+        The result is passed back as `Launch.prepared`, and is recorded with each result.
+        """
         return {}
 
     @abstractmethod
     def run(self, launch: Launch) -> Ending:
-        """Run the program and leave no process behind. A sandbox that fails, or is stopped, is a `Fault`."""
+        """Run the program and leave no process behind. Raise `Fault` if the sandbox fails or is stopped."""
 
     @abstractmethod
     def examine(self) -> str:

@@ -10,36 +10,36 @@ from functools import cache
 from pathlib import Path
 
 _PYTHON = re.compile(r"(python|pypy)[\d.]*t?")
-_QUESTION = "import json, sys; print(json.dumps([sys.executable, sys.prefix, sys.base_prefix]))"
+_PRINT_PATHS = "import json, sys; print(json.dumps([sys.executable, sys.prefix, sys.base_prefix]))"
 
-# Not the whole prefix, which may be a project's folder or ~/.local.
+# Only these parts of a Python prefix are mounted, since the prefix may be a project folder or ~/.local.
 _PARTS = ("bin", "lib", "lib64", "pyvenv.cfg", "ssl")
 
 
 @dataclass(frozen=True)
 class Interpreter:
     bin: tuple[str, ...] = ()
-    """What goes first in PATH."""
+    """Folders to put first in PATH."""
     paths: tuple[str, ...] = ()
-    """What must be visible."""
+    """Paths to mount in the sandbox."""
 
 
 def interpreter_for(program: str) -> Interpreter:
-    """The Python that `program` names, or else the one that a script which it runs would find."""
+    """The Python that `program` names or, for any other program, the `python3` on the worker's PATH."""
     is_pinned = "/" in program and not os.path.isabs(program)
     name = program if _PYTHON.fullmatch(os.path.basename(program)) and not is_pinned else "python3"
     found = shutil.which(name)
     try:
-        return _ask(os.path.abspath(found)) if found else Interpreter()
+        return _inspect(os.path.abspath(found)) if found else Interpreter()
     except (OSError, ValueError, subprocess.SubprocessError):
-        return Interpreter()  # the program then cannot start, and says so
+        return Interpreter()  # If the program needs Python, its failure to start is reported.
 
 
 @cache
-def _ask(command: str) -> Interpreter:
-    """It is asked, because `command` may be a version manager's script that chooses another."""
+def _inspect(command: str) -> Interpreter:
+    """Run the interpreter to learn its paths, because `command` may be a version manager's shim."""
     answer = subprocess.run(
-        [command, "-I", "-c", _QUESTION],
+        [command, "-I", "-c", _PRINT_PATHS],
         stdin=subprocess.DEVNULL,
         capture_output=True,
         check=True,

@@ -1,8 +1,9 @@
-"""What the confining sandboxes share: the view from inside, and the shell that starts the program there.
+"""What Bubblewrap and Podman share: the paths inside the sandbox, and the launcher script.
 
-Bubblewrap and Podman both report a program that was killed as if it had exited with 128 plus the signal, and
-mix their own failures into its exit code and output. The launcher keeps these apart. The program's streams
-reach it as descriptors 3 to 5. It reports on 6, where a shell also remarks on a child that a signal ended.
+Both tools report a killed program as if it had exited with 128 plus the signal, and both mix their own
+failures into its exit code and output. The launcher is a shell script inside the sandbox that keeps these
+apart. It receives the program's standard streams as descriptors 3 to 5. It writes "started" and "ended CODE"
+to descriptor 6, where the shell also prints a message such as "Killed" if a signal ended the program.
 """
 
 import os
@@ -13,8 +14,8 @@ from glob import glob
 from trialfleet_core.errors import Fault, FaultKind
 from trialfleet_workers.sandboxes.faults import Unavailable, cannot_start
 from trialfleet_workers.sandboxes.interface import Cause, Ending, Launch
-from trialfleet_workers.sandboxes.jobs import START_SECONDS, Report
 from trialfleet_workers.sandboxes.output import Output
+from trialfleet_workers.sandboxes.supervisor_messages import START_SECONDS, ProcessReport
 
 WORK = "/trialfleet/work"
 TEMPORARY = ("/tmp", "/dev/shm")
@@ -31,7 +32,7 @@ def shell_arguments(launch: Launch) -> list[str]:
 
 
 def environment(launch: Launch) -> dict[str, str]:
-    """What is set inside, apart from PATH and the variables that come from the worker."""
+    """The variables to set in the sandbox, apart from PATH and those passed on from the worker."""
     usual = {"HOME": "/tmp", "TMPDIR": "/tmp", "LANG": "C.UTF-8", "USER": "trialfleet"}
     gpu = {} if launch.gpu is None else {"CUDA_VISIBLE_DEVICES": launch.gpu}
     sockets = {name: _socket_inside(name) for name in launch.sockets}
@@ -57,39 +58,43 @@ def _socket_inside(name: str) -> str:
 
 
 def devices(launch: Launch) -> list[str]:
-    """All of the GPUs, so that CUDA_VISIBLE_DEVICES counts them as the worker does."""
+    """The device files of all GPUs, so that CUDA_VISIBLE_DEVICES numbers them as it does on the worker."""
     return [] if launch.gpu is None else sorted(glob("/dev/nvidia*") + glob("/dev/kfd") + glob("/dev/dri"))
 
 
-def hand_over(launch: Launch) -> None:
-    """A worker that is root runs programs as nobody, who must then own what they may use."""
+def chown_to_nobody(launch: Launch) -> None:
+    """A root worker runs programs as the user nobody, who must own the workspace and the sockets."""
     launch.workspace.give_to(NOBODY)
     for socket in launch.sockets.values():
         os.chown(socket, NOBODY, NOBODY)
 
 
-def require_start(sandbox: str, report: Report, complaints: Output, remedy: str, kind: FaultKind) -> None:
-    """Raise unless the sandbox came up. No program has run yet, so these words are not a program's."""
+def require_start(
+    sandbox: str, report: ProcessReport, sandbox_output: Output, remedy: str, kind: FaultKind
+) -> None:
+    """Raise unless the sandbox started. The message may quote its output, since no program has run yet."""
     if report.launcher:
         return
     if report.limit:
-        raise Fault(f"{sandbox} was not ready within {START_SECONDS} s, or within the program's limits")
+        raise Fault(f"{sandbox} did not start within {START_SECONDS} s, or exceeded a limit while starting")
     if report.status is not None and report.status < 0:
         raise Fault(f"{sandbox} was killed from outside by signal {-report.status}")
-    why = os.strerror(report.errno) if report.errno else complaints.last_words() or f"exit {report.status}"
+    why = (
+        os.strerror(report.errno) if report.errno else sandbox_output.last_words() or f"exit {report.status}"
+    )
     raise Unavailable(f"{sandbox} could not make a sandbox: {why}", remedy, kind)
 
 
-def ending(sandbox: str, report: Report, launch: Launch, remedy: str) -> Ending:
-    """How a program ended in a sandbox that came up. `remedy` is for a command that is not there."""
+def ending(sandbox: str, report: ProcessReport, launch: Launch, remedy: str) -> Ending:
+    """How the program ended, given that the sandbox started. `remedy` is shown if the command is missing."""
     if report.limit:
         return Ending(Cause(report.limit), report.seconds)
-    if not (said := _REPORT.fullmatch(report.launcher)):
+    if not (reported := _REPORT.fullmatch(report.launcher)):
         raise Fault(f"the {sandbox} sandbox was ended from outside before its program finished")
-    remark, code = said[1], int(said[2])
+    signal_message, code = reported[1], int(reported[2])
     if code in (126, 127) and launch.stderr.kept().startswith(_NAME.encode()):
         why = "it cannot be executed" if code == 126 else "it, or its interpreter, is not in the sandbox"
         raise cannot_start(launch.command[0], why, remedy)
-    if remark and code > 128:
+    if signal_message and code > 128:
         return Ending(Cause.SIGNAL, report.seconds, code - 128)
     return Ending(Cause.EXIT, report.seconds, code)

@@ -1,4 +1,4 @@
-"""What is kept of a program's output, in bounded memory however much it prints."""
+"""Capturing a program's output in a bounded amount of RAM, however much it prints."""
 
 import json
 import os
@@ -8,11 +8,11 @@ from collections.abc import Iterable, Mapping
 MAX_OUTPUT_BYTES = 2**30
 MAX_LINE_BYTES = 16 * 2**20
 KEPT_BYTES = 32 * 2**10
-SHORTEST_SECRET = 4  # masking a value such as "1" would ruin a log and hide nothing
+SHORTEST_SECRET = 4  # Masking a value such as "1" would ruin a log and hide nothing.
 
 
 class Mask:
-    """Replaces secrets, as they are or as JSON and Python quote them, with as many asterisks."""
+    """Replaces each secret with asterisks of the same length, also where JSON or Python has escaped it."""
 
     def __init__(self, secrets: Iterable[str] = ()) -> None:
         spellings = {
@@ -34,7 +34,7 @@ class Mask:
 
 
 class Output:
-    """One stream: its two ends, its last line that is not blank, and the last match of each pattern."""
+    """One output stream: its start, its end, its last non-blank line and each pattern's last match."""
 
     def __init__(
         self,
@@ -45,11 +45,12 @@ class Output:
         self.size = 0
         self.matches: dict[str, str] = {}
         self.last_line = b""
-        """Not masked. It is cut short if it is longer than `max_line_bytes`."""
+        """The last non-blank line, not masked. It is truncated just past `max_line_bytes`."""
         self.max_line_bytes = max_line_bytes
         self._mask = mask or Mask()
         self._patterns = patterns or {}
-        self._span = KEPT_BYTES + self._mask.longest  # so that a secret which straddles a cut is seen whole
+        # The extra bytes let a secret that crosses the cut be masked whole.
+        self._span = KEPT_BYTES + self._mask.longest
         self._head = b""
         self._tail = b""
         self._open_line = bytearray()
@@ -70,7 +71,7 @@ class Output:
         self._open_line.clear()
 
     def kept(self) -> bytes:
-        """All of it, masked, or else its head and tail."""
+        """The masked output. If it is long, the middle is left out."""
         if self.size == len(self._head) + len(self._tail):
             return self._mask.data(self._head + self._tail)
         gap = f"\n[... {self.size - 2 * KEPT_BYTES:,} bytes left out ...]\n".encode()
@@ -91,7 +92,7 @@ class Output:
 
 
 def _last_match(pattern: re.Pattern[str], text: str) -> str | None:
-    """Line by line, so that the answer does not depend on how the output was divided into chunks."""
+    """Search line by line, so that the result does not depend on how the output was split into chunks."""
     for line in reversed(text.split("\n")):
         if found := pattern.findall(line):
             return str(found[-1])

@@ -25,20 +25,24 @@ from trialfleet_workers.sandboxes.interface import (
     Limits,
     Sandbox,
 )
-from trialfleet_workers.sandboxes.jobs import Job
 from trialfleet_workers.sandboxes.output import Output
-from trialfleet_workers.sandboxes.supervision import supervise
+from trialfleet_workers.sandboxes.supervisor_client import supervise
+from trialfleet_workers.sandboxes.supervisor_messages import ProcessSpec
 
 _CONTROLLERS = {"memory": "memory", "cpus": "cpu", "max_processes": "pids"}
-_DELEGATE = "use cgroup v2 with the memory, cpu and pids controllers delegated to this user, or run as root"
-_BROKEN = "the image needs /bin/sh; see also what `trialfleet doctor` says on the worker"
-_MISSING = 'install it in the image, or list it in files, make it executable and write "./NAME"'
-_LAST_RESORT_SECONDS = 60
+_LIMITS_REMEDY = (
+    "use cgroup v2 with the memory, cpu and pids controllers delegated to this user, or run as root"
+)
+_START_REMEDY = "the image needs /bin/sh; see also what `trialfleet doctor` says on the worker"
+_MISSING_COMMAND_REMEDY = (
+    'install it in the image, or list it in files, make it executable and write "./NAME"'
+)
+_TIMEOUT_MARGIN_SECONDS = 60
 
 
 @cache
 def _sweep_once() -> None:
-    """Embedded workers sweep here, so that runs without containers never wait for Podman."""
+    """Embedded workers remove stale containers on first use, so that other runs never wait for Podman."""
     containers.sweep()
 
 
@@ -55,30 +59,32 @@ class Podman(Sandbox):
         _sweep_once()
         image = engine.fetch(launch.prepared, launch.stop)
         if not host.rootless:
-            launcher.hand_over(launch)
+            launcher.chown_to_nobody(launch)
         name = f"trialfleet-{uuid.uuid4().hex}"
-        flags = [*_confinement(launch, host), *_limits(limits, host), *_view(launch)]
+        flags = [*_confinement(launch, host), *_limits(limits, host), *_mounts_and_environment(launch)]
         inspect = [[podman, "inspect", "--format={{.State.OOMKilled}}", name]] if limits.memory_bytes else []
-        # Podman's monitor leaves this in the client's folder. On cgroup v1 it is the only sign.
-        sign = launch.workspace.root / "oom"
-        job = Job(
+        # conmon writes this file in the client's folder after an out-of-memory kill. On cgroup v1 nothing
+        # else records the kill.
+        oom_file = launch.workspace.root / "oom"
+        spec = ProcessSpec(
             [podman, "run", f"--name={name}", *flags, image, *launcher.shell_arguments(launch)],
             dict(os.environ),
             str(launch.workspace.root),
             limits.seconds,
-            launched=True,
+            uses_launcher=True,
             folder=str(launch.workspace.root),
             disk_bytes=limits.disk_bytes or DEFAULT_DISK_BYTES,
-            memory_sign=str(sign) if limits.memory_bytes else None,
-            after=[*inspect, containers.removal(podman, name)],
+            oom_file=str(oom_file) if limits.memory_bytes else None,
+            cleanup=[*inspect, containers.remove_command(podman, name)],
         )
-        report = supervise(job, launch, complaints := Output())
-        # Podman's own errors (125) include a busy database; those of the runtime do not pass.
+        report = supervise(spec, launch, sandbox_output := Output())
+        # Exit code 125 is an error of Podman itself, such as a busy database, and may be temporary. An error
+        # of the container runtime is permanent.
         kind = FaultKind.TRANSIENT if report.status == 125 else FaultKind.FATAL
-        launcher.require_start("Podman", report, complaints, _BROKEN, kind)
-        if limits.memory_bytes and (report.after[0].strip() == "true" or sign.exists()):
+        launcher.require_start("Podman", report, sandbox_output, _START_REMEDY, kind)
+        if limits.memory_bytes and (report.cleanup_output[0].strip() == "true" or oom_file.exists()):
             return Ending(Cause.MEMORY, report.seconds)
-        return launcher.ending("Podman", report, launch, _MISSING)
+        return launcher.ending("Podman", report, launch, _MISSING_COMMAND_REMEDY)
 
     def examine(self) -> str:
         host = engine.host()
@@ -91,11 +97,12 @@ def _require_limits(limits: Limits, host: engine.Host) -> None:
     if lacking := [
         key for key, value in asked.items() if value and _CONTROLLERS[key] not in host.controllers
     ]:
-        raise Unavailable(f"Podman runs here, but cannot enforce {', '.join(lacking)}", _DELEGATE)
+        raise Unavailable(f"Podman runs here, but cannot enforce {', '.join(lacking)}", _LIMITS_REMEDY)
 
 
 def _confinement(launch: Launch, host: engine.Host) -> list[str]:
-    user = 0 if host.rootless else launcher.NOBODY  # without root, the container's root is the worker's user
+    # In rootless Podman, the container's root is the worker's user.
+    user = 0 if host.rootless else launcher.NOBODY
     return [
         f"--label={containers.LABEL}={containers.owner()}",
         f"--network={'host' if launch.network else 'none'}",
@@ -104,7 +111,7 @@ def _confinement(launch: Launch, host: engine.Host) -> list[str]:
         "--entrypoint=/bin/sh",
         "--cap-drop=ALL",
         "--security-opt=no-new-privileges",
-        "--security-opt=label=disable",  # the alternative is to relabel the user's mounts
+        "--security-opt=label=disable",  # Otherwise SELinux would need the user's mounts relabelled.
         "--read-only",
         "--read-only-tmpfs=false",
         "--image-volume=ignore",
@@ -117,16 +124,17 @@ def _confinement(launch: Launch, host: engine.Host) -> list[str]:
 
 
 def _limits(limits: Limits, host: engine.Host) -> Iterator[str]:
-    yield f"--timeout={math.ceil(limits.seconds) + _LAST_RESORT_SECONDS}"  # if the supervisor is killed too
+    # Podman's own timeout ends the container if the supervisor has been killed.
+    yield f"--timeout={math.ceil(limits.seconds) + _TIMEOUT_MARGIN_SECONDS}"
     if "pids" in host.controllers:
-        yield f"--pids-limit={(limits.processes or DEFAULT_PROCESSES) + 1}"  # and one for the launcher
+        yield f"--pids-limit={(limits.processes or DEFAULT_PROCESSES) + 1}"  # The launcher needs one.
     if limits.memory_bytes:
         yield from (f"--memory={limits.memory_bytes}", f"--memory-swap={limits.memory_bytes}")
     if limits.cpus:
         yield f"--cpus={limits.cpus}"
 
 
-def _view(launch: Launch) -> Iterator[str]:
+def _mounts_and_environment(launch: Launch) -> Iterator[str]:
     yield f"--workdir={launcher.WORK}"
     for source, target in launcher.writable(launch):
         yield _mount(source, target)
@@ -135,7 +143,7 @@ def _view(launch: Launch) -> Iterator[str]:
     yield from (f"--env={name}" for name in launch.passed)
     yield from (f"--env={name}={value}" for name, value in launcher.environment(launch).items())
     if devices := launcher.devices(launch):
-        yield from (f"--device={name}" for name in engine.described_gpus() or devices)
+        yield from (f"--device={name}" for name in engine.cdi_gpus() or devices)
 
 
 def _mount(source: str, target: str, *options: str) -> str:

@@ -1,4 +1,4 @@
-"""`process` isolation: a private folder, limits and a clean end, but no confinement."""
+"""`process` isolation: a private folder, limits and cleanup of child processes, but no confinement."""
 
 import errno
 import os
@@ -7,10 +7,10 @@ import sys
 from trialfleet_core.errors import Fault
 from trialfleet_workers.sandboxes.faults import Unavailable, cannot_start
 from trialfleet_workers.sandboxes.interface import Cause, Ending, Launch, Sandbox
-from trialfleet_workers.sandboxes.jobs import Job
-from trialfleet_workers.sandboxes.supervision import supervise
+from trialfleet_workers.sandboxes.supervisor_client import supervise
+from trialfleet_workers.sandboxes.supervisor_messages import ProcessSpec
 
-_SETTINGS = ("TRIALFLEET_", "CELERY_")
+_PRIVATE_PREFIXES = ("TRIALFLEET_", "CELERY_")
 _TRANSIENT = (errno.EAGAIN, errno.ENOMEM, errno.ETXTBSY, errno.EMFILE, errno.ENFILE)
 
 
@@ -23,14 +23,14 @@ class Process(Sandbox):
             raise Unavailable(
                 "memory, cpus and max_processes need Linux", "remove them, or use a Linux worker"
             )
-        job = Job(
+        spec = ProcessSpec(
             launch.command,
             _environment(launch),
             str(launch.workspace.work),
             folder=str(launch.workspace.root),
             **vars(limits),
         )
-        report = supervise(job, launch)
+        report = supervise(spec, launch)
         if report.errno in _TRANSIENT:
             raise Fault(f"the worker could not start a process: {os.strerror(report.errno)}")
         if report.errno:
@@ -41,14 +41,15 @@ class Process(Sandbox):
         return Ending(Cause.SIGNAL if report.status < 0 else Cause.EXIT, report.seconds, abs(report.status))
 
     def examine(self) -> str:
-        return "runs programs, and confines nothing"
+        return "runs programs without confining them"
 
 
 def _environment(launch: Launch) -> dict[str, str]:
     inherited = {
         name: value
         for name, value in os.environ.items()
-        if name in launch.passed or not (name.upper().startswith(_SETTINGS) or name in launch.withheld)
+        if name in launch.passed
+        or not (name.upper().startswith(_PRIVATE_PREFIXES) or name in launch.withheld)
     }
     sockets = {name: str(path) for name, path in launch.sockets.items()}
     gpu = {} if launch.gpu is None else {"CUDA_VISIBLE_DEVICES": launch.gpu}

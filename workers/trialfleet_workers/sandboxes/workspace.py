@@ -30,8 +30,8 @@ class Contents:
     """Pipes, sockets and devices, which are never opened."""
 
 
-class Unreadable(Exception):
-    """The program left more than can be pinned, or something that cannot be read."""
+class UnusableFiles(Exception):
+    """A program left too many files, or one that is too large, unreadable or not allowed."""
 
 
 @dataclass(frozen=True)
@@ -67,14 +67,16 @@ class Workspace:
                 os.chown(os.path.join(parent, name), user, user, follow_symlinks=False)
 
     def read_back(self) -> Contents:
-        """What the program left in `work`. Call it after the program has ended, when nothing can race it."""
+        """Read what the program left in `work`. Call this only after it has ended, so nothing changes."""
         contents, total = Contents(), 0
         try:
             for count, (path, status) in enumerate(self._entries()):
                 name = path.relative_to(self.work).as_posix()
                 total += status.st_size
                 if count > 2 * MAX_FILES or status.st_size > MAX_FILE_BYTES or total > MAX_TOTAL_BYTES:
-                    raise Unreadable("the work folder holds more files, or larger ones, than can be pinned")
+                    raise UnusableFiles(
+                        "the work folder holds more files, or larger ones, than can be pinned"
+                    )
                 if stat.S_ISLNK(status.st_mode):
                     contents.links[name] = os.readlink(path)
                 elif stat.S_ISREG(status.st_mode):
@@ -83,7 +85,7 @@ class Workspace:
                 elif not stat.S_ISDIR(status.st_mode):
                     contents.special.append(name)
         except OSError as error:
-            raise Unreadable(f"the work folder cannot be read: {error.strerror}") from None
+            raise UnusableFiles(f"the work folder cannot be read: {error.strerror}") from None
         return contents
 
     def _entries(self) -> Iterator[tuple[Path, os.stat_result]]:
@@ -107,7 +109,7 @@ def workspace_in(scratch: Path) -> Iterator[Workspace]:
         scratch.mkdir(parents=True, exist_ok=True)
         workspace = Workspace(Path(tempfile.mkdtemp(prefix="program-", dir=scratch.resolve())))
         workspace.work.mkdir()
-        workspace.work.chmod(0o755)  # whatever the umask, a sandbox that has given up root must get in
+        workspace.work.chmod(0o755)  # A sandbox that has dropped root must get in, whatever the umask.
         workspace.tmp.mkdir()
     except OSError as error:
         raise Fault(f"cannot make a folder in {scratch}: {error.strerror}") from None
@@ -120,20 +122,20 @@ def workspace_in(scratch: Path) -> Iterator[Workspace]:
 def _remove(root: Path) -> None:
     try:
         shutil.rmtree(root)
-    except (OSError, RecursionError):  # the program locked a folder, or nested them very deep
+    except (OSError, RecursionError):  # The program made a folder unreadable, or nested very deeply.
         for command in (["chmod", "-R", "u+rwx"], ["rm", "-rf"]):
             subprocess.run([*command, root], stderr=subprocess.DEVNULL)
 
 
 @contextmanager
 def socket_path() -> Iterator[Path]:
-    """Where to listen for a program: in a private folder, and short enough for a Unix socket's address."""
+    """A path for a Unix socket, in a private folder and short enough for a socket address."""
     with tempfile.TemporaryDirectory(prefix="trialfleet-", dir="/tmp") as folder:
         yield Path(folder, "socket")
 
 
 @contextmanager
 def scratch_workspace() -> Iterator[Workspace]:
-    """For a program that belongs to no task."""
+    """A temporary workspace for a program that is not part of a task, such as an image pull."""
     with workspace_in(Path(tempfile.gettempdir())) as workspace:
         yield workspace

@@ -1,4 +1,4 @@
-"""A run's measurements by hand: which are wanted, and which rows of a sheet are news."""
+"""A run's manual measurements: which are still needed, and which rows of a sheet bring new results."""
 
 import math
 from collections.abc import Sequence
@@ -13,7 +13,7 @@ from trialfleet_core.errors import BadInput, TrialfleetError
 from trialfleet_core.protocol.outcomes import Outcome
 from trialfleet_core.space.options import Params, fold
 
-_SPREADSHEET_PRECISION = 1e-14  # they keep 15 significant digits
+_SPREADSHEET_PRECISION = 1e-14  # Spreadsheets keep 15 significant digits.
 
 
 @dataclass(frozen=True)
@@ -21,27 +21,27 @@ class Measurement:
     key: str
     params: Params
     outcome: Outcome | None
-    """What has been told, whether the run's owner has recorded it yet or not."""
+    """The result that was given to `tell`, even if the coordinator has not recorded it yet."""
 
 
 @dataclass
-class Telling:
-    """What a sheet holds."""
+class SheetComparison:
+    """A sheet's rows, compared with the results that the run already has."""
 
-    news: dict[str, Row] = field(default_factory=dict)
-    """By task key."""
+    new: dict[str, Row] = field(default_factory=dict)
+    """The rows with new results, by task key."""
     repeated: int = 0
     blank: int = 0
-    late_notes: list[Row] = field(default_factory=list)
-    """Rows told before, whose notes have changed since."""
+    changed_notes: list[Row] = field(default_factory=list)
+    """Rows whose result is already recorded, but with different notes."""
 
 
-class Bench:
+class ManualRun:
     """Every measurement that a run has ever asked for, by its id in a sheet."""
 
     def __init__(self, ledger: Ledger, run: str) -> None:
         self.row = ledger.run(run)
-        # The inbox is read before the results, so a result that moves between them is not missed.
+        # Pending requests are read before results, so that one that is recorded in between is not missed.
         requests = [request for request in ledger.requests(self.row.id) if request.kind == "tell"]
         history = History(ledger, self.row)
         plan = history.plan
@@ -51,7 +51,8 @@ class Bench:
                 'ask and tell are for [evaluator] kind = "manual"'
             )
         asked: dict[str, Params] = {pick.key: pick.option.params for pick in history.picks}
-        asked |= {task.key: task.args["params"] for _, task in history.tasks("evaluate")}  # samples retaken
+        # This adds the evaluations that repeat a failed sample.
+        asked |= {task.key: task.args["params"] for _, task in history.tasks("evaluate")}
         told = {
             key: value for request in reversed(requests) for key, value in request.body["results"].items()
         }
@@ -64,40 +65,43 @@ class Bench:
         }
         names = dict.fromkeys(name for params in asked.values() for name in params)
         self.columns = Columns.of(names, (metric.name for metric in plan.metrics))
-        self._values = {(name, _gist(value)) for params in asked.values() for name, value in params.items()}
+        self._values = {
+            (name, _normalized(value)) for params in asked.values() for name, value in params.items()
+        }
 
-    def wanted(self) -> list[Json]:
-        """The rows of a sheet. Ids are hashes, so their order is a shuffle, and the same in every sheet."""
+    def pending_rows(self) -> list[Json]:
+        """The rows that need a result. Sorting by id, a hash, shuffles them alike in every sheet."""
         return [
             {ID: row_id, **{self.columns.params[name]: value for name, value in one.params.items()}}
             for row_id, one in sorted(self.measurements.items())
             if one.outcome is None
         ]
 
-    def compare(self, rows: Sequence[Row]) -> Telling:
-        """Sort a sheet's rows into news and repeats, or raise `BadInput` for the first that is neither."""
-        telling = Telling()
+    def compare(self, rows: Sequence[Row]) -> SheetComparison:
+        """Sort rows into new, repeated and blank ones. Raise `BadInput` for an unknown or conflicting row."""
+        comparison = SheetComparison()
         for row in rows:
             if row.outcome is None:
-                telling.blank += 1
+                comparison.blank += 1
                 continue
             one = self._identify(row)
-            above = telling.news.get(one.key)
-            if (earlier := above.outcome if above else one.outcome) is None:
-                telling.news[one.key] = row
+            earlier_row = comparison.new.get(one.key)
+            if (earlier := earlier_row.outcome if earlier_row else one.outcome) is None:
+                comparison.new[one.key] = row
             elif _same(earlier, row.outcome):
-                telling.repeated += 1
-                telling.late_notes += [row] if row.outcome.notes not in (None, earlier.notes) else []
+                comparison.repeated += 1
+                comparison.changed_notes += [row] if row.outcome.notes not in (None, earlier.notes) else []
             else:
-                source = f"{above.place.rpartition(': ')[2]} has" if above else "it was told before as"
-                remedy = (
-                    "keep one of the rows" if above else "a told result stands, so restore or remove the row"
+                source = (
+                    f"{earlier_row.place.rpartition(': ')[2]} has" if earlier_row else "it was told before as"
                 )
+                remedy = "a recorded result cannot be changed, so restore or remove the row"
+                remedy = "keep one of the rows" if earlier_row else remedy
                 raise BadInput(
-                    f"{row.place}: {row.id} has {_shown(row.outcome)}, but {source} {_shown(earlier)}; "
+                    f"{row.place}: {row.id} has {_describe(row.outcome)}, but {source} {_describe(earlier)}; "
                     f"{remedy}"
                 )
-        return telling
+        return comparison
 
     def _identify(self, row: Row) -> Measurement:
         if (one := self.measurements.get(row.id)) is None:
@@ -107,10 +111,10 @@ class Bench:
             raise BadInput(
                 f"{row.place}: {problem}; `trialfleet ask {self.row.id}` lists the ids it waits for"
             )
-        # Spreadsheets reformat values, so only one that belongs to another row shows a mix-up.
+        # Spreadsheets reformat values, so a changed value is refused only if it belongs to another row.
         for name, text in row.params.items():
             own = one.params.get(name)
-            if text and _gist(text) != _gist(own) and (name, _gist(text)) in self._values:
+            if text and _normalized(text) != _normalized(own) and (name, _normalized(text)) in self._values:
                 raise BadInput(
                     f'{row.place}: "{name}" is "{text:.60}", but {row.id} stands for "{own!s:.60}"; '
                     "if some columns were sorted without the others, put the rows together again; "
@@ -119,24 +123,26 @@ class Bench:
         return one
 
 
-def tell(ledger: Ledger, bench: Bench, rows: Sequence[Row]) -> Telling:
-    """Leave a sheet's new results for the run's owner: all of them, or on `BadInput` none."""
-    run, telling = bench.row, bench.compare(rows)
-    if not telling.news:
-        return telling
+def tell(ledger: Ledger, manual_run: ManualRun, rows: Sequence[Row]) -> SheetComparison:
+    """Submit a sheet's new results for the coordinator to record. On `BadInput`, none is submitted."""
+    run, comparison = manual_run.row, manual_run.compare(rows)
+    if not comparison.new:
+        return comparison
     if run.state in (State.CANCELLED, State.FAILED):
         raise BadInput(f"{run.id} is {run.state}; `trialfleet resume {run.id}` lets it take results again")
-    results = {key: row.outcome.to_json() for key, row in telling.news.items() if row.outcome}
+    results = {key: row.outcome.to_json() for key, row in comparison.new.items() if row.outcome}
     ledger.ask(run.id, "tell", {"results": results})
     try:
-        Bench(ledger, run.id).compare(rows)
+        ManualRun(ledger, run.id).compare(rows)
     except BadInput as error:
-        raise TrialfleetError(f"{error}. That was told just now; the other rows were taken") from None
-    return telling
+        raise TrialfleetError(
+            f"{error}. Another `tell` gave that result just now; the other rows were recorded"
+        ) from None
+    return comparison
 
 
 def _row_id(study: str, key: str) -> str:
-    """No spreadsheet reads it as a number or a date. Like results, it is shared by runs of one name."""
+    """An id that no spreadsheet reads as a number or a date. Runs with the same study name share ids."""
     return f"t{digest(encode([study, key]))[:12]}"
 
 
@@ -147,12 +153,12 @@ def _same(a: Outcome, b: Outcome) -> bool:
     )
 
 
-def _shown(outcome: Outcome) -> str:
+def _describe(outcome: Outcome) -> str:
     return ", ".join(f"{name} = {value:.15g}" for name, value in outcome.metrics.items()) or outcome.status
 
 
-def _gist(value: object) -> str:
-    """What is left of a value whichever way a spreadsheet has written it."""
+def _normalized(value: object) -> str:
+    """A form of the value that stays the same however a spreadsheet has reformatted it."""
     text = fold(str(value)).removeprefix("'")
     try:
         return f"{float(text.replace(',', '.')):.12g}"

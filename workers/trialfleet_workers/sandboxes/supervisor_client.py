@@ -1,4 +1,4 @@
-"""The worker's side of a supervisor: sending it a job, and reading the program's output meanwhile."""
+"""The worker's side of a supervisor: sending it a program to run, and reading that program's output."""
 
 import atexit
 import json
@@ -14,8 +14,8 @@ from pathlib import Path
 
 from trialfleet_core.errors import Fault, FaultKind
 from trialfleet_workers.sandboxes.interface import Launch
-from trialfleet_workers.sandboxes.jobs import Job, Report, run_after
 from trialfleet_workers.sandboxes.output import MAX_OUTPUT_BYTES, Output
+from trialfleet_workers.sandboxes.supervisor_messages import ProcessReport, ProcessSpec, run_cleanup
 
 _BOOT = (
     "import sys; sys.path.append(sys.argv[1]); "
@@ -35,99 +35,102 @@ class _Supervisor:
                 stdout=subprocess.DEVNULL,
                 cwd="/",
                 env={name: value for name, value in os.environ.items() if name == "LD_LIBRARY_PATH"},
-                start_new_session=True,  # a signal to the worker's group must not end it before its program
+                # A signal to the worker's process group must not kill the supervisor before the program.
+                start_new_session=True,
             )
         _alive.add(self)
 
-    def dismiss(self) -> None:
-        """Return once its program, if it has one, is gone."""
+    def close(self) -> None:
+        """Stop the supervisor, and wait until it and its program have ended."""
         _alive.discard(self)
         self.control.close()
         self.process.wait()
 
 
-# Supervisors are kept between jobs, because starting Python costs several times what Bubblewrap does.
+# Supervisors are reused, because starting Python takes several times as long as starting Bubblewrap.
 _alive: set[_Supervisor] = set()
 _idle: list[_Supervisor] = []
 
 
 @atexit.register
-def _dismiss_idle() -> None:
+def _close_idle() -> None:
     while _idle:
-        _idle.pop().dismiss()
+        _idle.pop().close()
 
 
-def _disown() -> None:
-    """A forked copy of a socket would hide the worker's death from its supervisor."""
+def _forget_after_fork() -> None:
+    """Close the sockets in a forked child. An open copy would hide the worker's death from its supervisor."""
     for supervisor in _alive:
         supervisor.control.close()
     _alive.clear()
     _idle.clear()
 
 
-os.register_at_fork(after_in_child=_disown)
+os.register_at_fork(after_in_child=_forget_after_fork)
 
 
-def _take() -> _Supervisor:
+def _acquire() -> _Supervisor:
     with suppress(IndexError):
         while (supervisor := _idle.pop()).process.poll() is not None:
-            supervisor.dismiss()
+            supervisor.close()
         return supervisor
     return _Supervisor()
 
 
-def supervise(job: Job, launch: Launch, complaints: Output | None = None) -> Report:
-    """Run `job` with the streams of `launch`. `complaints` gets what a sandbox itself prints."""
+def supervise(spec: ProcessSpec, launch: Launch, sandbox_output: Output | None = None) -> ProcessReport:
+    """Run `spec` with the streams of `launch`. `sandbox_output` receives what the sandbox itself prints."""
     if launch.stop.is_set():
         raise Fault("the program was not started, because the task was stopped", FaultKind.STOPPED)
-    outputs = [launch.stdout, launch.stderr, *([complaints or Output()] if job.launched else [])]
+    outputs = [launch.stdout, launch.stderr, *([sandbox_output or Output()] if spec.uses_launcher else [])]
     try:
-        group, report = _converse(_take(), job, launch, outputs)
+        group, report = _exchange(_acquire(), spec, launch, outputs)
     except OSError as error:
         raise Fault(f"the worker could not supervise the program: {error}") from None
     if report is None:
-        _clear_up(job, group)
+        _clean_up(spec, group)
     if launch.stop.is_set() and (report is None or report.status is None):
         raise Fault("the program was ended, because the task was stopped", FaultKind.STOPPED)
-    if report and _flooded(launch):
+    if report and _exceeded_output_limit(launch):
         report.limit = "output"
     if report is None or report.interrupted:
         raise Fault("the program's supervisor was ended from outside")
     return report
 
 
-def _converse(
-    supervisor: _Supervisor, job: Job, launch: Launch, outputs: list[Output]
-) -> tuple[int | None, Report | None]:
-    """The two things that a supervisor says, unless it is killed: the id of the process, and its report."""
+def _exchange(
+    supervisor: _Supervisor, spec: ProcessSpec, launch: Launch, outputs: list[Output]
+) -> tuple[int | None, ProcessReport | None]:
+    """Return the program's process id and the report. Either is `None` if the supervisor died first."""
     report = None
     try:
         with ExitStack() as ours:
-            readers = _send(supervisor, job, launch, len(outputs), ours)
-            said = _attend(supervisor, launch, dict(zip(readers, outputs, strict=True)))
-        report = next((Report(**json.loads(line)) for line in said if line.startswith(b"{")), None)
-        return next((int(line) for line in said if line.isdigit()), None), report
+            readers = _send(supervisor, spec, launch, len(outputs), ours)
+            lines = _read_until_report(supervisor, launch, dict(zip(readers, outputs, strict=True)))
+        report = next((ProcessReport(**json.loads(line)) for line in lines if line.startswith(b"{")), None)
+        return next((int(line) for line in lines if line.isdigit()), None), report
     finally:
-        if report is None or report.interrupted or launch.stop.is_set() or _flooded(launch):
-            supervisor.dismiss()
+        if report is None or report.interrupted or launch.stop.is_set() or _exceeded_output_limit(launch):
+            supervisor.close()
         else:
             _idle.append(supervisor)
 
 
-def _send(supervisor: _Supervisor, job: Job, launch: Launch, pipes: int, ours: ExitStack) -> Sequence[int]:
-    """Send the job with its streams, and return the ends that the worker reads."""
+def _send(
+    supervisor: _Supervisor, spec: ProcessSpec, launch: Launch, pipes: int, ours: ExitStack
+) -> Sequence[int]:
+    """Send `spec` and the program's streams to the supervisor. Return the pipe ends that the worker reads."""
     with ExitStack() as theirs:
         readers, writers = zip(*(_pipe(ours, theirs) for _ in range(pipes)), strict=True)
         streams = [_input(launch, theirs), *writers[:2]]
-        if job.launched:
+        if spec.uses_launcher:
             streams = [theirs.enter_context(open(os.devnull)).fileno(), writers[2], writers[2], *streams]
         socket.send_fds(supervisor.control, [b"."], streams)
-    supervisor.control.sendall(json.dumps(vars(job)).encode() + b"\n")
+    supervisor.control.sendall(json.dumps(vars(spec)).encode() + b"\n")
     return readers
 
 
 def _input(launch: Launch, theirs: ExitStack) -> int:
-    """A file, so that a program which never reads its input blocks nobody."""
+    """Standard input is a file, so that the worker is not blocked by a program that never reads it."""
     path = launch.workspace.root / "input"
     path.write_bytes(launch.stdin)
     path.chmod(0o644)
@@ -139,13 +142,13 @@ def _pipe(ours: ExitStack, theirs: ExitStack) -> tuple[int, int]:
     ours.callback(os.close, reader)
     theirs.callback(os.close, writer)
     if sys.platform == "linux":
-        os.fchmod(writer, 0o622)  # a program that runs as another user may still open /dev/stdout
+        os.fchmod(writer, 0o622)  # This lets a program that runs as another user open /dev/stdout.
     return reader, writer
 
 
-def _attend(supervisor: _Supervisor, launch: Launch, pipes: dict[int, Output]) -> list[bytes]:
-    """Read until the supervisor has reported, or gone, and the pipes are empty."""
-    control, heard, waiting = supervisor.control, b"", True
+def _read_until_report(supervisor: _Supervisor, launch: Launch, pipes: dict[int, Output]) -> list[bytes]:
+    """Read until the supervisor has reported or died, and the pipes are empty. Return its messages."""
+    control, received, waiting = supervisor.control, b"", True
     with selectors.PollSelector() as selector:
         for stream in (control.fileno(), *pipes):
             selector.register(stream, selectors.EVENT_READ)
@@ -155,27 +158,27 @@ def _attend(supervisor: _Supervisor, launch: Launch, pipes: dict[int, Output]) -
                 if key.fd in pipes:
                     pipes[key.fd].feed(chunk)
                 else:
-                    heard += chunk
-                    waiting = bool(chunk) and not heard.endswith(b"}\n")
+                    received += chunk
+                    waiting = bool(chunk) and not received.endswith(b"}\n")
                 if not chunk:
                     selector.unregister(key.fd)
-            if launch.stop.is_set() or _flooded(launch):
+            if launch.stop.is_set() or _exceeded_output_limit(launch):
                 with suppress(OSError):
                     control.shutdown(socket.SHUT_WR)
-            if not waiting and not heard.endswith(b"}\n"):
-                break  # with its supervisor gone, the program could write for ever
+            if not waiting and not received.endswith(b"}\n"):
+                break  # The supervisor has died, so the program could keep writing for ever.
     for output in pipes.values():
         output.close()
-    return heard.split(b"\n")[:-1]
+    return received.split(b"\n")[:-1]
 
 
-def _flooded(launch: Launch) -> bool:
+def _exceeded_output_limit(launch: Launch) -> bool:
     return launch.stdout.size + launch.stderr.size > MAX_OUTPUT_BYTES
 
 
-def _clear_up(job: Job, group: int | None) -> None:
-    """Do what can still be done in place of a supervisor that was killed."""
+def _clean_up(spec: ProcessSpec, group: int | None) -> None:
+    """Kill the program and remove its sandbox, on behalf of a supervisor that was killed."""
     if group:
         with suppress(OSError):
             os.killpg(group, signal.SIGKILL)
-    run_after(job)
+    run_cleanup(spec)

@@ -1,4 +1,4 @@
-"""What a supervisor's descendants use, read from /proc and from their folder."""
+"""Measuring the CPU time, RAM and disk space that a supervisor's descendants use."""
 
 import errno
 import os
@@ -10,70 +10,73 @@ from contextlib import suppress
 from typing import NamedTuple
 
 _PAGE_BYTES = os.sysconf("SC_PAGE_SIZE")
-_TICKS_A_SECOND = os.sysconf("SC_CLK_TCK")
-_LEAST_ENTRY_BYTES = 4096  # so that endless empty files reach the limit too
+_TICKS_PER_SECOND = os.sysconf("SC_CLK_TCK")
+_MIN_ENTRY_BYTES = 4096  # Empty files count as this much, so that they also reach the limit.
 
 
-class Task(NamedTuple):
+class ProcessInfo(NamedTuple):
     pid: int
     parent: int
     state: str
     threads: int
     cpu_seconds: float
-    """Its own, and that of the children that it has waited for."""
+    """The CPU time of the process and of the children that it has waited for."""
     resident_bytes: int
     started: int
 
 
-def task(pid: int) -> Task | None:
+def process_info(pid: int) -> ProcessInfo | None:
     try:
         with open(f"/proc/{pid}/stat", "rb", buffering=0) as file:
             fields = file.read().rpartition(b")")[2].split()
-        cpu_seconds = sum(map(int, fields[11:15])) / _TICKS_A_SECOND
+        cpu_seconds = sum(map(int, fields[11:15])) / _TICKS_PER_SECOND
         resident = int(fields[21]) * _PAGE_BYTES
     except (OSError, IndexError):
         return None
-    return Task(
+    return ProcessInfo(
         pid, int(fields[1]), fields[0].decode(), int(fields[17]), cpu_seconds, resident, int(fields[19])
     )
 
 
 class Descendants:
-    """The processes below this one, which as a subreaper keeps even those that were orphaned."""
+    """Lists this process's descendants. That includes orphans, because the supervisor is a subreaper."""
 
     def __init__(self) -> None:
-        self._strangers: set[tuple[int, int]] = set()
+        self._unrelated: set[tuple[int, int]] = set()
 
-    def __call__(self) -> list[Task]:
+    def __call__(self) -> list[ProcessInfo]:
         if sys.platform != "linux":
             return []
-        # The inode tells a process from an earlier one with the same id.
+        # The inode distinguishes a process from an earlier one that had the same id.
         listed = {(int(entry.name), entry.inode()) for entry in os.scandir("/proc") if entry.name.isdigit()}
-        self._strangers &= listed
+        self._unrelated &= listed
         children = defaultdict(list)
-        for pid, _ in listed - self._strangers:
-            if found := task(pid):
+        for pid, _ in listed - self._unrelated:
+            if found := process_info(pid):
                 children[found.parent].append(found)
-        ours = _below([os.getpid()], children)
-        # One whose parent ended during the scan is neither, and is read again next time.
-        others = {one.pid for one in _below([0, *(pid for pid, _ in self._strangers)], children)}
-        self._strangers |= {key for key in listed if key[0] in others and key[0] != os.getpid()}
+        ours = _descendants_of([os.getpid()], children)
+        # A process whose parent ended during the scan is in neither group, so the next scan reads it again.
+        others = {one.pid for one in _descendants_of([0, *(pid for pid, _ in self._unrelated)], children)}
+        self._unrelated |= {key for key in listed if key[0] in others and key[0] != os.getpid()}
         return ours
 
 
-def _below(roots: Iterable[int], children: dict[int, list[Task]]) -> list[Task]:
+def _descendants_of(roots: Iterable[int], children: dict[int, list[ProcessInfo]]) -> list[ProcessInfo]:
     found = [child for root in roots for child in children.pop(root, ())]
     for one in found:
         found += children.pop(one.pid, ())
     return found
 
 
-def exceeds_memory(tasks: list[Task], limit_bytes: int) -> bool:
-    """Pages that several processes share count once. That is slower to learn, so it is asked second."""
-    return sum(one.resident_bytes for one in tasks) > limit_bytes and sum(map(_share, tasks)) > limit_bytes
+def exceeds_memory(processes: list[ProcessInfo], limit_bytes: int) -> bool:
+    """Shared pages count once. Reading them is slow, so it is done only if the plain sum is too high."""
+    return (
+        sum(one.resident_bytes for one in processes) > limit_bytes
+        and sum(map(_proportional_bytes, processes)) > limit_bytes
+    )
 
 
-def _share(one: Task) -> int:
+def _proportional_bytes(one: ProcessInfo) -> int:
     try:
         with open(f"/proc/{one.pid}/smaps_rollup", "rb") as file:
             return sum(int(line.split()[1]) << 10 for line in file if line.startswith(b"Pss:"))
@@ -83,13 +86,15 @@ def _share(one: Task) -> int:
         return 0
 
 
-def disk_bytes(folder: str, tasks: Iterable[Task] = ()) -> float:
+def disk_bytes(folder: str, processes: Iterable[ProcessInfo] = ()) -> float:
     """The space under `folder`, and in files that were deleted but are still open."""
     try:
-        sizes = {(one.st_dev, one.st_ino): one.st_blocks * 512 for one in (*_walk(folder), *_deleted(tasks))}
+        sizes = {
+            (one.st_dev, one.st_ino): one.st_blocks * 512 for one in (*_walk(folder), *_deleted(processes))
+        }
     except OSError:
         return float("inf")
-    return sum(max(size, _LEAST_ENTRY_BYTES) for size in sizes.values())
+    return sum(max(size, _MIN_ENTRY_BYTES) for size in sizes.values())
 
 
 def _walk(folder: str) -> Iterator[os.stat_result]:
@@ -102,12 +107,12 @@ def _walk(folder: str) -> Iterator[os.stat_result]:
                 if entry.is_dir(follow_symlinks=False):
                     pending.append(entry.path)
         except OSError as error:
-            if error.errno == errno.ENAMETOOLONG:  # nested too deep to be measured
+            if error.errno == errno.ENAMETOOLONG:  # The folders are nested too deeply to measure.
                 raise
 
 
-def _deleted(tasks: Iterable[Task]) -> Iterator[os.stat_result]:
-    for one in tasks:
+def _deleted(processes: Iterable[ProcessInfo]) -> Iterator[os.stat_result]:
+    for one in processes:
         with suppress(OSError):
             for entry in list(os.scandir(f"/proc/{one.pid}/fd")):
                 status = entry.stat()
