@@ -5,7 +5,7 @@ UV := $(BIN)/uv
 INSTALL := $(UV) pip install --quiet --python $(BIN)/python --compile-bytecode --constraint constraints.txt
 export PATH := $(BIN):$(PATH)
 
-.PHONY: demo test pytest lint system test-image simulate format constraints model-check clean
+.PHONY: demo test test-lowest test-python pytest lint system test-image simulate format constraints model-check clean
 
 demo: $(VENV)/.installed
 	rm -rf build/demo
@@ -18,6 +18,24 @@ test:
 
 pytest: system lint
 	pytest -n 3 --dist worksteal $(ARGS)
+
+# The tests with the lowest version of each dependency that pyproject.toml allows. The test tools are
+# installed second, under a freeze of the first step, so that they cannot raise any of those versions.
+test-lowest: system $(UV)
+	$(UV) venv --quiet --clear --python $(PYTHON) build/lowest
+	$(UV) pip install --quiet --python build/lowest --resolution lowest-direct --editable '.[mcp,telemetry]'
+	$(UV) pip freeze --quiet --python build/lowest --exclude-editable > build/lowest/versions.txt
+	$(UV) pip install --quiet --python build/lowest --constraint build/lowest/versions.txt --group dev
+	$(call pytest-in,build/lowest)
+
+# The tests with the pinned versions on another interpreter: make test-python WITH=python3.15
+test-python: system $(UV)
+	$(if $(WITH),,$(error name an interpreter, as in: make test-python WITH=python3.15))
+	$(UV) venv --quiet --clear --python $(WITH) build/python
+	$(UV) pip install --quiet --python build/python --constraint constraints.txt --editable '.[mcp,telemetry]' --group dev
+	$(call pytest-in,build/python)
+
+pytest-in = PATH="$(CURDIR)/$(1)/bin:$$PATH" $(1)/bin/pytest -n 3 --dist worksteal $(ARGS)
 
 lint: $(VENV)/.dev
 	ruff check .

@@ -6,6 +6,7 @@ PATH=$PATH:/usr/sbin:/sbin
 missing=""
 need() { command -v "$1" >/dev/null 2>&1 || missing="$missing $2"; }
 need redis-server redis-server
+need pgbouncer pgbouncer
 need bwrap bubblewrap
 need podman podman
 need runc runc
