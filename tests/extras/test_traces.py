@@ -15,7 +15,7 @@ from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTrace
 from support.model_server import ModelServer
 from support.receiver import HANG
 from support.servers import free_port, wait_for
-from trialfleet.ledger.records import Changes
+from trialfleet.ledger.records import LedgerWrite
 from trialfleet.scheduler.traces import RunTrace
 from trialfleet_workers.runtime import tracing
 
@@ -261,7 +261,7 @@ def test_owners_send_the_same_spans_wherever_one_takes_over(desk):
     def sent(before, after, resend):
         trace = RunTrace("ledger", row, "per-arm", (kept := []).append)
         trace.catch_up(before, resend)
-        trace.recorded(Changes(receipts=after))
+        trace.recorded(LedgerWrite(receipts=after))
         return kept
 
     whole = sent(receipts[:1], receipts[1:], resend=True)

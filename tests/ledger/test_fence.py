@@ -8,7 +8,7 @@ import sqlalchemy as sa
 from support.proxy import LedgerProxy
 from support.servers import wait_for
 from trialfleet.ledger.fence import Fenced, FencedWriter
-from trialfleet.ledger.records import Attempt, AttemptState, Changes
+from trialfleet.ledger.records import Attempt, AttemptState, LedgerWrite
 from trialfleet.ledger.store import Ledger
 from trialfleet.scheduler import running
 from trialfleet_broker.local import LocalBroker
@@ -28,7 +28,7 @@ def everything(ledger, run, number=1):
     """Changes to every table."""
     body = f"\0\xff{number}".encode("latin-1")
     entry = Entry("sample", 0, 0, digest(body), digest(body))
-    return Changes(
+    return LedgerWrite(
         payloads={digest(body): body},
         results=[Result.of(f"task {number}", body, number)],
         receipts=[chain(entry, ledger.receipts(run)[-1], 1, "2030-01-01T00:00:00.000Z")],
@@ -51,7 +51,7 @@ def test_a_write_is_read_back_as_it_was(ledger, run):
     attempt = changes.opened[0]
     attempt.state, attempt.spent = AttemptState.REPORTED, Usage()
     attempt.task_errors = [TaskError("task", FaultKind.TRANSIENT, "a \0 and a \udc80")]
-    writer.write(Changes(closed=[attempt]), 1)
+    writer.write(LedgerWrite(closed=[attempt]), 1)
     assert ledger.attempts(run) == [attempt]
 
 
@@ -69,9 +69,9 @@ def test_a_former_owner_can_write_nothing(ledger, run):
 
 def test_a_former_owner_does_not_mistake_its_successors_write_for_its_own(ledger, run):
     former = take(ledger, run)
-    take(ledger, run).write(Changes(run={"evaluations": 1}), 0)
+    take(ledger, run).write(LedgerWrite(run={"evaluations": 1}), 0)
     with pytest.raises(Fenced):
-        former.write(Changes(run={"evaluations": 1}), 0)
+        former.write(LedgerWrite(run={"evaluations": 1}), 0)
 
 
 def test_a_write_that_fails_halfway_leaves_nothing(ledger, run):
@@ -89,7 +89,9 @@ def test_of_rivals_that_take_and_write_at_once_no_write_is_lost_or_from_an_older
         for turn in range(10):
             writer, key = take(ledger, run), f"{name} {turn}"
             with suppress(Fenced):
-                writer.write(Changes(results=[Result.of(key, b"{}", writer.row.epoch)]), writer.row.writes)
+                writer.write(
+                    LedgerWrite(results=[Result.of(key, b"{}", writer.row.epoch)]), writer.row.writes
+                )
                 landed.append(key)
         return landed
 
@@ -113,7 +115,7 @@ def test_an_owner_with_another_kind_of_lease_keeps_the_run_until_it_goes_silent(
 
 @pytest.mark.parametrize("state", ["paused", "cancelled", "failed", "finished"])
 def test_a_halted_run_cannot_be_taken(ledger, run, state):
-    take(ledger, run).write(Changes(run={"state": state}), 0)
+    take(ledger, run).write(LedgerWrite(run={"state": state}), 0)
     assert take(ledger, run) is None
 
 
@@ -156,11 +158,11 @@ def test_an_owner_frozen_in_a_write_with_a_renewal_behind_it_does_not_block_its_
 
 
 def test_a_request_queues_a_halted_run_and_is_refused_by_a_finished_one(ledger, run):
-    take(ledger, run).write(Changes(run={"state": "paused", "reason": "why", "owner": None}), 0)
+    take(ledger, run).write(LedgerWrite(run={"state": "paused", "reason": "why", "owner": None}), 0)
     assert ledger.ask(run, "resume", {}) and ledger.ask(run, "cancel", {})
     assert (ledger.run(run).state, ledger.run(run).reason) == ("queued", None)
     assert [(r.kind, r.body["halted"]) for r in ledger.requests(run)] == [("resume", True), ("cancel", False)]
-    take(ledger, run).write(Changes(run={"state": "finished"}), 0)
+    take(ledger, run).write(LedgerWrite(run={"state": "finished"}), 0)
     assert not ledger.ask(run, "cancel", {})
     assert (ledger.run(run).state, ledger.requests(run)) == ("finished", [])
 
@@ -177,7 +179,7 @@ def test_a_request_that_races_with_a_halt_is_never_stranded(ledger, run):
             writer, seen = take(ledger, run), [request.id for request in ledger.requests(run)]
             asked = pool.submit(ask)
             together.wait()
-            writer.write(Changes(applied=seen, run={"state": "paused", "owner": None}), 0)
+            writer.write(LedgerWrite(applied=seen, run={"state": "paused", "owner": None}), 0)
             asked.result()
             assert (ledger.run(run).state, len(ledger.requests(run))) == ("queued", 1)
 

@@ -7,7 +7,7 @@ import sqlalchemy as sa
 
 from support.servers import wait_for
 from trialfleet.ledger.fence import FencedWriter
-from trialfleet.ledger.records import Changes
+from trialfleet.ledger.records import LedgerWrite
 from trialfleet.ledger.store import Ledger
 from trialfleet.scheduler import running
 from trialfleet_core.errors import Unreachable
@@ -27,7 +27,9 @@ def test_a_migrated_run_is_whole_and_takes_progress(ledger, ledger_url, run):
     make_format_1(ledger)
     with Ledger(ledger_url, create=False) as migrated:
         assert vars(migrated.run(run)) == before | {"last_run_at": None}
-        FencedWriter.take(migrated, run, "me", "here", 60).write(Changes(run={"progress": {"round": 2}}), 0)
+        FencedWriter.take(migrated, run, "me", "here", 60).write(
+            LedgerWrite(run={"progress": {"round": 2}}), 0
+        )
         assert migrated.run(run).progress == {"round": 2}
 
 

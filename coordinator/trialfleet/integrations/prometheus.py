@@ -9,7 +9,7 @@ from prometheus_client.core import GaugeMetricFamily
 from prometheus_client.registry import Collector
 
 from trialfleet.ledger.fence import Listener
-from trialfleet.ledger.records import Attempt, Changes, State
+from trialfleet.ledger.records import Attempt, LedgerWrite, State
 from trialfleet.ledger.store import Ledger
 from trialfleet_broker.interface import Broker
 from trialfleet_core.errors import BadInput, Unreachable
@@ -61,7 +61,7 @@ class _Work:
         self._queued = histogram("attempt_queued_seconds", "From sending an attempt to its start.")
         self._worked = histogram("attempt_seconds", "From an attempt's start to its end.")
 
-    def recorded(self, changes: Changes) -> None:
+    def recorded(self, changes: LedgerWrite) -> None:
         self._receipts.inc(len(changes.receipts))
         self._results.inc(len(changes.results))
         for attempt in changes.closed:

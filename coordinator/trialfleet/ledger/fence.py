@@ -6,7 +6,7 @@ from typing import Any, Self
 
 import sqlalchemy as sa
 
-from trialfleet.ledger.records import ACTIVE, Changes, RunRow, State
+from trialfleet.ledger.records import ACTIVE, LedgerWrite, RunRow, State
 from trialfleet.ledger.schema import attempts, inbox, receipts, results, runs
 from trialfleet.ledger.store import Ledger
 from trialfleet_core.errors import TrialfleetError
@@ -27,7 +27,7 @@ _CLOSE = sa.update(attempts).where(
 )
 _INSERT = {table: sa.insert(table) for table in (attempts, receipts)}
 
-Listener = Callable[[Changes], None]
+Listener = Callable[[LedgerWrite], None]
 """Told of each write once it is durable. It must not raise, or wait for anything."""
 
 
@@ -87,7 +87,7 @@ class FencedWriter:
         update = sa.update(runs).where(*_MINE, runs.c.owner.is_not(None)).values(**values)
         return self.ledger.db.write(lambda connection: connection.execute(update, self._mine).rowcount == 1)
 
-    def write(self, changes: Changes, after_seq: int) -> None:
+    def write(self, changes: LedgerWrite, after_seq: int) -> None:
         """Record `changes` exactly once, or raise `Fenced`. `after_seq` is the last receipt before them."""
         head = changes.receipts[-1].hash if changes.receipts else self._head
         expected = {**self._mine, "my_head": self._head, "my_writes": self._writes}
@@ -108,7 +108,7 @@ class FencedWriter:
         for listener in self.listeners:
             listener(changes)
 
-    def _record(self, connection: sa.Connection, changes: Changes, after_seq: int) -> None:
+    def _record(self, connection: sa.Connection, changes: LedgerWrite, after_seq: int) -> None:
         run = self.row.id
         self.ledger.store(connection, changes.payloads)
         if changes.results:

@@ -136,7 +136,7 @@ class Request:
 
 
 @dataclass
-class Changes:
+class LedgerWrite:
     """Everything that one fenced write records."""
 
     payloads: dict[str, bytes] = field(default_factory=dict)

@@ -7,7 +7,7 @@ from datetime import datetime
 from pathlib import Path
 
 from trialfleet.ledger.fence import Listener
-from trialfleet.ledger.records import Changes as Written
+from trialfleet.ledger.records import LedgerWrite
 from trialfleet.ledger.store import Ledger
 from trialfleet.results import wording
 from trialfleet.results.history import History
@@ -53,7 +53,7 @@ def update_branch(ledger: Ledger, run: str) -> None:
 
 
 def branch_listener(ledger: Ledger, run: str) -> Listener:
-    def listen(changes: Written) -> None:
+    def listen(changes: LedgerWrite) -> None:
         if any(receipt.phase in ("decide", "review", "verdict") for receipt in changes.receipts):
             update_branch(ledger, run)
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from tempfile import gettempdir
 
-from trialfleet.ledger.records import Attempt, AttemptState, Changes, RunRow
+from trialfleet.ledger.records import Attempt, AttemptState, LedgerWrite, RunRow
 from trialfleet.scheduler.backlog import TRIES, Backlog
 from trialfleet.scheduler.in_flight import InFlightAttempts
 from trialfleet.scheduler.uploader import BlobUploader
@@ -96,7 +96,9 @@ class Dispatch:
         for task in self.backlog.drain():
             self.backlog.add(self.queue_of(task), task)
 
-    def start(self, now: float, sent_at: float, after_seq: int, changes: Changes) -> list[OutgoingAttempt]:
+    def start(
+        self, now: float, sent_at: float, after_seq: int, changes: LedgerWrite
+    ) -> list[OutgoingAttempt]:
         """Open as many attempts as the caps and the budget allow."""
         self.over_budget = None
         outgoing = []
@@ -153,7 +155,7 @@ class Dispatch:
         self._unsettled[attempt.number] = attempt
         self._uploader.hold(attempt.number, tasks[0].job, items)
 
-    def settle(self, report: Report, now: float, changes: Changes) -> None:
+    def settle(self, report: Report, now: float, changes: LedgerWrite) -> None:
         """Close an attempt with its report, even one given up for lost. A repeated report does nothing."""
         if (attempt := self._unsettled.pop(report.attempt, None)) is None:
             return
@@ -164,7 +166,7 @@ class Dispatch:
             self._uploader.emptied()
         self._close(attempt, AttemptState.REPORTED, report.task_errors, now, changes)
 
-    def give_up(self, attempt: Attempt, claim: Claim, now: float, changes: Changes) -> None:
+    def give_up(self, attempt: Attempt, claim: Claim, now: float, changes: LedgerWrite) -> None:
         """Only an attempt that was withdrawn unclaimed is known to have cost nothing."""
         if claim is Claim.OFFERED:
             self.committed -= self._unsettled.pop(attempt.number).reserved
@@ -180,7 +182,7 @@ class Dispatch:
         state: AttemptState,
         task_errors: list[TaskError],
         now: float,
-        changes: Changes,
+        changes: LedgerWrite,
         promptly: bool = False,
     ) -> None:
         attempt.state, attempt.task_errors = state, task_errors

@@ -10,7 +10,7 @@ from typing import Self
 from uuid import uuid4
 
 from trialfleet.ledger.fence import Fenced, FencedWriter, Listener
-from trialfleet.ledger.records import Changes, State
+from trialfleet.ledger.records import LedgerWrite, State
 from trialfleet.ledger.store import Ledger
 from trialfleet.results.branch import branch_listener
 from trialfleet.scheduler.run_loop import RunLoop
@@ -109,7 +109,9 @@ class Owner:
             reason = f"the coordinator met an internal error: {error!r}"
         requests = self._writer.ledger.requests(self._writer.row.id)
         applied = [request.id for request in requests if request.kind != "tell"]  # measurements are kept
-        self._writer.write(Changes(applied=applied, run={"state": State.FAILED.value, "reason": reason}), 0)
+        self._writer.write(
+            LedgerWrite(applied=applied, run={"state": State.FAILED.value, "reason": reason}), 0
+        )
 
     def _keep(self) -> None:
         """Renew the lease, and the mark in the ledger that owners in other domains go by."""

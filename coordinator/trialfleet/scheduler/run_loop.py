@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from datetime import UTC, datetime
 
 from trialfleet.ledger.fence import FencedWriter
-from trialfleet.ledger.records import Changes, Request, State
+from trialfleet.ledger.records import LedgerWrite, Request, State
 from trialfleet.scheduler.backlog import Backlog
 from trialfleet.scheduler.dispatch import Dispatch, OutgoingAttempt
 from trialfleet.scheduler.in_flight import InFlightAttempts
@@ -73,7 +73,7 @@ class RunLoop:
         self._dispatch = Dispatch(row, ledger.attempts(row.id), backlog, self._in_flight, self._uploader)
         self._siblings = [other for other in ledger.runs(row.name) if other.id != row.id]
         self._by_hand: dict[str, Task] = {}
-        self._changes = Changes()
+        self._changes = LedgerWrite()
         self._halt: _Halt | None = None
         self._cancels: set[int] = set()
         """Requests that stay in the inbox until the run has halted, so that a successor sees them too."""
@@ -101,7 +101,7 @@ class RunLoop:
         self._absorb()
         outgoing = self._start(now)
         self._conclude(now, ticking)
-        changes, self._changes = self._changes, Changes()
+        changes, self._changes = self._changes, LedgerWrite()
         if changes or reports:  # a report is forgotten only behind a write that shows we still own the run
             self._commit(changes, now)
         self._tell_broker(reports, changes, outgoing)
@@ -260,7 +260,7 @@ class RunLoop:
         for attempt in self._in_flight:
             self._dispatch.give_up(attempt, Claim.UNKNOWN, now, self._changes)
 
-    def _commit(self, changes: Changes, now: float) -> None:
+    def _commit(self, changes: LedgerWrite, now: float) -> None:
         changes.run["seconds"] = now - self._started
         self._writer.write(changes, self._last.seq)
         self._uploader.written()
@@ -272,7 +272,7 @@ class RunLoop:
         return replace(order, secrets=self._secrets)
 
     def _tell_broker(
-        self, reports: dict[str, Report], changes: Changes, outgoing: list[OutgoingAttempt]
+        self, reports: dict[str, Report], changes: LedgerWrite, outgoing: list[OutgoingAttempt]
     ) -> None:
         """An order that fails to go out here is found missing later, and its tasks are sent again."""
         try:

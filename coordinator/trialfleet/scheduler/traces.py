@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from datetime import datetime
 
 from trialfleet.ledger.fence import FencedWriter
-from trialfleet.ledger.records import Changes, RunRow, State
+from trialfleet.ledger.records import LedgerWrite, RunRow, State
 from trialfleet_core.protocol.messages import scope_of
 from trialfleet_core.protocol.plan import Plan
 from trialfleet_core.protocol.receipts import Receipt
@@ -62,7 +62,7 @@ class RunTrace:
         """The span that each task belongs to. A lane stands still while its tasks are out."""
         return [self._parent(task) for task in tasks]
 
-    def recorded(self, changes: Changes) -> None:
+    def recorded(self, changes: LedgerWrite) -> None:
         for receipt in changes.receipts:
             self._send(self._ended_by(receipt))
         if (state := changes.run.get("state")) == State.PAUSED:

@@ -33,7 +33,7 @@ _MALFORMED = (
 _RECEIPT = TypeAdapter(Receipt)
 
 
-class Manifest(BaseModel):
+class BundleManifest(BaseModel):
     format: int
     run: str
     state: State
@@ -74,7 +74,7 @@ class _Bundle:
         described = json.loads(archive.read(MANIFEST))
         if (format := described["format"]) != FORMAT:
             raise BadInput(f"has format {format!r:.20}, and this release reads {FORMAT}; upgrade trialfleet")
-        manifest = Manifest.model_validate(described)
+        manifest = BundleManifest.model_validate(described)
         self._receipts = self._lines(RECEIPTS, _receipt)
         self._results = self._lines(RESULTS, _result)
         self._attempts = self._lines(ATTEMPTS, lambda line: Attempt.from_row(json.loads(line)))
