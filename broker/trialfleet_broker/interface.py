@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from enum import StrEnum
 from typing import Protocol
 
-from trialfleet_core.protocol.messages import Order, Report
+from trialfleet_core.protocol.messages import AttemptMessage, Report
 
 
 class Claim(StrEnum):
@@ -70,7 +70,7 @@ class Broker(ABC):
     def put(self, scope: str, blobs: Mapping[str, bytes]) -> None: ...
 
     @abstractmethod
-    def send(self, orders: Sequence[tuple[str, Order]]) -> None:
+    def send(self, messages: Sequence[tuple[str, AttemptMessage]]) -> None:
         """Offer each order for one claim, and put it on the queue named beside it."""
 
     @abstractmethod
@@ -105,15 +105,15 @@ class Broker(ABC):
     # For workers
 
     @abstractmethod
-    def claim(self, order: Order, token: str) -> bool:
+    def claim(self, message: AttemptMessage, token: str) -> bool:
         """True for one token only, so an order that is delivered again does nothing."""
 
     @abstractmethod
-    def renew(self, order: Order, token: str) -> bool:
+    def renew(self, message: AttemptMessage, token: str) -> bool:
         """Extend a claim, or restore one that the broker lost. False if the attempt is to stop."""
 
     @abstractmethod
     def fetch(self, scope: str, digest: str) -> bytes | None: ...
 
     @abstractmethod
-    def publish(self, order: Order, report: Report) -> None: ...
+    def publish(self, message: AttemptMessage, report: Report) -> None: ...

@@ -15,7 +15,7 @@ from filelock import FileLock, Timeout
 
 from trialfleet_broker.interface import Broker, Claim, Generation, Member
 from trialfleet_broker.queues import create_app, enqueue
-from trialfleet_core.protocol.messages import Order, Report
+from trialfleet_core.protocol.messages import AttemptMessage, Report
 
 
 class FileLease:
@@ -69,12 +69,12 @@ class LocalBroker(Broker):
     def put(self, scope: str, blobs: Mapping[str, bytes]) -> None:
         self._blobs[scope].update(blobs)
 
-    def send(self, orders: Sequence[tuple[str, Order]]) -> None:
+    def send(self, messages: Sequence[tuple[str, AttemptMessage]]) -> None:
         with self._changed:
-            for _, order in orders:
-                self._claims[order.scope, order.attempt] = Claim.OFFERED
-                self._queued[order.scope, order.attempt] = order.id
-        enqueue(self.app, [(queue.partition(".")[0], order) for queue, order in orders], self.prefix)
+            for _, message in messages:
+                self._claims[message.scope, message.attempt] = Claim.OFFERED
+                self._queued[message.scope, message.attempt] = message.id
+        enqueue(self.app, [(queue.partition(".")[0], message) for queue, message in messages], self.prefix)
 
     def queued(self, queue: str) -> Collection[str]:
         with self._changed:
@@ -117,21 +117,21 @@ class LocalBroker(Broker):
             if not self._reports[scope]:
                 del self._reports[scope]
 
-    def claim(self, order: Order, token: str) -> bool:
+    def claim(self, message: AttemptMessage, token: str) -> bool:
         with self._changed:
-            wanted = self.renew(order, token)
-            if offered := self._queued.pop((order.scope, order.attempt), None) is not None and wanted:
-                self._claims[order.scope, order.attempt] = Claim.HELD
+            wanted = self.renew(message, token)
+            if offered := self._queued.pop((message.scope, message.attempt), None) is not None and wanted:
+                self._claims[message.scope, message.attempt] = Claim.HELD
             return offered
 
-    def renew(self, order: Order, token: str) -> bool:
-        return order.attempt > self._stopped.get(order.scope, 0)
+    def renew(self, message: AttemptMessage, token: str) -> bool:
+        return message.attempt > self._stopped.get(message.scope, 0)
 
     def fetch(self, scope: str, digest: str) -> bytes | None:
         return self._blobs.get(scope, {}).get(digest)
 
-    def publish(self, order: Order, report: Report) -> None:
+    def publish(self, message: AttemptMessage, report: Report) -> None:
         with self._changed:
-            self._claims[order.scope, order.attempt] = Claim.DONE
-            self._reports[order.scope][str(next(self._entries))] = report
+            self._claims[message.scope, message.attempt] = Claim.DONE
+            self._reports[message.scope][str(next(self._entries))] = report
             self._changed.notify_all()

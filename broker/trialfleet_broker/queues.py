@@ -5,7 +5,7 @@ from typing import Any
 
 from celery import Celery
 
-from trialfleet_core.protocol.messages import Order
+from trialfleet_core.protocol.messages import AttemptMessage
 from trialfleet_core.protocol.tasks import POOLS
 
 
@@ -31,23 +31,33 @@ def create_app(url: str, **settings: Any) -> Celery:
     return app
 
 
-def define_tasks(app: Celery, handle: Callable[[Order], str]) -> None:
+def define_tasks(app: Celery, handle: Callable[[AttemptMessage], str]) -> None:
     """Make `handle` the body of each pool's task. What it returns is shown in Flower."""
 
-    def task(order: str) -> str:
-        return handle(Order.decode(order))
+    def task(text: str) -> str:
+        return handle(AttemptMessage.decode(text))
 
     for pool in POOLS:
         app.task(name=f"trialfleet.{pool}", shared=False, lazy=False, typing=False)(task)
 
 
-def enqueue(app: Celery, orders: Iterable[tuple[str, Order]], prefix: str = "") -> None:
+def enqueue(app: Celery, messages: Iterable[tuple[str, AttemptMessage]], prefix: str = "") -> None:
     """Flower is shown an order's run, phase and arm, and never its contents."""
     with app.producer_or_acquire() as producer:
-        for queue, order in orders:
-            shown = {"run": order.run, "phase": order.phase, "arm": order.arm, "tasks": len(order.items)}
+        for queue, message in messages:
+            shown = {
+                "run": message.run,
+                "phase": message.phase,
+                "arm": message.arm,
+                "tasks": len(message.tasks),
+            }
             name = f"trialfleet.{queue.partition('.')[0]}"
-            message = app.amqp.create_task_message(
-                order.id, name, (order.encode(),), argsrepr="()", kwargsrepr=repr(shown), ignore_result=True
+            envelope = app.amqp.create_task_message(
+                message.id,
+                name,
+                (message.encode(),),
+                argsrepr="()",
+                kwargsrepr=label,
+                ignore_result=True,
             )
-            app.amqp.send_task_message(producer, name, message, queue=prefix + queue, declare=[])
+            app.amqp.send_task_message(producer, name, envelope, queue=prefix + queue, declare=[])

@@ -19,7 +19,7 @@ from trialfleet_broker.interface import Broker, Claim, Generation, Member
 from trialfleet_broker.queues import create_app, enqueue
 from trialfleet_broker.urls import broker_url, masked
 from trialfleet_core.errors import BadInput, Unreachable
-from trialfleet_core.protocol.messages import Order, Report
+from trialfleet_core.protocol.messages import AttemptMessage, Report
 
 KEEP_SECONDS = 30 * 24 * 3600
 """How long the keys of a run outlive the last write to them, if nobody ever finishes the run."""
@@ -115,15 +115,15 @@ class RedisBroker(Broker):
         with self._reaching() as server:
             server.pipeline(transaction=False).hset(key, mapping=blobs).expire(key, KEEP_SECONDS).execute()
 
-    def send(self, orders: Sequence[tuple[str, Order]]) -> None:
+    def send(self, messages: Sequence[tuple[str, AttemptMessage]]) -> None:
         with self._reaching() as server:
             offers = server.pipeline(transaction=False)
-            for _, order in orders:
-                offers.hsetnx(_key(order.scope, "claims"), order.attempt, Claim.OFFERED.value)
-            for scope in {order.scope for _, order in orders}:
+            for _, message in messages:
+                offers.hsetnx(_key(message.scope, "claims"), message.attempt, Claim.OFFERED.value)
+            for scope in {message.scope for _, message in messages}:
                 offers.expire(_key(scope, "claims"), KEEP_SECONDS)
             offers.execute()
-            enqueue(self.app, orders)
+            enqueue(self.app, messages)
 
     def queued(self, queue: str) -> Collection[str]:
         """One scan serves all of a coordinator's runs."""
@@ -171,16 +171,16 @@ class RedisBroker(Broker):
         with self._reaching() as server:
             server.unlink(*(_key(scope, name) for name in ("blobs", "claims", "stop")))
 
-    def claim(self, order: Order, token: str) -> bool:
-        return self._step(scripts.CLAIM, order, token)
+    def claim(self, message: AttemptMessage, token: str) -> bool:
+        return self._step(scripts.CLAIM, message, token)
 
-    def renew(self, order: Order, token: str) -> bool:
-        return self._step(scripts.RENEW, order, token)
+    def renew(self, message: AttemptMessage, token: str) -> bool:
+        return self._step(scripts.RENEW, message, token)
 
-    def _step(self, script: str, order: Order, token: str) -> bool:
-        keys = [_key(order.scope, "claims"), _key(order.scope, "stop")]
+    def _step(self, script: str, message: AttemptMessage, token: str) -> bool:
+        keys = [_key(message.scope, "claims"), _key(message.scope, "stop")]
         return bool(
-            self.run(script, keys, order.attempt, token, int(order.lease_seconds * 1000), KEEP_SECONDS)
+            self.run(script, keys, message.attempt, token, int(message.lease_seconds * 1000), KEEP_SECONDS)
         )
 
     def fetch(self, scope: str, digest: str) -> bytes | None:
@@ -188,11 +188,11 @@ class RedisBroker(Broker):
             blob: bytes | None = server.hget(_key(scope, "blobs"), digest)
         return blob
 
-    def publish(self, order: Order, report: Report) -> None:
-        reports, claims = _key(order.scope, "reports"), _key(order.scope, "claims")
+    def publish(self, message: AttemptMessage, report: Report) -> None:
+        reports, claims = _key(message.scope, "reports"), _key(message.scope, "claims")
         with self._reaching() as server:
             commands = server.pipeline().xadd(reports, report.encode()).expire(reports, KEEP_SECONDS)
-            commands.hset(claims, order.attempt, Claim.DONE.value).expire(claims, KEEP_SECONDS).execute()
+            commands.hset(claims, message.attempt, Claim.DONE.value).expire(claims, KEEP_SECONDS).execute()
 
 
 @dataclass(frozen=True)

@@ -14,24 +14,24 @@ class BadInput(TrialfleetError):
 
 
 class Unreachable(TrialfleetError):
-    """The ledger or the broker does not answer."""
+    """The ledger or the broker does not answer, or cannot be used for now."""
 
 
 class Corrupt(TrialfleetError):
-    """What is recorded is not what was written. The message names the place."""
+    """A record is damaged or has been edited. The message names the place."""
 
 
 class FaultKind(StrEnum):
     """Why an attempt gave no result, which decides how often it is tried again."""
 
     TRANSIENT = "passing"
-    PASSING = TRANSIENT  # an alias that plug-ins may use
-    INVALID = "invalid"  # a reply that cannot be used; counted for each arm
+    PASSING = TRANSIENT  # another name for it, which plug-ins may use
+    INVALID = "invalid"  # a reply cannot be used; such replies are counted for each arm
     KILLED = "killed"  # a program was ended by a signal that none of its limits sent
-    THROTTLED = "throttled"
+    THROTTLED = "throttled"  # a server's rate limit was reached
     FATAL = "fatal"  # trying again cannot help, so the run pauses at once
-    STOPPED = "stopped"  # by a cancel or a worker that is leaving; not the task's doing
-    MISSING_BLOB = "missing-blob"
+    STOPPED = "stopped"  # the run was cancelled or the worker is shutting down, so it is not counted
+    MISSING_BLOB = "missing-blob"  # one of the task's inputs is not in the broker
 
 
 class Fault(TrialfleetError):
@@ -44,7 +44,7 @@ class Fault(TrialfleetError):
 
 
 def suggestion(word: str, known: Iterable[str]) -> str:
-    """The tail of a message about an unknown word: the near match, or else what is known."""
+    """The end of a message about an unknown word: the closest known word, or else a list of them."""
     names = list(known)
     if near := get_close_matches(word.casefold(), [name.casefold() for name in names], n=1):
         return f'; did you mean "{next(name for name in names if name.casefold() == near[0])}"?'

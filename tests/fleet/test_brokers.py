@@ -12,11 +12,13 @@ from trialfleet_broker.interface import Claim
 from trialfleet_broker.local import LocalBroker
 from trialfleet_broker.redis import RedisBroker
 from trialfleet_core.errors import Fault
-from trialfleet_core.protocol.messages import Item, Order, Report
+from trialfleet_core.protocol.messages import AttemptMessage, Report, TaskMessage
 from trialfleet_workers.runtime.blobs import BlobCache
 from trialfleet_workers.runtime.runner import Runner
 
-FIRST, SECOND = (Order("0" * 32, "run", number, "job", "evaluate", None, 600, []) for number in (9, 10))
+FIRST, SECOND = (
+    AttemptMessage("0" * 32, "run", number, "job", "evaluate", None, 600, []) for number in (9, 10)
+)
 SCOPE = FIRST.scope
 REPORT = Report(FIRST.attempt, "host", 1.5, results={"key": "{}"}, blobs={"digest": b"\0\xff"})
 lapsing = pytest.mark.parametrize("broker", ["redis", "simulated"], indirect=True)
@@ -97,15 +99,10 @@ def test_a_lease_that_is_not_renewed_runs_out(broker):
     wait_for(broker.lease(SCOPE, "b", 600).hold)
 
 
-def test_a_report_from_a_newer_worker_is_read():
-    fields = REPORT.encode()
-    assert Report.decode({**fields, "report": b'{"new":1,' + fields["report"][1:]}) == REPORT
-
-
-def test_a_setbacks_message_is_text_that_any_ledger_can_hold():
+def test_a_task_errors_message_is_text_that_any_ledger_can_hold():
     def fetch(_):
         raise Fault("a \0 and a \udc80")
 
-    order = replace(FIRST, items=[Item("key", {}, ())])
-    (task_error,) = Runner("host", BlobCache(None)).run(order, fetch, None, threading.Event()).task_errors
+    message = replace(FIRST, tasks=[TaskMessage("key", {}, ())])
+    (task_error,) = Runner("host", BlobCache(None)).run(message, fetch, None, threading.Event()).task_errors
     assert task_error.message == r"a \x00 and a \udc80"

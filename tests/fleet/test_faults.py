@@ -166,7 +166,7 @@ def test_every_order_and_report_delivered_twice_runs_and_counts_once(scene, flee
                 redis_server.client.xadd(f"trialfleet:{scope}:reports", report.encode())
         return reports
 
-    monkeypatch.setattr(redis, "enqueue", lambda app, orders: enqueue(app, [*orders, *orders]))
+    monkeypatch.setattr(redis, "enqueue", lambda app, messages: enqueue(app, [*messages, *messages]))
     monkeypatch.setattr(redis.RedisBroker, "receive", receive_and_repeat)
     fleet.start("worker", "--concurrency", 2)
     fleet.open_gate()

@@ -10,7 +10,7 @@ from trialfleet.planning.planner import plan_study
 from trialfleet_core.designs.trial import trial
 from trialfleet_core.digests import encode
 from trialfleet_core.protocol.machine import Protocol
-from trialfleet_core.protocol.messages import Item, Order
+from trialfleet_core.protocol.messages import AttemptMessage, TaskMessage
 from trialfleet_core.protocol.tasks import Result
 from trialfleet_core.study.spec import StudySpec
 from trialfleet_workers.plugins.context import Slot
@@ -82,8 +82,15 @@ def play(plan, blobs, order=None, **scripted):
 
 
 def _run(runner, task, blobs):
-    order = Order(
-        "ledger", "run", 1, task.job.digest, task.phase, None, 1, [Item(task.key, task.args, task.needs)]
+    order = AttemptMessage(
+        "ledger",
+        "run",
+        1,
+        task.job.digest,
+        task.phase,
+        None,
+        1,
+        [TaskMessage(task.key, task.args, task.needs)],
     )
     report = runner.run(order, blobs.get, Slot(Path()), threading.Event())
     assert not report.task_errors, report.task_errors

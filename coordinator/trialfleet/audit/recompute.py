@@ -17,7 +17,7 @@ from trialfleet.results.text import count
 from trialfleet_core.designs.trial import trial
 from trialfleet_core.errors import BadInput, Corrupt, Fault
 from trialfleet_core.protocol.machine import Protocol
-from trialfleet_core.protocol.messages import Item
+from trialfleet_core.protocol.messages import TaskMessage
 from trialfleet_core.protocol.plan import PROTOCOL, Binding
 from trialfleet_core.protocol.receipts import Entry, Receipt
 from trialfleet_core.protocol.tasks import Task
@@ -102,7 +102,7 @@ def _obstacle(allocator: Binding) -> str | None:
 def _allocate(history: History, receipt: Receipt, task: Task, blobs: RunBlobs, slot: Slot) -> None:
     needs = (*json.loads(history.payload(receipt.input))["payloads"], *task.args["forecast"])
     context, action = (
-        context_for(task.job, Item(task.key, task.args, needs), blobs, slot),
+        context_for(task.job, TaskMessage(task.key, task.args, needs), blobs, slot),
         ACTIONS["allocate"],
     )
     place = f"{receipt.place}: the picks of the arm {task.slot[-1]}"

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from trialfleet.results.history import History
 from trialfleet_core.errors import BadInput, Fault
-from trialfleet_core.protocol.messages import Item
+from trialfleet_core.protocol.messages import TaskMessage
 from trialfleet_core.protocol.outcomes import Outcome
 from trialfleet_core.protocol.tasks import Task
 from trialfleet_core.protocol.trees import blobs_of
@@ -54,7 +54,7 @@ def _replay_one(history: History, task: Task, blobs: RunBlobs, slot: Slot) -> Re
     value = history.results[task.key].value
     logs = [digest for name, digest in value.get("blobs", {}).items() if name in ("calls", "gateway")]
     recording = RecordedCalls(record for log in history.payloads(logs) for record in json.loads(log))
-    item = Item(task.key, task.args, blobs_of(task.args.get("changes", {})))
+    item = TaskMessage(task.key, task.args, blobs_of(task.args.get("changes", {})))
     plain = context_for(task.job, item, blobs, slot, secrets=history.plan.secrets)
     context, action = ReplayContext(**vars(plain), recording=recording), ACTIONS["evaluate"]
     try:

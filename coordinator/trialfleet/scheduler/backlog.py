@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from itertools import count
 
 from trialfleet_core.errors import FaultKind
-from trialfleet_core.protocol.messages import Item, TaskError
+from trialfleet_core.protocol.messages import TaskError, TaskMessage
 from trialfleet_core.protocol.tasks import Task
 
 MAX_BATCH = 500
@@ -63,11 +63,11 @@ class Backlog:
         kinds[task_error.kind] += counts
         return kinds[task_error.kind]
 
-    def item(self, task: Task) -> Item:
+    def item(self, task: Task) -> TaskMessage:
         """A task as it travels. A retry carries the model calls already paid for, so none is repeated."""
         earlier = self._calls.get(task.key)
         needs = (*task.needs, earlier) if earlier else task.needs
-        return Item(task.key, task.args, needs, self._invalid.get(task.key, 0), earlier)
+        return TaskMessage(task.key, task.args, needs, self._invalid.get(task.key, 0), earlier)
 
     def reset_retries(self) -> None:
         self._task_errors.clear()

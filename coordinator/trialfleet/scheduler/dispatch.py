@@ -12,7 +12,7 @@ from trialfleet.scheduler.uploader import BlobUploader
 from trialfleet_broker.interface import Claim, Member
 from trialfleet_broker.queues import queue_name
 from trialfleet_core.errors import Fault, FaultKind
-from trialfleet_core.protocol.messages import Item, Order, Report, TaskError
+from trialfleet_core.protocol.messages import AttemptMessage, Report, TaskError, TaskMessage
 from trialfleet_core.protocol.plan import RunConfig
 from trialfleet_core.protocol.tasks import Task
 from trialfleet_core.protocol.usage import Usage
@@ -27,12 +27,16 @@ _WHY_LOST = "its worker died, or lost touch with the broker"
 class OutgoingAttempt:
     attempt: Attempt
     job: str
-    items: list[Item]
+    items: list[TaskMessage]
     tasks: Sequence[Task] = ()
 
-    def order(self, ledger: str, run: str, lease_seconds: float, parents: Sequence[str] = ()) -> Order:
+    def message(
+        self, ledger: str, run: str, lease_seconds: float, parents: Sequence[str] = ()
+    ) -> AttemptMessage:
         number, phase, arm = self.attempt.number, self.attempt.phase, self.attempt.arm
-        return Order(ledger, run, number, self.job, phase, arm, lease_seconds, self.items, list(parents))
+        return AttemptMessage(
+            ledger, run, number, self.job, phase, arm, lease_seconds, self.items, list(parents)
+        )
 
 
 class Dispatch:
@@ -149,7 +153,7 @@ class Dispatch:
         request = ACTIONS[task.job.action].request(task.job, task.args, context)
         return load_plugin(task.job).worst_case(request, context)
 
-    def _open(self, attempt: Attempt, tasks: list[Task], items: list[Item]) -> None:
+    def _open(self, attempt: Attempt, tasks: list[Task], items: list[TaskMessage]) -> None:
         self.in_flight.add(attempt)
         self.committed += attempt.reserved
         self._unsettled[attempt.number] = attempt

@@ -19,7 +19,7 @@ from trialfleet_core.designs.trial import trial
 from trialfleet_core.digests import Json, encode
 from trialfleet_core.errors import Corrupt, Unreachable
 from trialfleet_core.protocol.machine import Protocol
-from trialfleet_core.protocol.messages import Order, Report, scope_of
+from trialfleet_core.protocol.messages import AttemptMessage, Report, scope_of
 from trialfleet_core.protocol.plan import Plan, RunConfig
 from trialfleet_core.protocol.receipts import chain
 from trialfleet_core.protocol.tasks import Result, Task
@@ -266,10 +266,10 @@ class RunLoop:
         self._uploader.written()
         self._last = changes.receipts[-1] if changes.receipts else self._last
 
-    def _order(self, outgoing: OutgoingAttempt) -> Order:
+    def _order(self, outgoing: OutgoingAttempt) -> AttemptMessage:
         parents = self._trace.parents(outgoing.tasks) if self._trace else ()
-        order = outgoing.order(self._writer.ledger.uuid, self._run, self._lease_seconds, parents)
-        return replace(order, secrets=self._secrets)
+        message = outgoing.message(self._writer.ledger.uuid, self._run, self._lease_seconds, parents)
+        return replace(message, secrets=self._secrets)
 
     def _tell_broker(
         self, reports: dict[str, Report], changes: LedgerWrite, outgoing: list[OutgoingAttempt]

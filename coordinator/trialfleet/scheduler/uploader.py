@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping
 
 from trialfleet.ledger.store import Ledger, chunks
 from trialfleet_broker.interface import Broker
-from trialfleet_core.protocol.messages import Item
+from trialfleet_core.protocol.messages import TaskMessage
 from trialfleet_core.protocol.tasks import Job
 from trialfleet_workers.runtime.blobs import BlobCache
 
@@ -42,7 +42,7 @@ class BlobUploader:
         body: bytes | None = self._unwritten.get(digest) or self.cache.recall(digest)
         return self._ledger.payloads([digest]).get(digest) if body is None else body
 
-    def hold(self, attempt: int, job: Job, items: Iterable[Item]) -> None:
+    def hold(self, attempt: int, job: Job, items: Iterable[TaskMessage]) -> None:
         if job.digest not in self._jobs:
             self._jobs.add(job.digest)
             self._lasting |= {job.digest, *job.needs}

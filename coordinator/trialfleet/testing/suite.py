@@ -10,7 +10,7 @@ from typing import Any, ClassVar
 
 from trialfleet.planning.planner import plan_study
 from trialfleet_core.protocol.jobs import prepare_job
-from trialfleet_core.protocol.messages import Item
+from trialfleet_core.protocol.messages import TaskMessage
 from trialfleet_core.protocol.outcomes import Observation, Outcome
 from trialfleet_core.protocol.plan import Traits
 from trialfleet_core.space.options import Catalogue, Option
@@ -68,7 +68,7 @@ class Suite:
         with TemporaryDirectory() as scratch:
 
             def context() -> Context:
-                return context_for(job, Item("", {}, ()), blobs, Slot(Path(scratch)))
+                return context_for(job, TaskMessage("", {}, ()), blobs, Slot(Path(scratch)))
 
             prepared = plugin.prepare(context()) if binding.traits.prepares else {}
             assert space

@@ -1,27 +1,47 @@
-"""What travels between a coordinator and a worker."""
+"""The messages that a coordinator and a worker exchange.
+
+Messages of an earlier release may be waiting in Redis during an upgrade, so a field never changes its name in
+JSON, and a new field needs a default. Unknown fields are ignored.
+
+Pydantic converts and checks the values. The `json` module writes and reads the text, because pydantic's own
+parser refuses the lone surrogates that a model's reply or a file's name can hold.
+"""
 
 import json
 from dataclasses import dataclass, field
-from typing import NamedTuple, Self
+from typing import Annotated, NamedTuple
+
+from pydantic import BeforeValidator, Field, SkipValidation, TypeAdapter
 
 from trialfleet_core.digests import Json
 from trialfleet_core.errors import FaultKind
 from trialfleet_core.protocol.usage import Usage
 
+_to_text = json.JSONEncoder(separators=(",", ":"), default=str).encode  # `str` is for amounts of money
 
-class Item(NamedTuple):
-    """One task in an order."""
+
+class TaskMessage(NamedTuple):
+    """What a worker is told about one task. In JSON it is an array, so a new field goes at the end."""
 
     key: str
-    args: Json
+    args: SkipValidation[Json]
     needs: tuple[str, ...]
+    """The digests of the blobs that it may read, besides those of its job."""
     invalid: int = 0
+    """How many earlier attempts at it gave an invalid reply, or had their program killed."""
     earlier: str | None = None
+    """The digest of the model calls that its last failed attempt recorded."""
+
+
+_without_unknown_fields = BeforeValidator(lambda values: values[: len(TaskMessage._fields)])
 
 
 @dataclass(frozen=True)
-class Order:
-    """One attempt at one task, or at a batch of cheap ones. It is a hint: a worker must claim it first."""
+class AttemptMessage:
+    """Asks for one attempt at one task, or at a batch of cheap ones.
+
+    It may be lost or delivered twice, so a worker must claim the attempt in the broker before running it.
+    """
 
     ledger: str
     run: str
@@ -30,10 +50,11 @@ class Order:
     phase: str
     arm: str | None
     lease_seconds: float
-    items: list[Item]
+    tasks: Annotated[list[Annotated[TaskMessage, _without_unknown_fields]], Field(alias="items")]
     parents: list[str] = field(default_factory=list)
-    """For each item, the span of its phase. Empty unless the coordinator sends traces."""
+    """For each task, the id of its phase's span. It is empty unless the coordinator sends traces."""
     secrets: dict[str, bool] = field(default_factory=dict)
+    """The names of the variables whose values must not be recorded, and whether programs are denied them."""
 
     @property
     def scope(self) -> str:
@@ -44,17 +65,15 @@ class Order:
         return message_id(self.ledger, self.run, self.attempt)
 
     def encode(self) -> str:
-        return json.dumps(vars(self), separators=(",", ":"))
+        return _to_text(_ATTEMPT.dump_python(self, by_alias=True))
 
-    @classmethod
-    def decode(cls, text: str) -> Self:
-        data = json.loads(text)
-        known = {name: data[name] for name in cls.__dataclass_fields__ if name in data}
-        return cls(**{**known, "items": [Item(*item) for item in data["items"]]})
+    @staticmethod
+    def decode(text: str) -> "AttemptMessage":
+        return _ATTEMPT.validate_python(json.loads(text))
 
 
 def scope_of(ledger: str, run: str) -> str:
-    """What a run's keys in the broker are named by, so that ledgers can share a broker."""
+    """The prefix of a run's keys in the broker. It names the ledger, so that ledgers can share a broker."""
     return f"{ledger}:{run}"
 
 
@@ -64,48 +83,46 @@ def message_id(ledger: str, run: str, attempt: int) -> str:
 
 @dataclass(frozen=True)
 class TaskError:
-    """A task in an attempt that gave no result."""
+    """Why one task of an attempt gave no result."""
 
     key: str
     kind: FaultKind
     message: str
     retry_seconds: float = 0
     blobs: dict[str, str] = field(default_factory=dict)
+    """The digests of what the task recorded before it failed, by name."""
 
     def to_json(self) -> Json:
         return dict(vars(self))
 
-    @classmethod
-    def from_json(cls, data: Json) -> Self:
-        return cls(**{**data, "kind": FaultKind(data["kind"])})
+    @staticmethod
+    def from_json(data: Json) -> "TaskError":
+        return _TASK_ERROR.validate_python(data)
 
 
 @dataclass
 class Report:
-    """Everything that an attempt gave. Results are encoded by the worker and stored as they are."""
+    """Everything that an attempt gave. The worker encodes each result, and the ledger stores those bytes."""
 
     attempt: int
     host: str
     started: float
     ended: float = 0
     results: dict[str, str] = field(default_factory=dict)
-    task_errors: list[TaskError] = field(default_factory=list)
+    task_errors: Annotated[list[TaskError], Field(alias="setbacks")] = field(default_factory=list)
     spent: Usage = field(default_factory=Usage)
     models: dict[str, list[str]] = field(default_factory=dict)
     """For each model that was asked for, the names that its server reported."""
-    blobs: dict[str, bytes] = field(default_factory=dict)
+    blobs: Annotated[dict[str, bytes], Field(exclude=True)] = field(default_factory=dict)
 
     def encode(self) -> dict[str, bytes]:
         """The fields of a stream entry: the report itself, and each blob under its digest."""
-        task_errors = [task_error.to_json() for task_error in self.task_errors]
-        head = {**vars(self), "setbacks": task_errors, "spent": self.spent.to_json(), "blobs": None}
-        del head["task_errors"]
-        return {"report": json.dumps(head, separators=(",", ":")).encode(), **self.blobs}
+        return {"report": _to_text(_REPORT.dump_python(self, by_alias=True)).encode(), **self.blobs}
 
-    @classmethod
-    def decode(cls, fields: dict[str, bytes]) -> Self:
-        head = json.loads(fields["report"])
-        head["task_errors"] = [TaskError.from_json(task_error) for task_error in head["setbacks"]]
-        head["spent"] = Usage.from_json(head["spent"])
-        head["blobs"] = {name: data for name, data in fields.items() if name != "report"}
-        return cls(**{name: head[name] for name in cls.__dataclass_fields__ if name in head})
+    @staticmethod
+    def decode(fields: dict[str, bytes]) -> "Report":
+        blobs = {name: data for name, data in fields.items() if name != "report"}
+        return _REPORT.validate_python(json.loads(fields["report"]) | {"blobs": blobs})
+
+
+_ATTEMPT, _TASK_ERROR, _REPORT = TypeAdapter(AttemptMessage), TypeAdapter(TaskError), TypeAdapter(Report)

@@ -8,7 +8,7 @@ from trialfleet.ledger.fence import Fenced, FencedWriter
 from trialfleet.scheduler.run_loop import RunLoop
 from trialfleet_broker.interface import Claim, Member
 from trialfleet_core.errors import Unreachable
-from trialfleet_core.protocol.messages import Order, Report
+from trialfleet_core.protocol.messages import AttemptMessage, Report
 from trialfleet_core.protocol.tasks import POOLS
 from trialfleet_workers.plugins.context import Slot
 from trialfleet_workers.runtime.blobs import BlobCache
@@ -35,7 +35,7 @@ class Worker:
     def restart(self, seconds):
         self.asleep_until = self.world.now + seconds
         self.runner = Runner(self.name, BlobCache(None))
-        self.order, self.report, self.unread, self.generation = None, None, [], self.world.broker.id
+        self.message, self.report, self.unread, self.generation = None, None, [], self.world.broker.id
 
     def turn(self):
         world, broker = self.world, self.world.broker
@@ -44,12 +44,12 @@ class Worker:
         broker.announce(Member(self.name, POOLS, 1), LEASE)
         if self.generation != broker.generation().id:
             self.generation = broker.id
-            for order, report in self.unread:
-                broker.publish(order, report)
+            for message, report in self.unread:
+                broker.publish(message, report)
         self.unread = [one for one in self.unread if broker.claims("", [one[0].attempt]) != [Claim.UNKNOWN]]
-        if self.order and (not broker.renew(self.order, self.name) or world.now >= self.done_at):
+        if self.message and (not broker.renew(self.message, self.name) or world.now >= self.done_at):
             self._publish()
-        if not self.order:
+        if not self.message:
             self._take()
 
     def _take(self):
@@ -57,30 +57,30 @@ class Worker:
         if not (queues := [queue for queue in broker.queues.values() if queue]):
             return
         queue = world.random.choice(queues)
-        order = queue.pop(world.random.randrange(len(queue)) if world.strikes("reorder") else 0)
+        message = queue.pop(world.random.randrange(len(queue)) if world.strikes("reorder") else 0)
         if world.strikes("repeat"):
-            queue.append(order)
-        if world.strikes("lose") or not broker.claim(order, f"{self.name} {world.now}"):
+            queue.append(message)
+        if world.strikes("lose") or not broker.claim(message, f"{self.name} {world.now}"):
             return
-        world.checks.started(order)
-        self.order = order = Order.decode(order.encode())
+        world.checks.started(message)
+        self.message = message = AttemptMessage.decode(message.encode())
         self.done_at = world.now + world.random.choices([0, 1, 3, 1.6 * LEASE], [20, 6, 3, 1])[0]
-        report = self.runner.run(order, partial(broker.fetch, ""), Slot(Path("unused")), threading.Event())
+        report = self.runner.run(message, partial(broker.fetch, ""), Slot(Path("unused")), threading.Event())
         self.report = Report.decode(report.encode())
         world.checks.spent(self.report.spent)
 
     def _publish(self):
-        world, order, report = self.world, self.order, self.report
+        world, message, report = self.world, self.message, self.report
         if world.now < self.done_at:  # it was told to stop
             stop = threading.Event()
             stop.set()
             fetch = partial(world.broker.fetch, "")
-            report = self.runner.run(order, fetch, Slot(Path("unused")), stop)
+            report = self.runner.run(message, fetch, Slot(Path("unused")), stop)
             report.spent = self.report.spent
-        self.order = None
-        self.unread.append((order, report))
+        self.message = None
+        self.unread.append((message, report))
         for _ in range(1 + world.strikes("repeat")):
-            world.broker.publish(order, report)
+            world.broker.publish(message, report)
         if world.strikes("lose"):
             world.broker.reports.popitem()
 
@@ -94,10 +94,10 @@ class Line:
     def __getattr__(self, name):
         return partial(self._call, getattr(self._world.broker, name))
 
-    def send(self, orders):
-        for queue, order in orders:
-            self._world.checks.sent(order)
-            self._call(self._world.broker.send, [(queue, order)])
+    def send(self, messages):
+        for queue, message in messages:
+            self._world.checks.sent(message)
+            self._call(self._world.broker.send, [(queue, message)])
 
     def receive(self, scope, wait_seconds):
         reports = list(self._call(self._world.broker.receive, scope, wait_seconds).items())

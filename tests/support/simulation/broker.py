@@ -52,13 +52,13 @@ class SimulatedBroker(Broker):
     def put(self, scope, blobs):
         self.blobs |= blobs
 
-    def send(self, orders):
-        for queue, order in orders:
-            self.states.setdefault(order.attempt, Claim.OFFERED)
-            self.queues[queue].append(order)
+    def send(self, messages):
+        for queue, message in messages:
+            self.states.setdefault(message.attempt, Claim.OFFERED)
+            self.queues[queue].append(message)
 
     def queued(self, queue):
-        return {order.id for order in self.queues[queue]}
+        return {message.id for message in self.queues[queue]}
 
     def claims(self, scope, attempts):
         states = (self.states.get(attempt, Claim.UNKNOWN) for attempt in attempts)
@@ -84,19 +84,19 @@ class SimulatedBroker(Broker):
     def clear(self, scope):
         self.blobs, self.states, self.stopped = {}, {}, 0
 
-    def claim(self, order, token):
-        state = self.states.get(order.attempt)
+    def claim(self, message, token):
+        state = self.states.get(message.attempt)
         mine = state is Claim.OFFERED or (isinstance(state, tuple) and state[0] == token)
-        return mine and order.attempt > self.stopped and self.renew(order, token)
+        return mine and message.attempt > self.stopped and self.renew(message, token)
 
-    def renew(self, order, token):
-        if self.states.get(order.attempt) is not Claim.DONE:
-            self.states[order.attempt] = token, self.clock() + order.lease_seconds
-        return order.attempt > self.stopped
+    def renew(self, message, token):
+        if self.states.get(message.attempt) is not Claim.DONE:
+            self.states[message.attempt] = token, self.clock() + message.lease_seconds
+        return message.attempt > self.stopped
 
     def fetch(self, scope, digest):
         return self.blobs.get(digest)
 
-    def publish(self, order, report):
+    def publish(self, message, report):
         self.reports[str(next(self._numbers))] = report
-        self.states[order.attempt] = Claim.DONE
+        self.states[message.attempt] = Claim.DONE

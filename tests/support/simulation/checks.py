@@ -42,16 +42,16 @@ class Checks:
         for output in self.world.ledger.payloads(outputs).values():
             self._picked.update(pick["key"] for pick in json.loads(output).get("picks", ()))
 
-    def sent(self, order):
-        if order.phase in ("evaluate", "confirm"):
-            picked = self._picked.issuperset(item.key for item in order.items)
+    def sent(self, message):
+        if message.phase in ("evaluate", "confirm"):
+            picked = self._picked.issuperset(task.key for task in message.tasks)
             assert picked, "firewall: an evaluation was sent before its picks were durable"
-        assert order.attempt in self._opened, "an attempt was sent before it was recorded"
+        assert message.attempt in self._opened, "an attempt was sent before it was recorded"
 
-    def started(self, order):
-        assert order.attempt not in self._begun, "once: an attempt ran twice"
-        self._begun.add(order.attempt)
-        self.starts.update(item.key for item in order.items)
+    def started(self, message):
+        assert message.attempt not in self._begun, "once: an attempt ran twice"
+        self._begun.add(message.attempt)
+        self.starts.update(task.key for task in message.tasks)
 
     def spent(self, usage):
         self.truly_spent += usage
@@ -62,7 +62,7 @@ class Checks:
         world, broker = self.world, self.world.broker
         if not any(one.loop and not one.frozen and one.epoch == world.epoch for one in world.coordinators):
             return world.ledger.run(world.run).state != "running"
-        running = {worker.order.attempt for worker in world.workers if worker.order and worker.awake}
+        running = {worker.message.attempt for worker in world.workers if worker.message and worker.awake}
         reported = {report.attempt for report in broker.reports.values()}
         return all(
             broker.claims("", [number]) == [Claim.OFFERED]

@@ -7,7 +7,7 @@ from typing import Any
 from trialfleet_core.digests import Json
 from trialfleet_core.errors import BadInput, Fault, FaultKind
 from trialfleet_core.protocol.forecasts import Forecast
-from trialfleet_core.protocol.messages import Item
+from trialfleet_core.protocol.messages import TaskMessage
 from trialfleet_core.protocol.outcomes import Outcome
 from trialfleet_core.protocol.tasks import Job
 from trialfleet_core.protocol.views import read_eligible, read_evidence
@@ -44,7 +44,7 @@ def load_plugin(job: Job) -> Plugin:
         raise Fault(f"{error}; {remedy}", FaultKind.FATAL) from None
 
 
-def context_for(job: Job, item: Item, blobs: Blobs, slot: Slot, **fields: Any) -> Context:
+def context_for(job: Job, item: TaskMessage, blobs: Blobs, slot: Slot, **fields: Any) -> Context:
     needs = job.needs.union(item.needs) if item.needs else job.needs
     pinned = (job.plugin.traits.data, job.prepared, job.plugin.sealed)
     return Context(blobs, needs, slot, *pinned, item.invalid, item.earlier, **fields)

@@ -11,7 +11,7 @@ from uuid import uuid4
 
 from trialfleet_broker.interface import Broker, Claim
 from trialfleet_core.errors import Unreachable
-from trialfleet_core.protocol.messages import Order, Report
+from trialfleet_core.protocol.messages import AttemptMessage, Report
 from trialfleet_workers.plugins.context import Slot
 from trialfleet_workers.runtime.runner import Runner
 from trialfleet_workers.runtime.tracing import trace_attempt
@@ -23,7 +23,7 @@ _TICK_SECONDS = 0.25
 
 @dataclass(frozen=True, eq=False)
 class _Held:
-    order: Order
+    message: AttemptMessage
     token: str = field(default_factory=lambda: uuid4().hex)
     stop: threading.Event = field(default_factory=threading.Event)
 
@@ -36,24 +36,24 @@ class TaskConsumer:
         self._runner = runner
         self._slot = slot
         self._held: set[_Held] = set()
-        self._unread: dict[str, tuple[Order, Report]] = {}
+        self._unread: dict[str, tuple[AttemptMessage, Report]] = {}
         self._closed = threading.Event()
         self._generation = _patiently(broker.generation).id
         threading.Thread(target=self._keep, name="trialfleet-claims", daemon=True).start()
 
-    def handle(self, order: Order) -> str:
-        held = _Held(order)
-        if self._closed.is_set() or not _patiently(partial(self._broker.claim, order, held.token)):
+    def handle(self, message: AttemptMessage) -> str:
+        held = _Held(message)
+        if self._closed.is_set() or not _patiently(partial(self._broker.claim, message, held.token)):
             return "not offered"
         self._held.add(held)
         try:
-            report = self._runner.run(order, partial(self._fetch, order.scope), self._slot, held.stop)
-            self._unread[order.id] = order, report
-            trace_attempt(order, report)
-            _patiently(partial(self._broker.publish, order, report))
+            report = self._runner.run(message, partial(self._fetch, message.scope), self._slot, held.stop)
+            self._unread[message.id] = message, report
+            trace_attempt(message, report)
+            _patiently(partial(self._broker.publish, message, report))
         finally:
             self._held.discard(held)
-        return f"{len(report.results)} of {len(order.items)} done"
+        return f"{len(report.results)} of {len(message.tasks)} done"
 
     def close(self) -> None:
         """Stop what is running, and take nothing more."""
@@ -68,24 +68,24 @@ class TaskConsumer:
         while not self._closed.wait(_TICK_SECONDS):
             with suppress(Unreachable):
                 for held in list(self._held):
-                    if not self._broker.renew(held.order, held.token):
+                    if not self._broker.renew(held.message, held.token):
                         held.stop.set()
                 self._publish_again()
 
     def _publish_again(self) -> None:
         """Keep each report until a coordinator has recorded it, in case the broker is emptied first."""
         unread, read = list(self._unread.values()), set()
-        for scope in {order.scope for order, _ in unread}:
-            attempts = [order.attempt for order, _ in unread if order.scope == scope]
+        for scope in {message.scope for message, _ in unread}:
+            attempts = [message.attempt for message, _ in unread if message.scope == scope]
             claims = zip(attempts, self._broker.claims(scope, attempts), strict=True)
             read |= {(scope, attempt) for attempt, claim in claims if claim is Claim.UNKNOWN}
         # Asked after the claims: one that is gone was forgotten only if the broker is still the same.
         generation = self._broker.generation().id
-        for order, report in unread:
+        for message, report in unread:
             if generation != self._generation:
-                self._broker.publish(order, report)
-            elif (order.scope, order.attempt) in read:
-                self._unread.pop(order.id, None)
+                self._broker.publish(message, report)
+            elif (message.scope, message.attempt) in read:
+                self._unread.pop(message.id, None)
         self._generation = generation
 
 

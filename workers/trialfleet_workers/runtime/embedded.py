@@ -13,7 +13,7 @@ from celery.concurrency.thread import TaskPool
 from trialfleet_broker.interface import Member
 from trialfleet_broker.local import LocalBroker
 from trialfleet_broker.queues import define_tasks, enqueue
-from trialfleet_core.protocol.messages import Order
+from trialfleet_core.protocol.messages import AttemptMessage
 from trialfleet_core.protocol.tasks import POOLS
 from trialfleet_workers.plugins.context import Slot
 from trialfleet_workers.runtime.blobs import BlobCache
@@ -21,7 +21,7 @@ from trialfleet_workers.runtime.consumer import TaskConsumer
 from trialfleet_workers.runtime.runner import Runner
 from trialfleet_workers.runtime.scratch import scratch_folder
 
-_NEVER_OFFERED = Order("", "", 0, "", "", None, 0, [])
+_NEVER_OFFERED = AttemptMessage("", "", 0, "", "", None, 0, [])
 
 
 class _Threads(TaskPool):

@@ -11,7 +11,7 @@ from threadpoolctl import threadpool_limits
 
 from trialfleet_core.digests import Json, digest, encode
 from trialfleet_core.errors import Fault, FaultKind
-from trialfleet_core.protocol.messages import Item, Order, Report, TaskError
+from trialfleet_core.protocol.messages import AttemptMessage, Report, TaskError, TaskMessage
 from trialfleet_core.protocol.tasks import Job
 from trialfleet_core.protocol.usage import Usage
 from trialfleet_workers.plugins.context import Context, Slot
@@ -32,25 +32,25 @@ class Runner:
         self._limits: dict[type, Any] = {}
 
     def run(
-        self, order: Order, fetch: Callable[[str], bytes | None], slot: Slot, stop: threading.Event
+        self, message: AttemptMessage, fetch: Callable[[str], bytes | None], slot: Slot, stop: threading.Event
     ) -> Report:
-        report = Report(order.attempt, self._host, time.time())
+        report = Report(message.attempt, self._host, time.time())
         blobs = RunBlobs(self._cache, fetch)
         try:
-            job, plugin = blobs.parsed(order.job, self._load)
+            job, plugin = blobs.parsed(message.job, self._load)
         except Exception as error:
-            report.task_errors = [_task_error(item, error, {}) for item in order.items]
+            report.task_errors = [_task_error(task, error, {}) for task in message.tasks]
         else:
             blobs = replace(blobs, pinned=job.needs)
             started = sum(
                 _do(
                     job,
                     plugin,
-                    item,
-                    context_for(job, item, blobs, slot, secrets=order.secrets, stop=stop),
+                    task,
+                    context_for(job, task, blobs, slot, secrets=message.secrets, stop=stop),
                     report,
                 )
-                for item in order.items
+                for task in message.tasks
             )
             report.spent += Usage(evaluations=started if job.action == "evaluate" else 0)
         report.ended = time.time()
@@ -71,18 +71,18 @@ class Runner:
         return job, plugin
 
 
-def _do(job: Job, plugin: Plugin, item: Item, context: Context, report: Report) -> bool:
+def _do(job: Job, plugin: Plugin, task: TaskMessage, context: Context, report: Report) -> bool:
     """Add one task's result or setback to the report, and say whether it got as far as running."""
     action = ACTIONS[job.action]
     try:
         if context.stop.is_set():
-            report.task_errors.append(TaskError(item.key, FaultKind.STOPPED, "stopped before it started"))
+            report.task_errors.append(TaskError(task.key, FaultKind.STOPPED, "stopped before it started"))
             return False
-        value = action.answer(plugin, action.request(job, item.args, context), context)
-        report.results[item.key] = encode(_with_records(value, context, report)).decode()
+        value = action.answer(plugin, action.request(job, task.args, context), context)
+        report.results[task.key] = encode(_with_records(value, context, report)).decode()
         return True
     except (Exception, SystemExit) as error:
-        report.task_errors.append(task_error := _task_error(item, error, _attach(context, report)))
+        report.task_errors.append(task_error := _task_error(task, error, _attach(context, report)))
         return task_error.kind not in (FaultKind.FATAL, FaultKind.MISSING_BLOB)
     finally:
         if job.plugin.traits.metered:
@@ -104,10 +104,10 @@ def _attach(context: Context, report: Report) -> dict[str, str]:
     return names
 
 
-def _task_error(item: Item, error: BaseException, blobs: dict[str, str]) -> TaskError:
+def _task_error(task: TaskMessage, error: BaseException, blobs: dict[str, str]) -> TaskError:
     if not isinstance(error, Fault):
         log.warning("a plug-in raised an exception", exc_info=error)
         error = Fault(f"the plug-in raised {type(error).__name__}: {error}")
     # The message may become a run's reason, and a ledger's text holds no NUL and no lone surrogate.
     message = str(error)[:MAX_MESSAGE].encode(errors="backslashreplace").decode().replace("\0", "\\x00")
-    return TaskError(item.key, error.kind, message, error.retry_seconds, blobs)
+    return TaskError(task.key, error.kind, message, error.retry_seconds, blobs)

@@ -9,7 +9,7 @@ import threading
 from collections import Counter
 from typing import TYPE_CHECKING
 
-from trialfleet_core.protocol.messages import Order, Report
+from trialfleet_core.protocol.messages import AttemptMessage, Report
 from trialfleet_workers.runtime.spans import Attributes, Span, span_id, trace_id
 
 if TYPE_CHECKING:
@@ -67,26 +67,26 @@ def _open() -> "SpanExporter | None":
     return None
 
 
-def trace_attempt(order: Order, report: Report) -> None:
+def trace_attempt(message: AttemptMessage, report: Report) -> None:
     """A span for the attempt in each phase that it served: a batch of cheap tasks can serve several."""
     if (opened := span_exporter()) is None:
         return
-    parents = order.parents or [span_id(order.scope)] * len(order.items)
-    parent_of = dict(zip((item.key for item in order.items), parents, strict=True))
+    parents = message.parents or [span_id(message.scope)] * len(message.tasks)
+    parent_of = dict(zip((task.key for task in message.tasks), parents, strict=True))
     errors = {parent_of[task_error.key]: task_error.kind.value for task_error in report.task_errors}
     attributes: Attributes = {
-        "trialfleet.run": order.run,
-        "trialfleet.phase": order.phase,
-        "trialfleet.arm": order.arm,
-        "trialfleet.attempt": order.attempt,
+        "trialfleet.run": message.run,
+        "trialfleet.phase": message.phase,
+        "trialfleet.arm": message.arm,
+        "trialfleet.attempt": message.attempt,
         "trialfleet.worker": report.host,
         **_model_usage(report),  # a task that calls a model travels alone, so this is counted once
     }
     for parent, tasks in Counter(parents).items():
-        ids = (trace_id(order.scope), span_id(order.scope, "attempt", order.attempt, parent), parent)
+        ids = (trace_id(message.scope), span_id(message.scope, "attempt", message.attempt, parent), parent)
         counted = {**attributes, "trialfleet.tasks": tasks}
         opened.send(
-            Span(f"task {order.phase}", *ids, report.started, report.ended, counted, errors.get(parent))
+            Span(f"task {message.phase}", *ids, report.started, report.ended, counted, errors.get(parent))
         )
 
 

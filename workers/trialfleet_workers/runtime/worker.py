@@ -90,7 +90,7 @@ def serve(broker: RedisBroker, settings: WorkerSettings) -> int:
     with scratch_folder() as scratch:
         (scratch / "blobs").mkdir()
         consumer = cache(lambda: _attendant(broker, settings, name, scratch))  # made after the fork
-        define_tasks(broker.app, lambda order: consumer().handle(order))
+        define_tasks(broker.app, lambda message: consumer().handle(message))
         announcer = threading.Thread(target=_announce, args=(broker, member, settings), daemon=True)
         signals.worker_ready.connect(lambda **_: announcer.start(), weak=False)
         signals.worker_process_init.connect(_block_sigterm)
