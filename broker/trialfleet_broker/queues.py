@@ -57,7 +57,7 @@ def enqueue(app: Celery, messages: Iterable[tuple[str, AttemptMessage]], prefix:
                 name,
                 (message.encode(),),
                 argsrepr="()",
-                kwargsrepr=label,
+                kwargsrepr=repr(shown),
                 ignore_result=True,
             )
             app.amqp.send_task_message(producer, name, envelope, queue=prefix + queue, declare=[])

@@ -2,7 +2,7 @@
 
 import json
 import time
-from collections.abc import Callable
+import typing
 from dataclasses import dataclass, replace
 from datetime import UTC, datetime
 
@@ -34,6 +34,26 @@ def timestamp() -> str:
     return datetime.now(UTC).isoformat(timespec="milliseconds").replace("+00:00", "Z")
 
 
+class Clock(typing.Protocol):
+    """The functions of the `time` module that the loop uses."""
+
+    def monotonic(self) -> float: ...
+    def time(self) -> float: ...
+    def sleep(self, seconds: float, /) -> None: ...
+
+
+@dataclass(frozen=True)
+class Components:
+    """The classes that a loop is built from. The fault simulation replaces one to remove a guard."""
+
+    protocol: type[Protocol] = Protocol
+    dispatch: type[Dispatch] = Dispatch
+    in_flight: type[InFlightAttempts] = InFlightAttempts
+
+
+_REAL = Components()
+
+
 @dataclass(frozen=True)
 class _Halt:
     state: State
@@ -48,7 +68,9 @@ class RunLoop:
         writer: FencedWriter,
         broker: Broker,
         lease_seconds: float,
-        clock: Callable[[], float] = time.monotonic,
+        *,
+        clock: Clock = time,
+        components: Components = _REAL,
     ) -> None:
         """Rebuild the run's state from the ledger alone."""
         ledger, row = writer.ledger, writer.row
@@ -63,14 +85,16 @@ class RunLoop:
         plan = Plan.decode(self._read(row.plan))
         self._secrets = plan.secrets
         self._trace = trace_run(writer, plan, receipts)
-        self._protocol = Protocol(
+        self._protocol = components.protocol(
             trial(plan, self._read),
             (result for result, _ in ledger.results(row.id)),
             receipts,
         )
         backlog = Backlog(self._protocol.wants, backoff_seconds=min(lease_seconds / 20, 0.5))
-        self._in_flight = InFlightAttempts(broker, ledger.uuid, row.id, lease_seconds)
-        self._dispatch = Dispatch(row, ledger.attempts(row.id), backlog, self._in_flight, self._uploader)
+        self._in_flight = components.in_flight(broker, ledger.uuid, row.id, lease_seconds)
+        self._dispatch = components.dispatch(
+            row, ledger.attempts(row.id), backlog, self._in_flight, self._uploader
+        )
         self._siblings = [other for other in ledger.runs(row.name) if other.id != row.id]
         self._by_hand: dict[str, Task] = {}
         self._changes = LedgerWrite()
@@ -79,19 +103,19 @@ class RunLoop:
         """Requests that stay in the inbox until the run has halted, so that a successor sees them too."""
         self._generation: str | None = None
         self._outage: str | None = None
-        self._started = clock() - row.seconds
-        self._next_tick = clock()
+        self._started = clock.monotonic() - row.seconds
+        self._next_tick = clock.monotonic()
         self._shown: Json = {}
 
     def halt(self, state: State, reason: str) -> None:
         """Stop the run's programs, keep what they had finished, and end in `state`."""
-        self._halt = _Halt(state, reason, self._clock() + STOP_SECONDS)
-        self._next_tick = self._clock()
+        self._halt = _Halt(state, reason, self._clock.monotonic() + STOP_SECONDS)
+        self._next_tick = self._clock.monotonic()
 
     def step(self) -> None:
         """Wait briefly for reports, record all that follows from them, and only then send anything."""
         reports = self._receive()
-        now = self._clock()
+        now = self._clock.monotonic()
         self._absorb()
         for report in reports.values():
             self._record(report, now)
@@ -113,17 +137,17 @@ class RunLoop:
         return payload
 
     def _receive(self) -> dict[str, Report]:
-        wait = max(self._next_tick - self._clock(), 0) if self._protocol.idle else 0
+        wait = max(self._next_tick - self._clock.monotonic(), 0) if self._protocol.idle else 0
         try:
             return self._broker.receive(self._scope, wait)
         except Unreachable as error:
             self._lose_broker(error)
-            time.sleep(wait)
+            self._clock.sleep(wait)
             return {}
 
     def _lose_broker(self, error: Unreachable) -> None:
         self._outage = str(error)
-        self._in_flight.disturb(self._clock())
+        self._in_flight.disturb(self._clock.monotonic())
 
     def _absorb(self) -> None:
         """Take what the protocol asks for. Its tasks follow from receipts that are already durable."""
@@ -224,7 +248,7 @@ class RunLoop:
             )
         if self._halt or self._outage:
             return []
-        return dispatch.start(now, time.time(), self._last.seq, self._changes)
+        return dispatch.start(now, self._clock.time(), self._last.seq, self._changes)
 
     def _conclude(self, now: float, ticking: bool) -> None:
         """Decide whether this step is the last, and bring the run's row up to date."""

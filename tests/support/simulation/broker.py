@@ -1,4 +1,4 @@
-"""What Redis does for a fleet, in memory. tests/fleet/test_brokers.py holds it to the real one."""
+"""A model of the Redis broker. tests/fleet/test_brokers.py runs the same tests on it and on Redis."""
 
 from collections import defaultdict
 from itertools import count
@@ -37,7 +37,7 @@ class SimulatedBroker(Broker):
         self.stopped = 0
 
     def generation(self):
-        self.born = self.born or self.clock()  # it begins when it is first asked for
+        self.born = self.born or self.clock()  # as in Redis, its age counts from the first request
         return Generation(self.id, self.clock() - self.born)
 
     def members(self):

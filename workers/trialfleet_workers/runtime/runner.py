@@ -26,7 +26,8 @@ MAX_MESSAGE = 2000
 class Runner:
     """It knows no broker: blobs come from a function, and the report is returned."""
 
-    def __init__(self, host: str, cache: BlobCache) -> None:
+    def __init__(self, host: str, cache: BlobCache, limit_blas: bool = True) -> None:
+        self._limit_blas = limit_blas
         self._host = host
         self._cache = cache
         self._limits: dict[type, Any] = {}
@@ -64,7 +65,7 @@ class Runner:
     def _load(self, payload: bytes) -> tuple[Job, Plugin]:
         job = Job.decode(payload)
         plugin = load_plugin(job)
-        if job.role != "evaluator" and type(plugin) not in self._limits:
+        if self._limit_blas and job.role != "evaluator" and type(plugin) not in self._limits:
             # One thread a slot, for the libraries that the plug-in has just loaded. More would compete
             # with other slots, and would make sums depend on the number of cores.
             self._limits[type(plugin)] = threadpool_limits(1, "blas")

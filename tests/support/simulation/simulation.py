@@ -1,17 +1,18 @@
-"""One simulated run: its clock, its storms, and the person who steers it."""
+"""One simulated run: its clock, its faults, and a user who cancels and resumes it."""
 
 import math
 from decimal import Decimal
 from random import Random
 
-from support.simulation.actors import LEASE, Coordinator, Crash, Worker
 from support.simulation.broker import SimulatedBroker
 from support.simulation.checks import Checks
+from support.simulation.processes import LEASE, Coordinator, Crash, ObservedWriter, Worker
 from trialfleet.scheduler import running
+from trialfleet.scheduler.run_loop import Components
 from trialfleet_core.study.spec import Budget
 
 FAULTS = (
-    "lose",  # an order or a report
+    "lose",  # a message to a worker, or a report
     "repeat",
     "reorder",
     "empty",  # the broker
@@ -20,23 +21,31 @@ FAULTS = (
     "freeze",
     "crash",  # a coordinator
     "stall",
-    "usurp",  # a live owner's lease runs out
-    "unacknowledged",  # a commit
-    "flake",  # a plug-in's passing fault
+    "expire",  # the lease of a live owner
+    "unacknowledged",  # a commit succeeds, and its answer is lost
+    "plugin",  # a plug-in raises a `Fault`
     "cancel",
 )
-_ENOUGH_SECONDS = 400 * LEASE
+_MAX_SECONDS = 400 * LEASE
 
 
-class World:
-    """Storms alternate with calms, and two leases into each calm the fleet must have recovered."""
+class Simulation:
+    """Faults come in periods. Within two leases of the last fault, the fleet must have recovered."""
 
-    def __init__(self, ledger, planned, seed, faults=(), storms=3, crash_at=None):
+    def __init__(
+        self, ledger, planned, seed, faults=(), crash_at=None, components=None, writer_class=ObservedWriter
+    ):
+        """`components` and `writer_class` let a test run the loop with one of its guards removed."""
+        self.components, self.writer_class = components or Components(), writer_class
         self.ledger, self.random, self.now = ledger, Random(seed), 1000.0
         self.rates = {fault: self.random.choice([0.02, 0.05, 0.15]) for fault in faults}
-        self.storms, self.storm_until, self.calm_until = storms, 0, self.now + self.random.uniform(0, LEASE)
-        self.troubled_at, self.outage_until = -math.inf, 0
-        self.struck, self.recoveries = [], []
+        self.fault_periods, self.faults_until, self.next_faults_at = (
+            3,
+            0,
+            self.now + self.random.uniform(0, LEASE),
+        )
+        self.last_fault_at, self.outage_until = -math.inf, 0
+        self.injected, self.recoveries = [], []
         self.crash_at, self.commit_points = crash_at, 0
         self.broker, self.checks = SimulatedBroker(lambda: self.now), Checks(self)
         self.broker.born = self.now - self.random.choice([0, 10 * LEASE])
@@ -47,26 +56,35 @@ class World:
         self.workers = [Worker(self, f"worker {n}") for n in range(self.random.randint(1, 4))]
         self.coordinators = [Coordinator(self, f"coordinator {n}") for n in range(3)]
 
-    def strikes(self, fault, weight=1.0):
-        if self.now >= self.storm_until or self.random.random() >= self.rates.get(fault, 0) * weight:
+    def monotonic(self):
+        return self.now
+
+    time = monotonic
+
+    def sleep(self, seconds):
+        """With the two methods above, this is the run loop's clock. Only `pass_time` moves it."""
+
+    def injects(self, fault, weight=1.0):
+        """Decide at random whether this fault happens now."""
+        if self.now >= self.faults_until or self.random.random() >= self.rates.get(fault, 0) * weight:
             return False
-        self.struck.append(fault)
-        self.troubled_at = max(self.troubled_at, self.now)
+        self.injected.append(fault)
+        self.last_fault_at = max(self.last_fault_at, self.now)
         return True
 
     def at_commit(self):
         """Called before and after each commit."""
         self.commit_points += 1
         if self.commit_points == self.crash_at:
-            self.struck.append("crash")
-            self.troubled_at = self.now
+            self.injected.append("crash")
+            self.last_fault_at = self.now
             raise Crash
 
-    def play(self):
+    def simulate(self):
         """Bring the run to its end, and return its result digest."""
-        deadline = self.now + _ENOUGH_SECONDS
+        deadline = self.now + _MAX_SECONDS
         while self.state != "finished":
-            assert self.now < deadline, "recovery: the run stands still"
+            assert self.now < deadline, "recovery: the run makes no progress"
             self.pass_time(0)
         return self.checks.ended()
 
@@ -74,41 +92,41 @@ class World:
         until = self.now + seconds
         while self.now <= until:
             self.now += self.random.choice([0.05, 0.5, 0.75, 0.75])
-            self._weather()
-            actors = [*self.workers, *self.coordinators]
-            for actor in self.random.sample(actors, len(actors)):
-                actor.turn()
+            self._inject_fleet_faults()
+            processes = [*self.workers, *self.coordinators]
+            for process in self.random.sample(processes, len(processes)):
+                process.take_turn()
             self._time_recovery()
-            self._steer()
+            self._act_as_user()
 
-    def _weather(self):
-        if self.storms and self.now >= self.calm_until:
-            self.storms -= 1
-            self.storm_until = self.now + self.random.uniform(0.2, 2) * LEASE
-            self.calm_until = self.storm_until + self.random.uniform(0, 4) * LEASE
+    def _inject_fleet_faults(self):
+        if self.fault_periods and self.now >= self.next_faults_at:
+            self.fault_periods -= 1
+            self.faults_until = self.now + self.random.uniform(0.2, 2) * LEASE
+            self.next_faults_at = self.faults_until + self.random.uniform(0, 4) * LEASE
         worker, seconds = self.random.choice(self.workers), self.random.uniform(0.1, 2.5) * LEASE
-        if self.strikes("empty", 0.5):
+        if self.injects("empty", 0.5):
             self.broker.empty()
-        if self.strikes("outage", 0.3):
+        if self.injects("outage", 0.3):
             self.outage_until = max(self.outage_until, self.now + seconds)
-            self.troubled_at = max(self.troubled_at, self.outage_until)
-        if self.strikes("kill"):
+            self.last_fault_at = max(self.last_fault_at, self.outage_until)
+        if self.injects("kill"):
             worker.restart(seconds)
-        if self.strikes("freeze"):
-            worker.asleep_until = max(worker.asleep_until, self.now + seconds)
-        if self.strikes("usurp"):
+        if self.injects("freeze"):
+            worker.down_until = max(worker.down_until, self.now + seconds)
+        if self.injects("expire"):
             self.broker.leases.clear()
 
     def _time_recovery(self):
         if all(coordinator.frozen for coordinator in self.coordinators):
-            self.troubled_at = max(self.troubled_at, self.now)
-        if self._recovered_from < self.troubled_at < self.now:
-            self.recoveries.append(leases := (self.now - self.troubled_at) / LEASE)
+            self.last_fault_at = max(self.last_fault_at, self.now)
+        if self._recovered_from < self.last_fault_at < self.now:
+            self.recoveries.append(leases := (self.now - self.last_fault_at) / LEASE)
             assert leases <= 2, "recovery: work has not resumed two leases after the last fault"
             if self.checks.recovered():
-                self._recovered_from = self.troubled_at
+                self._recovered_from = self.last_fault_at
 
-    def _steer(self):
+    def _act_as_user(self):
         """Cancel now and then, and resume whatever halts, with a larger budget if that was the cause."""
         if self.state in ("cancelled", "paused"):
             if "budget" in (self.ledger.run(self.run).reason or ""):
@@ -117,9 +135,9 @@ class World:
                     usd=self.budget.usd and self.budget.usd + Decimal("0.2"),
                 )
             self._resume()
-        elif self.strikes("cancel", 0.5):
+        elif self.injects("cancel", 0.5):
             self.cancelling = self.ledger.ask(self.run, "cancel", {})
-        elif self.cancelling and self.strikes("cancel"):
+        elif self.cancelling and self.injects("cancel"):
             self._resume()
 
     def _resume(self):
