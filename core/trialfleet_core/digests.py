@@ -8,12 +8,12 @@ from typing import Any, TypeVar
 Json = dict[str, Any]
 T = TypeVar("T")
 
-# Not RFC 8785, which equates 1 with 1.0 and refuses large integers: a program can tell those apart.
+# This is not RFC 8785, which refuses large integers and writes 1.0 as 1. A program can tell those apart.
 _ENCODER = json.JSONEncoder(sort_keys=True, separators=(",", ":"), allow_nan=False)
 
 
 def encode(value: object) -> bytes:
-    """The one spelling of a JSON value in which payloads are stored."""
+    """The canonical JSON in which payloads are stored, so that equal values have equal digests."""
     return _ENCODER.encode(value).encode()
 
 

@@ -96,7 +96,7 @@ def test_a_gain_of_two_standard_deviations_is_nearly_always_kept(desk):
 def test_each_arm_has_its_own_lineage_and_the_placebo_a_shuffled_history(desk):
     arms = ["memory", "placebo", "neutral"]
     run, _ = played(desk, lambda task: ok(worth(task)), rounds=4, batch=3, arms=arms, replicates=5)
-    last = {task.arm: task for task in run.of("propose") if task.slot[1:3] == [0, 4]}
+    last = {task.arm: task for task in run.of("propose") if task.label[1:3] == [0, 4]}
     true, placebo, neutral = (run.load(last[arm].args["briefing"])["history"] for arm in arms)
     assert neutral == [] and [one["hypothesis"] for one in placebo] == [one["hypothesis"] for one in true]
     assert all(one["metrics"]["score"] == int(one["hypothesis"]) for one in true) and placebo != true

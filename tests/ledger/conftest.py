@@ -7,7 +7,7 @@ from trialfleet.scheduler import running
 
 @pytest.fixture
 def planned(desk):
-    return plan_file(desk.folder / desk.study(), recall=None)
+    return plan_file(desk.folder / desk.study())
 
 
 @pytest.fixture

@@ -56,7 +56,7 @@ def test_the_final_measurements_are_fresh_interleaved_and_follow_the_choice():
 
 def test_a_winner_that_fails_afresh_is_not_confirmed_and_beats_nothing():
     def evaluate(task):
-        failing = task.slot[:3] == ["confirm", "final", 0] and task.args["params"]["x"] >= 0
+        failing = task.label[:3] == ["confirm", "final", 0] and task.args["params"]["x"] >= 0
         return (
             {"status": "failed", "metrics": {}} if failing else ok(task.args["params"]["x"] + noise(task) / 9)
         )

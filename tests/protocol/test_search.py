@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from support.playing import noise, ok, planned, play
-from trialfleet_core.designs.trial import trial
+from trialfleet_core.designs.registry import design_of
 from trialfleet_core.digests import derive_seed, encode, shuffled
 from trialfleet_core.errors import Corrupt
 from trialfleet_core.protocol.machine import Protocol
@@ -33,13 +33,13 @@ def picks(run):
 
 
 def evidence(run, arm, round):
-    [task] = [task for task in run.of("forecast") if task.slot[1:] == [0, round, arm]]
+    [task] = [task for task in run.of("forecast") if task.label[1:] == [0, round, arm]]
     return run.load(task.args["evidence"])
 
 
 def test_no_evaluation_is_due_until_its_picks_are_committed():
     study = planned()
-    protocol = Protocol(trial(study.plan, study.blobs.__getitem__), [], [])
+    protocol = Protocol(design_of(study.plan).steps(study.blobs.__getitem__), [], [])
     for phase in ("study", "sample"):
         due = protocol.take()
         assert ([entry.phase for entry in due.entries], due.tasks) == ([phase], [])
@@ -51,7 +51,7 @@ def test_no_evaluation_is_due_until_its_picks_are_committed():
 def test_a_result_that_is_not_due_is_not_taken():
     study = planned()
     early = played().of("evaluate")[0]
-    assert not Protocol(trial(study.plan, study.blobs.__getitem__), [], []).record(
+    assert not Protocol(design_of(study.plan).steps(study.blobs.__getitem__), [], []).record(
         Result.of(early.key, b"{}")
     )
 
@@ -92,7 +92,7 @@ def test_no_plug_in_is_told_its_arm(monkeypatch):
 
 def test_arms_share_seeds_and_differ_in_evidence_alone():
     run = played(design={"sample": 12})
-    first = [task.args for task in run.of("forecast") if task.slot[2] == 1]
+    first = [task.args for task in run.of("forecast") if task.label[2] == 1]
     assert len({encode({**args, "evidence": None}) for args in first}) == 1
     true, placebo = evidence(run, "memory", 1), evidence(run, "placebo", 1)
     assert (
@@ -126,15 +126,15 @@ def test_shuffling_is_uniform_and_so_may_leave_things_in_place():
 
 def test_evaluations_are_sent_in_an_order_shuffled_across_arms():
     run = played(design={"replicates": 30, "rounds": 1})
-    first = {task.slot[1]: task.arm for task in reversed(run.of("evaluate")) if task.arm}
+    first = {task.label[1]: task.arm for task in reversed(run.of("evaluate")) if task.arm}
     assert set(first.values()) == set(ARMS)
 
 
 @pytest.mark.parametrize(("reuse", "scope"), [("per-arm", 4), ("per-replicate", 2), ("per-run", 1)])
 def test_reuse_decides_how_often_an_option_is_measured(reuse, scope):
     run = played(design={"replicates": 4, "reuse": reuse})
-    measured = Counter((*task.slot, task.args["option"]) for task in run.of("evaluate"))
-    assert {len(task.slot) for task in run.of("evaluate")} == {scope} and set(measured.values()) == {1}
+    measured = Counter((*task.label, task.args["option"]) for task in run.of("evaluate"))
+    assert {len(task.label) for task in run.of("evaluate")} == {scope} and set(measured.values()) == {1}
     assert run.findings["evaluations"] == 64 and (len(measured) == 64) == (reuse == "per-arm")
     assert run.findings["verdict"]["recorded_values"] == (reuse == "per-run")
     assert len({task.args["seed"] for task in run.of("evaluate")}) == len(measured)
@@ -186,7 +186,7 @@ def test_resuming_refuses_a_result_that_is_not_the_one_committed():
         receipts.append(chain(entry, receipts[-1] if receipts else None, 1, "now"))
 
     def resume(results):
-        return Protocol(trial(study.plan, run.blobs.__getitem__), results.values(), receipts)
+        return Protocol(design_of(study.plan).steps(run.blobs.__getitem__), results.values(), receipts)
 
     assert resume(run.results).idle
     key = run.of("evaluate")[0].key

@@ -6,8 +6,8 @@ from hypothesis import strategies as st
 
 from support.reports import MadeUp, pick
 from support.repos import by_turn, candidates, evolving
+from trialfleet.report.data import ReportData
 from trialfleet.report.page import render
-from trialfleet.report.reading import Reading
 from trialfleet.report.sections import lineage
 from trialfleet.report.sections.changes import read_diff
 from trialfleet_core.designs.evolve.lineage import lineages
@@ -44,7 +44,7 @@ def test_keeps_are_shown_with_their_evidence_and_diffs_and_stay_text(desk, repor
     assert "change = a bad idea" in failures and "1 candidate crashed in the proposer" in failures
     assert "tree = " not in page.inner_text("body")
     with desk.history(run) as history:
-        held = lineage.incumbent(Reading(history), *lineages(history.picks))
+        held = lineage.incumbent(ReportData(history), *lineages(history.picks))
     assert held.tolist() == [1, 2, 2, 2, 2, 2, 5]
 
 

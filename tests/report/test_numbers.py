@@ -6,14 +6,14 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from support.reports import MadeUp, pick
-from trialfleet.report.reading import Reading
+from trialfleet.report.data import ReportData
+from trialfleet.report.sample_size import advice, replicates_needed
 from trialfleet.report.scales import Scale
 from trialfleet.report.sections.calibration import Record, records
 from trialfleet.report.sections.failures import causes
 from trialfleet.report.sections.parameters import influences
 from trialfleet.report.sections.progress import best_so_far
 from trialfleet.report.sections.timeline import busy, without_pauses
-from trialfleet.report.settling import advice, replicates_needed
 from trialfleet_core.protocol.outcomes import Outcome
 from trialfleet_core.stats.inference import ALPHA, sign_flip
 from trialfleet_core.study.spec import Metric
@@ -55,7 +55,7 @@ def test_best_so_far_is_the_median_climb_from_the_sample_within_limits(real):
         for round, outcome in enumerate(lane)
     ]
     metrics = (Metric(name="score", goal="min", at_least=0),)
-    curve = best_so_far(Reading(MadeUp(real, picks, metrics=metrics)))["memory"]
+    curve = best_so_far(ReportData(MadeUp(real, picks, metrics=metrics)))["memory"]
     assert (curve.x.tolist(), curve.median.tolist()) == ([1, 2, 3, 4], [7, 7, 5, 3])
     assert (curve.better <= curve.median).all() and (curve.median <= curve.worse).all()
 
@@ -63,7 +63,7 @@ def test_best_so_far_is_the_median_climb_from_the_sample_within_limits(real):
 def test_a_proposal_that_was_not_kept_is_never_the_best_so_far(real):
     picks = [pick(0, 0, None, {"x": 0}, 1)]
     picks += [pick(0, 1, "memory", {"x": x}, x, decision=word) for x, word in ((9, "reject"), (2, "keep"))]
-    assert best_so_far(Reading(MadeUp(real, picks)))["memory"].median.tolist() == [1, 1, 2]
+    assert best_so_far(ReportData(MadeUp(real, picks)))["memory"].median.tolist() == [1, 1, 2]
 
 
 def test_coverage_pairs_each_pick_with_its_own_forecast(desk):
@@ -75,7 +75,7 @@ def test_coverage_pairs_each_pick_with_its_own_forecast(desk):
             for option, quantiles in zip(one.options, one.forecast.quantiles, strict=True)
         }
         pairs = [(told[p.round, p.option.id], p.outcome.metrics["score"]) for p in history.picks if p.arm]
-        record = records(Reading(history))["memory"]
+        record = records(ReportData(history))["memory"]
     assert sorted(zip(record.quantiles[:, 0].tolist(), record.outcomes[:, 0], strict=True)) == sorted(pairs)
     assert record.coverage == [np.mean([low <= score <= high for (low, _, high), score in pairs])]
 
@@ -89,7 +89,7 @@ def test_many_levels_do_not_make_a_parameter_matter(real):
     rng = np.random.default_rng(1)
     options = [{"rate": rng.random(), "noise": f"n{n % 80}", "id": f"i{n}"} for n in range(400)]
     picks = [pick(0, 0, None, params, -abs(params["rate"] - 0.5)) for params in options]
-    shares = {one.name: one.share for one in influences(Reading(MadeUp(real, picks)))}
+    shares = {one.name: one.share for one in influences(ReportData(MadeUp(real, picks)))}
     assert list(shares) == ["rate", "noise"]
     assert shares["rate"] > 0.8 and shares["noise"] < 0.1
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from trialfleet.planning.planner import plan_study
-from trialfleet_core.designs.trial import trial
+from trialfleet_core.designs.registry import design_of
 from trialfleet_core.digests import encode
 from trialfleet_core.protocol.machine import Protocol
 from trialfleet_core.protocol.messages import AttemptMessage, TaskMessage
@@ -28,7 +28,7 @@ def planned(folder=Path(), **tables):
         **tables,
         "design": {"sample": 4, "batch": 2, "rounds": 2, **tables.get("design", {})},
     }
-    return plan_study(StudySpec.parse({k: v for k, v in study.items() if v is not None}), folder, recall=None)
+    return plan_study(StudySpec.parse({k: v for k, v in study.items() if v is not None}), folder)
 
 
 def ok(score, **others):
@@ -63,7 +63,7 @@ class Played:
 def play(plan, blobs, order=None, **scripted):
     """`scripted` gives the results of an action's tasks, as in `evaluate=`. `order` shuffles arrivals."""
     played, runner, pending = Played(dict(blobs)), Runner("test", BlobCache(None)), []
-    protocol = Protocol(trial(plan, played.blobs.__getitem__), [], [])
+    protocol = Protocol(design_of(plan).steps(played.blobs.__getitem__), [], [])
     while pending or not protocol.idle:
         due = protocol.take()
         played.blobs |= due.payloads

@@ -6,7 +6,6 @@ import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from copy import deepcopy
-from functools import partial
 from typing import TYPE_CHECKING, Any, Self
 
 from trialfleet.api.fingerprint import fingerprinted
@@ -14,6 +13,7 @@ from trialfleet.api.study import Study
 from trialfleet.fleet.settings import Settings
 from trialfleet.ledger.records import ACTIVE, State
 from trialfleet.ledger.store import Ledger
+from trialfleet.planning.earlier import earlier_runs
 from trialfleet.planning.planner import Planned, plan_study
 from trialfleet.results.exports import evaluation_lines, flattened
 from trialfleet.results.history import History
@@ -218,7 +218,8 @@ def _plan(study: Study, code: str | None, settings: Settings) -> Planned:
     parsed = study._parsed
     if code is not None:
         parsed = parsed.model_copy(update={"evaluator": {**parsed.evaluator, "code": code}})
-    planned = plan_study(parsed, study._folder, partial(running.recall, settings), study._file)
+    with earlier_runs(settings.ledger) as earlier:
+        planned = plan_study(parsed, study._folder, earlier, study._file)
     for warning in planned.warnings:
         log.warning("%s", warning)
     return planned

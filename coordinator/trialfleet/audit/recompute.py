@@ -14,17 +14,29 @@ from threadpoolctl import threadpool_limits
 
 from trialfleet.results.history import History
 from trialfleet.results.text import count
-from trialfleet_core.designs.trial import trial
-from trialfleet_core.errors import BadInput, Corrupt, Fault
+from trialfleet_core.errors import BadInput, Corrupt, Fault, TrialfleetError
 from trialfleet_core.protocol.machine import Protocol
 from trialfleet_core.protocol.messages import TaskMessage
-from trialfleet_core.protocol.plan import PROTOCOL, Binding
+from trialfleet_core.protocol.plan import Binding
 from trialfleet_core.protocol.receipts import Entry, Receipt
 from trialfleet_core.protocol.tasks import Task
+from trialfleet_core.versions import rules_of
 from trialfleet_workers.plugins.context import Slot
 from trialfleet_workers.plugins.registry import find
 from trialfleet_workers.runtime.actions import ACTIONS, context_for, load_plugin
 from trialfleet_workers.runtime.blobs import BlobCache, RunBlobs
+
+_CONCLUDED = {
+    "evaluations",
+    "best",
+    "pareto",
+    "verdict",
+    "result_digest",
+    "result",
+    "exploratory",
+    "comparisons",
+}
+"""Fields of a conclusion and of its verdict that every release records, so that none can be left out."""
 
 
 @dataclass(frozen=True)
@@ -40,18 +52,20 @@ class Recomputed:
 
 def recompute(history: History) -> Recomputed:
     """Raise `Corrupt` at the first difference. The history must have passed `verification.verify`."""
-    plan = history.plan
-    if plan.protocol != PROTOCOL:
-        versions = f"the run follows protocol {plan.protocol}, and this release has {PROTOCOL}"
-        return Recomputed(gaps=[f"samples, picks and verdict, because {versions}"])
+    try:
+        rules_of(history.plan.protocol)
+    except TrialfleetError as error:
+        return Recomputed(gaps=[f"samples, picks and verdict, because {error}"])
     try:
         return _derive(history)
     except (LookupError, TypeError, ValueError) as error:
-        raise Corrupt(f"a recorded result is none that its task could give ({error!r:.200})") from None
+        raise Corrupt(
+            f"a recorded result does not have the form that its task gives ({error!r:.200})"
+        ) from None
 
 
 def _derive(history: History) -> Recomputed:
-    _replay(history)
+    _compare_receipts(history)
     tasks = [(receipt, task) for receipt, task in history.tasks("allocate") if task.job.action == "allocate"]
     gaps = []
     if tasks and (obstacle := _obstacle(history.plan.allocator)):
@@ -64,31 +78,39 @@ def _derive(history: History) -> Recomputed:
     return Recomputed(phases.total(), phases["sample"], len(tasks), "verdict" in phases, gaps)
 
 
-def _replay(history: History) -> None:
-    """Let the protocol write its receipts afresh, and hold each lane's against the recorded ones."""
+def _compare_receipts(history: History) -> None:
+    """Let the protocol derive its receipts again, and compare each lane's with the recorded ones."""
     lanes: dict[int | None, deque[Receipt]] = defaultdict(deque)
     for receipt in history.receipts:
         lanes[receipt.replicate].append(receipt)
-    protocol = Protocol(trial(history.plan, history.payload), history.results.values(), [])
+    protocol = Protocol(history.design.steps(history.payload), history.results.values(), [])
     while (due := protocol.take()).entries:
         for entry in due.entries:
             if lanes[entry.replicate] and (receipt := lanes[entry.replicate].popleft()).entry != entry:
-                difference = _difference(history, receipt, entry, due.payloads)
-                raise Corrupt(f"{receipt.place} is not what the study and the results give: {difference}")
+                _explain(history, receipt, entry, due.payloads)
         protocol.committed()
     if left := [lane[0] for lane in lanes.values() if lane]:
         first = min(left, key=lambda receipt: receipt.seq)
         raise Corrupt(f"{first.place} is not what the study and the results give: they ask for other work")
 
 
-def _difference(history: History, receipt: Receipt, entry: Entry, derived: dict[str, bytes]) -> str:
+def _explain(history: History, receipt: Receipt, entry: Entry, derived: dict[str, bytes]) -> None:
+    """Raise `Corrupt` with the difference, unless the conclusion has merely gained fields since."""
+    problem = f"{receipt.place} is not what the study and the results give"
     if (receipt.phase, receipt.round) != (entry.phase, entry.round):
-        return f"the phase {entry.phase} belongs there"
+        raise Corrupt(f"{problem}: the phase {entry.phase} belongs there")
     side = "input" if receipt.input != entry.input else "output"
-    theirs = json.loads(history.payload(getattr(receipt, side)))
+    recorded = json.loads(history.payload(getattr(receipt, side)))
     ours = json.loads(derived[getattr(entry, side)])
-    keys = [f'"{key}"' for key in sorted(ours | theirs) if ours.get(key) != theirs.get(key)]
-    return f"its {side} differs in {', '.join(keys[:5]) or 'spelling'}"
+    if (receipt.phase, side) == ("verdict", "output"):
+        for part in (ours, ours["verdict"]):
+            known = recorded if part is ours else recorded["verdict"]
+            for key in part.keys() - known.keys() - _CONCLUDED:
+                del part[key]
+        if ours == recorded:
+            return
+    keys = [f'"{key}"' for key in sorted(ours | recorded) if ours.get(key) != recorded.get(key)]
+    raise Corrupt(f"{problem}: its {side} differs in {', '.join(keys[:5]) or 'its encoding'}")
 
 
 def _obstacle(allocator: Binding) -> str | None:
@@ -105,7 +127,7 @@ def _allocate(history: History, receipt: Receipt, task: Task, blobs: RunBlobs, s
         context_for(task.job, TaskMessage(task.key, task.args, needs), blobs, slot),
         ACTIONS["allocate"],
     )
-    place = f"{receipt.place}: the picks of the arm {task.slot[-1]}"
+    place = f"{receipt.place}: the picks of the arm {task.arm}"
     try:
         again = action.answer(load_plugin(task.job), action.request(task.job, task.args, context), context)
     except Fault as fault:

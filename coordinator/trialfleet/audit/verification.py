@@ -1,6 +1,7 @@
-"""Checking a recorded run: its chain, every payload and result, the order of phases, and the firewall.
+"""Checking a recorded run: its chain, every payload and result, and the order of phases.
 
-It reads what is recorded and derives nothing again, so it holds for runs of any earlier release.
+It also checks that nothing was measured before the receipt for its pick, and that no forecaster could
+read outcomes other than its evidence. It derives nothing again, so it works for runs of any release.
 """
 
 import json
@@ -16,29 +17,6 @@ from trialfleet_core.protocol.receipts import Receipt, receipt_hash
 from trialfleet_core.protocol.tasks import Job, task_key
 from trialfleet_core.space.options import Catalogue, fold
 
-# For each phase, the phases that it may follow in its lane, and by how much the round then grows.
-# A phase that is not named here may stand anywhere.
-_FOLLOWS: dict[str, dict[str | None, int]] = {
-    "study": {None: 0},
-    "prepare": {"study": 0},
-    "sample": {None: 0, "hold": 0},
-    "evaluate": {"sample": 0, "allocate": 0, "select": 0},
-    "hold": {"evaluate": 0},
-    "reflect": {"evaluate": 1, "propose": 0},
-    "forecast": {"evaluate": 1, "reflect": 0, "propose": 0},
-    "allocate": {"forecast": 0},
-    "propose": {"evaluate": 1, "decide": 1},
-    "select": {"propose": 0, "allocate": 0},
-    "challenge": {"evaluate": 0, "retest": 0},
-    "retest": {"challenge": 0},
-    "decide": {"evaluate": 0, "retest": 0},
-    "review": {"study": 0, "prepare": 0},
-    "finalists": {"study": 0, "prepare": 0, "review": 0},
-    "choose": {"confirm": 0},
-    "confirm": {"finalists": 0, "choose": 0},
-    "verdict": {"study": 0, "prepare": 0, "confirm": 0},
-}
-
 
 @dataclass(frozen=True)
 class Verified:
@@ -51,20 +29,20 @@ class Verified:
 def verify(history: History, head: str | None = None, sealed: bool = True) -> Verified:
     """Raise `Corrupt`, naming the first place that is wrong.
 
-    `head` is a hash that someone kept. `sealed` is false for a source that holds sealed files by digest only.
+    `head` is a hash that was noted earlier. `sealed` is false if the source has only sealed files' digests.
     """
     receipts = history.receipts
     _check_chain(receipts)
     _check_ends(history, head)
-    audit = _Audit(history, sealed)
+    verifier = _Verifier(history, sealed)
     for some in chunks(receipts, 64):
         bodies = history.source.payloads(
             {name for receipt in some for name in (receipt.input, receipt.output)}
         )
         for receipt in some:
-            audit.receipt(receipt, bodies)
-    audit.finish()
-    return Verified(len(receipts), len(audit.payloads), len(audit.results), receipts[-1].hash)
+            verifier.receipt(receipt, bodies)
+    verifier.finish()
+    return Verified(len(receipts), len(verifier.payloads), len(verifier.results), receipts[-1].hash)
 
 
 def _check_chain(receipts: list[Receipt]) -> None:
@@ -84,7 +62,7 @@ def _check_chain(receipts: list[Receipt]) -> None:
 def _hash(receipt: Receipt) -> str | None:
     try:
         return receipt_hash(receipt.to_json())
-    except ValueError:  # a value that canonical JSON has no spelling for
+    except ValueError:  # a value that canonical JSON cannot represent
         return None
 
 
@@ -104,7 +82,7 @@ def _check_ends(history: History, kept: str | None) -> None:
         )
 
 
-class _Audit:
+class _Verifier:
     def __init__(self, history: History, with_sealed: bool) -> None:
         self._history, self._with_sealed = history, with_sealed
         self.results = {
@@ -115,7 +93,9 @@ class _Audit:
         self._read: set[str] = set()
         self._last: dict[int | None, Receipt] = {}
         self._known: dict[int | None, Receipt] = {}
+        """Each lane's last receipt, and its last of a phase that the design's order names."""
         self._picked: dict[str, int] = {}
+        """For each evaluation's key, the first receipt that allows it."""
         self._bound: set[str] = set()
         self._jobs: set[str] = set()
         self._sealed: set[str] = set()
@@ -150,8 +130,8 @@ class _Audit:
         if receipt.phase == "study":
             self._sealed = set(made["sealed"])
             return self._refer(made["sealed"] if self._with_sealed else (), receipt.place)
-        for (job, slot, args), bound in zip(given["tasks"], made["results"], strict=True):
-            key = task_key(job, slot, args)
+        for (job, label, args), bound in zip(given["tasks"], made["results"], strict=True):
+            key = task_key(job, label, args)
             self._check_result(receipt, key, bound)
             self._check_task(receipt, key, job)
         for key in [*(pick["key"] for pick in made.get("picks", ())), *made.get("retests", ())]:
@@ -169,7 +149,7 @@ class _Audit:
         if after != expected or (lane is not None and self._joined):
             raise Corrupt(f"{receipt.place} is not linked to the phase before it")
         self._last[lane] = receipt
-        if (follows := _FOLLOWS.get(receipt.phase)) is not None:
+        if (follows := self._history.design.phase_order.get(receipt.phase)) is not None:
             known = self._known.get(lane)
             phase, round = (known.phase, known.round or 0) if known else (None, 0)
             if follows.get(phase) != (receipt.round or 0) - round:
@@ -196,7 +176,7 @@ class _Audit:
         if job.plugin.sealed and not (self._chosen and receipt.phase == "confirm"):
             raise Corrupt(f"{receipt.place}: task {key} carries sealed files before the winner was chosen")
         if job.action == "evaluate" and key not in self._picked:
-            raise Corrupt(f"{receipt.place}: the firewall is broken: no earlier receipt picks task {key}")
+            raise Corrupt(f"{receipt.place}: no earlier receipt picks task {key}")
 
     def _check_job(self, receipt: Receipt, job: Job) -> None:
         plan = self._history.plan
@@ -208,17 +188,17 @@ class _Audit:
         if {fold(column.name) for column in columns} & {fold(metric.name) for metric in plan.metrics} or (
             plan.evaluator.traits.recorded and job.needs.intersection(plan.evaluator.needs)
         ):
-            raise Corrupt(f"{receipt.place}: the firewall is broken: a {job.role} could read outcomes")
+            raise Corrupt(f"{receipt.place}: a {job.role} could read outcomes")
 
     def finish(self) -> None:
         last = self._history.receipts[-1]
         for key, (result, after) in self.results.items():
             if key not in self._bound and (digest(result.body) != result.digest or last.phase == "verdict"):
                 raise Corrupt(f"the result of task {key} has been edited or added: no receipt binds it")
-            self._check_firewall(key, after, "was recorded")
+            self._check_picked_first(key, after, "was recorded")
         for attempt in self._history.attempts:
             for key in attempt.tasks:
-                self._check_firewall(key, attempt.after_seq, f"was sent, in attempt {attempt.number},")
+                self._check_picked_first(key, attempt.after_seq, f"was sent, in attempt {attempt.number},")
             for task_error in attempt.task_errors:
                 self._refer(task_error.blobs.values(), f"attempt {attempt.number}")
         for some in chunks([name for name in self.payloads if name not in self._read], 64):
@@ -226,7 +206,7 @@ class _Audit:
             for name in some:
                 self._body(name, bodies, self.payloads[name])
 
-    def _check_firewall(self, key: str, after: int, happened: str) -> None:
+    def _check_picked_first(self, key: str, after: int, happened: str) -> None:
         if after < self._picked.get(key, after):
             place = self._history.receipts[self._picked[key]].place
-            raise Corrupt(f"the firewall is broken: task {key} {happened} before {place} picked it")
+            raise Corrupt(f"task {key} {happened} before {place} picked it")

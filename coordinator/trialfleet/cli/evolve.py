@@ -12,7 +12,7 @@ from trialfleet_core.errors import BadInput, suggestion
 
 if TYPE_CHECKING:
     from trialfleet.results.history import History
-    from trialfleet_core.protocol.evaluations import Evaluation
+    from trialfleet_core.designs.evolve.candidates import Candidate
 
 
 def approve(
@@ -61,29 +61,31 @@ def approve(
         return show(f"Settled. {row.id} is queued, for a coordinator to confirm its final tree.")
 
 
-def _chosen(candidate: str | None, none: bool, reviews: list["Evaluation"]) -> str | None:
+def _chosen(candidate: str | None, none: bool, reviews: list["Candidate"]) -> str | None:
     if candidate is None or none:
         if candidate is not None:
             raise BadInput("give a candidate or --none, not both")
         return None
-    for line in reviews:
-        if candidate in (line.extra["candidate"], line.option.id):
-            return str(line.extra["candidate"])
-    names = [line.extra["candidate"] for line in reviews]
+    for one in reviews:
+        if candidate in (one.name, one.option.id):
+            return one.name
+    names = [one.name for one in reviews]
     raise BadInput(f'no candidate "{candidate}" awaits review{suggestion(candidate, names)}')
 
 
-def _show_reviews(history: "History", reviews: list["Evaluation"]) -> None:
-    from trialfleet.results import wording
+def _show_reviews(history: "History", reviews: list["Candidate"]) -> None:
+    from trialfleet.results.text import metric_values
 
-    for line in reversed(reviews):
-        extra, retest = line.extra, line.extra["retest"]
-        show(f"== {extra['candidate']}, round {line.round}, {line.arm}: {one_line(extra['hypothesis'])}")
-        measured = [wording.metrics(retest[side], history.plan) for side in ("incumbent", "metrics")]
-        rows = [("review", extra["why"]), ("built on", extra["parent"] or "the starting tree")]
-        show_table([*rows, ("before", measured[0]), ("after", measured[1])], "   ")
-        show(history.payload(extra["patch"]).decode())
-    run, best = history.row.id, reviews[0].extra["candidate"]
+    for one in reversed(reviews):
+        assert one.retest and one.patch
+        show(f"== {one.name}, round {one.round}, {one.arm}: {one_line(one.hypothesis)}")
+        before, after = (
+            metric_values(side, history.plan.metrics) for side in (one.retest.incumbent, one.retest.metrics)
+        )
+        rows = [("review", one.why or ""), ("built on", one.parent or "the starting tree")]
+        show_table([*rows, ("before", before), ("after", after)], "   ")
+        show(history.payload(one.patch).decode())
+    run, best = history.row.id, reviews[0].name
     show(f"To keep the best of them: trialfleet approve {run} {best}")
     show(f"To decline them all:      trialfleet approve {run} --none")
 
@@ -95,7 +97,7 @@ def branch(
     ] = None,
     ledger: LedgerUrl = None,
 ) -> None:
-    """Write the branch of a run's keeps again, from the ledger."""
+    """Write the git branch of a run's kept changes again, from the ledger."""
     from trialfleet.results.branch import branch_name, write_branch
     from trialfleet.results.text import count
 

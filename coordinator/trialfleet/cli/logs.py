@@ -24,13 +24,13 @@ def logs(
     """Show programs' output, cards, and attempts that failed."""
     streams = ("stdout", "stderr", "patch", *(("calls", "gateway") if calls else ()))
     with opened(run, ledger) as history:
-        for one in [*history.evaluations, *history.retests()]:
+        for one in [*history.evaluations, *history.repeats]:
             if one.option.id.startswith(option or "") and not (
                 failed and one.outcome and one.outcome.status == "ok"
             ):
                 _evaluation(history, one, streams)
         if option is None:
-            _guidance(history, streams, failed)
+            _forecasts_and_proposals(history, streams, failed)
             _task_errors(history, streams)
 
 
@@ -45,12 +45,11 @@ def _place(phase: str, replicate: int | None, round: int | None, arm: str | None
 
 
 def _evaluation(history: "History", one: "Evaluation", streams: tuple[str, ...]) -> None:
-    from trialfleet.results import wording
-    from trialfleet.results.text import values
+    from trialfleet.results.text import metric_values, values
 
     result, outcome = history.results[one.key], one.outcome
     assert outcome
-    detail = outcome.reason or wording.metrics(outcome.metrics, history.plan)
+    detail = outcome.reason or metric_values(outcome.metrics, history.plan.metrics)
     show(
         f"== {_place(one.phase, one.replicate, one.round, one.arm)}, option {one.option.id}: {outcome.status}"
     )
@@ -65,12 +64,13 @@ def _evaluation(history: "History", one: "Evaluation", streams: tuple[str, ...])
     _attachments(history, value.get("blobs", {}), streams)
 
 
-def _guidance(history: "History", streams: tuple[str, ...], failed: bool) -> None:
+def _forecasts_and_proposals(history: "History", streams: tuple[str, ...], failed: bool) -> None:
     for _, task in history.tasks("reflect", "forecast", "propose"):
         value = history.results[task.key].value
         blobs = {name: digest for name, digest in value.get("blobs", {}).items() if name in streams}
         if value.get("decision") in ("crash", "invalid") or (not failed and (value.get("cards") or blobs)):
-            show(f"== {_place(*task.slot[:4])}" + f", candidate {task.key[:12]}" * ("hypothesis" in value))
+            where = _place(task.phase, task.position.replicate, task.position.round, task.arm)
+            show(f"== {where}" + f", candidate {task.key[:12]}" * ("hypothesis" in value))
             if "decision" in value:
                 show(f"   {value['decision']}: {one_line(value['why'])}")
             for card in value.get("cards", ()):

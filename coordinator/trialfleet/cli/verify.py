@@ -24,7 +24,7 @@ def verify(
     ] = False,
     ledger: LedgerUrl = None,
 ) -> None:
-    """Check the chain, payloads, phase order and firewall of a run or a bundle."""
+    """Check that a run or a bundle is unaltered, and that nothing was measured before it was picked."""
     from trialfleet.audit import verification
     from trialfleet.audit.bundle import read_bundle
     from trialfleet.results.text import count
@@ -42,7 +42,9 @@ def verify(
         count(found.results, "result"),
     ]
     name = one_line(history.row.id)
-    show(f"{name} verifies: {', '.join(counts)}; phases are in order, and the firewall held.")
+    show(
+        f"{name} verifies: {', '.join(counts)}; phases are in order, and nothing was measured before it was picked."
+    )
     if history.receipts[-1].phase != "verdict":
         show("The run is unfinished: its chain has no verdict.")
     if sealed:

@@ -9,6 +9,7 @@ import sqlalchemy as sa
 from trialfleet.ledger.database import Database
 from trialfleet.ledger.records import ACTIVE, Attempt, Request, RunRow, State
 from trialfleet.ledger.schema import attempts, inbox, payloads, receipts, results, runs
+from trialfleet_core.designs.registry import design_of
 from trialfleet_core.digests import Json
 from trialfleet_core.errors import BadInput, suggestion
 from trialfleet_core.protocol.plan import Plan, RunConfig
@@ -56,7 +57,7 @@ class Ledger:
         counters = dict.fromkeys(
             ("epoch", "writes", "held_until", "retries_reset_after", "seconds", "evaluations"), 0
         )
-        row |= {"planned": plan.evaluations, "last_run_at": _after_every_run_of(plan.name)}
+        row |= {"planned": design_of(plan).evaluations, "last_run_at": _after_every_run_of(plan.name)}
         insert = self.db.insert_new(runs).values(**row, **counters).returning(runs.c.id)
 
         def work(connection: sa.Connection) -> bool:

@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from trialfleet.planning.versions import Versions
 from trialfleet_core.digests import Json, digest
 from trialfleet_core.errors import BadInput
 from trialfleet_core.protocol.plan import ArmPlan, Binding, Traits
@@ -31,6 +32,7 @@ class Binder:
     listed: Catalogue | None
     warnings: list[str]
     file: Path | None = None
+    versions: Versions = field(default_factory=Versions)
     unseen: set[Path] = field(default_factory=set)
     """Files and folders that only the evaluator's sandbox may mount."""
     blobs: dict[str, bytes] = field(default_factory=dict)
@@ -76,7 +78,7 @@ class Binder:
         kind = table.get("kind", _DEFAULT_KINDS.get(role))
         if not isinstance(kind, str):
             raise BadInput(f'[{pinning.place}] needs the key "kind", such as kind = "command"')
-        plugin: Plugin = find(role, kind).parse(
+        plugin: Plugin = find(role, kind, self.versions.plugins.get((role, kind))).parse(
             {k: v for k, v in table.items() if k != "kind"}, pinning.place
         )
         traits = amend(plugin.bind(pinning))

@@ -23,7 +23,7 @@ def _plan_changes(old: Plan, new: Plan, read: Callable[[str], bytes]) -> Iterato
         "space": "options",
         "metrics": "metrics",
         "baseline": "baseline",
-        "memory": "memory",
+        "earlier_results": "[memory] results",
     }.items():
         if getattr(old, field) != getattr(new, field):
             yield f"the {words}"

@@ -1,161 +1,77 @@
-"""The parts of a plan that evolves a repository: the starting tree, and who may see and change which file."""
+"""Planning the evolve design."""
 
 import json
-from collections.abc import Iterator, Mapping
-from dataclasses import replace
-from pathlib import Path
 
 from trialfleet.planning.binding import Binder
-from trialfleet_core.designs.evolve.proposals import DESCRIPTION, MAX_DESCRIPTION
-from trialfleet_core.digests import digest, encode
-from trialfleet_core.errors import BadInput, suggestion
-from trialfleet_core.protocol.plan import Binding, EvolvePlan, Traits
-from trialfleet_core.protocol.trees import matches
-from trialfleet_core.space.options import Column
-from trialfleet_core.study.git import git, read_tree
-from trialfleet_core.study.pinned import Manifest
-from trialfleet_core.study.spec import Evolve
-from trialfleet_workers.plugins.pinning import Pinning, StartingTree
-
-COLUMNS = tuple(Column(name, "text", ("x" * MAX_DESCRIPTION,)) for name in DESCRIPTION)
-"""What a forecaster is told of proposals in advance: how long their descriptions can be."""
-
-_KEY = "[evolve] repo"
+from trialfleet.planning.describing import describe_arms, describe_cost
+from trialfleet.planning.interface import DesignPlanner
+from trialfleet.planning.repository import COLUMNS, bind_evolution, repository
+from trialfleet.planning.rounds import cost_of_rounds
+from trialfleet.results.text import Block, count, few
+from trialfleet_core.designs.evolve.design import EvolveDesign
+from trialfleet_core.designs.rounds.verdict import MIN_REPLICATES
+from trialfleet_core.digests import Json
+from trialfleet_core.protocol.plan import Plan
+from trialfleet_core.protocol.trees import START, matches
+from trialfleet_core.protocol.usage import Usage
+from trialfleet_core.study.spec import Confirm, StudySpec
 
 
-def repository(evolve: Evolve, folder: Path) -> Path:
-    if not (path := (folder / Path(evolve.repo).expanduser()).resolve()).is_dir():
-        raise BadInput(f"{_KEY}: {evolve.repo} is not a folder; it must be in a git repository with a commit")
-    return path
+class EvolvePlanner(DesignPlanner):
+    def implied(self, study: StudySpec) -> Json:
+        """The sample is the starting tree, and the final tree is always confirmed against it."""
+        return {"sample": 1, "confirm": study.design.confirm or Confirm()}
 
+    def bind(self) -> Json:
+        assert self.study.evolve
+        self.binder = Binder(self.study, self.folder, COLUMNS, None, self.warnings, self.file, self.versions)
+        evolve, evaluator = bind_evolution(self.binder, self.study.evolve)
+        return {"evolve": evolve, "evaluator": evaluator, "baseline": START.params}
 
-def bind_evolution(binder: Binder, evolve: Evolve) -> tuple[EvolvePlan, Binding]:
-    """The plan's `evolve` and its evaluator.
+    def config(self) -> Json:
+        assert self.study.evolve
+        return {"repo": str(repository(self.study.evolve, self.folder))}
 
-    The study file is left out of the tree, so that committing a change to `rounds` measures nothing again.
-    """
-    repo = repository(evolve, binder.folder)
-    contents: dict[str, bytes] = {}
+    def estimate(self, plan: Plan) -> Usage:
+        """It leaves out the retests, whose number depends on what is proposed."""
+        design, keys, cost = EvolveDesign(plan), plan.design, self.binder.cost
+        each_round = cost(design.evolve.proposer) * ((keys.proposals or keys.batch) * len(plan.arms))
+        if _forecasts(plan):
+            each_round = sum((cost(arm.forecaster) for arm in plan.arms), each_round)
+        rounds = keys.rounds * keys.replicates
+        incumbents = rounds * len(plan.arms)
+        return each_round * rounds + (cost(plan.evaluator) + Usage(evaluations=1)) * (
+            design.evaluations + incumbents
+        )
 
-    def keep(data: bytes) -> str:
-        contents[name := digest(data)] = data
-        return name
-
-    own = binder.file.resolve() if binder.file else None
-    without = [own.relative_to(repo).as_posix()] if own and own.is_relative_to(repo) else []
-    try:
-        tree = read_tree(str(repo), evolve.commit, binder.folder, keep, _KEY, without)
-    except BadInput as error:
-        raise BadInput(f"{error}. The run starts from a commit, so commit the files first") from None
-    if (
-        "refs/heads/trialfleet"
-        in git(repo, "for-each-ref", "--format=%(refname)", key=_KEY).decode(errors="replace").split()
-    ):
-        raise BadInput(f'{_KEY} has a branch "trialfleet", so git cannot make "trialfleet/RUN"; rename it')
-    start = StartingTree(repo, tree.files, contents)
-    pinning = replace(binder.pinning("evaluator"), columns=(), start=start)
-    evaluator = binder.evaluator(pinning)
-    if "files" not in evaluator.traits.data:
-        raise BadInput(f'[evolve] needs an evaluator that runs a program, not one of kind "{evaluator.kind}"')
-    measured: Manifest = json.loads(binder.blobs[evaluator.traits.data["files"]])
-    files = {name: file for name, file in tree.files.items() if name not in evaluator.sealed}
-    visible = {name: file for name, file in files.items() if not matches(name, evolve.hidden)}
-    _check_patterns(evolve, measured | evaluator.sealed, visible)
-    _check_disjoint(evolve, measured | evaluator.sealed, binder.blobs)
-    binder.warnings += _warnings(repo, evolve, tree.left_out, without, evaluator)
-    closed = sorted({*measured, *evaluator.sealed, *tree.left_out, *without} - visible.keys())
-    binder.warnings += _twins(files, visible, evolve, contents)
-    if unseen := [*(files.keys() - visible.keys()), *evaluator.sealed]:
-        history = git(repo, "rev-parse", "--absolute-git-dir", key=_KEY).decode().strip()
-        binder.unseen |= {(repo / name).resolve() for name in (*unseen, history, ".trialfleet")}
-    proposer = _bind_proposer(binder, evolve, replace(start, files=visible), closed)
-    return EvolvePlan(commit=tree.commit, tree=binder.keep(encode(files)), proposer=proposer), evaluator
-
-
-def _bind_proposer(binder: Binder, evolve: Evolve, start: StartingTree, closed: list[str]) -> Binding:
-    pinning: Pinning = replace(binder.pinning("proposer"), columns=(), start=start)
-
-    def with_rules(traits: Traits) -> Traits:
-        own = json.loads(pinning.blobs[traits.data["files"]]) if "files" in traits.data else {}
-        for name in own:
-            path = (binder.folder / name).resolve()
-            if path.is_relative_to(start.root) and matches(
-                path.relative_to(start.root).as_posix(), evolve.hidden
-            ):
-                raise BadInput(f'[proposer] files pins "{name}", which [evolve] hidden keeps from it')
-        rules = {"editable": evolve.editable, "hidden": evolve.hidden}
-        rules |= {"closed": tuple(sorted({*closed, *own} - start.files.keys()))}
-        data = {**traits.data, "evolve": {**rules, "tree": pinning.keep(encode(pinning.starting_tree()))}}
-        return traits.model_copy(update={"data": json.loads(encode(data))})
-
-    return binder.bind("proposer", binder.study.proposer or {}, pinning, with_rules)
-
-
-def _twins(
-    files: Manifest, visible: Manifest, evolve: Evolve, contents: Mapping[str, bytes]
-) -> Iterator[str]:
-    """A committed link is pinned as a copy, which may show a hidden file, or miss the edits to its target."""
-    hidden = {file["digest"]: name for name, file in files.items() if name not in visible}
-    editable = {file["digest"]: name for name, file in visible.items() if matches(name, evolve.editable)}
-    for name, file in files.items():
-        if not contents[same := file["digest"]].strip():
-            continue
-        if name in visible and same in hidden:
-            yield f'"{name}" has the same contents as the hidden "{hidden[same]}", so the proposer sees them'
-        elif same in editable and not matches(name, evolve.editable):
-            yield f'"{name}" is pinned as a copy of "{editable[same]}", and will not follow edits to it'
-
-
-def _check_patterns(evolve: Evolve, every: Manifest, visible: Manifest) -> None:
-    """A misspelt `hidden` would show the proposer the checks, and no run would ever say so."""
-    for pattern in evolve.hidden:
-        if not any(matches(name, [pattern]) for name in every):
-            raise BadInput(
-                f'[evolve] hidden: no committed file matches "{pattern}"{suggestion(pattern, every)}'
+    def check(self, plan: Plan, estimate: Usage) -> None:
+        if not EvolveDesign(plan).confined:
+            self.warnings.append(
+                'isolation = "process" confines nothing: hidden files can be read, and every gain will await '
+                '`trialfleet approve`; use "bubblewrap" or "podman" for the proposer and the evaluator'
             )
-    if not any(matches(name, evolve.editable) for name in visible):
-        hint = suggestion(evolve.editable[0], visible)
-        raise BadInput(f"[evolve] editable matches no committed file that the proposer can see{hint}")
+        if len(plan.arms) > 1 and plan.design.replicates < MIN_REPLICATES:
+            self.warnings.append(
+                f"each of the {len(plan.arms)} arms pays for its own proposals, and a verdict needs "
+                f'{MIN_REPLICATES} replicates; for improvement alone, set [design] arms = ["memory"]'
+            )
+
+    def describe_options(self, plan: Plan) -> Block:
+        evolve = EvolveDesign(plan).evolve
+        rules = evolve.proposer.traits.data["evolve"]
+        seen = json.loads(self.binder.blobs[rules["tree"]])
+        editable = [name for name in seen if matches(name, rules["editable"])]
+        groups = {"editable": editable, "protected": seen.keys() - editable, "unseen": rules["closed"]}
+        rows = [(kind, count(len(names), "file"), few(sorted(names))) for kind, names in groups.items()]
+        return Block(f"Starting tree: commit {evolve.commit[:12]}", rows)
+
+    def describe_design(self, plan: Plan, estimate: Usage) -> list[Block]:
+        lines = describe_cost(plan, estimate, ", before retests")
+        retests = f"up to {2 * plan.design.retests} more for each apparent gain"
+        lines.insert(1, f"including the incumbent's in each round; and {retests}")
+        return [describe_arms(plan, _forecasts(plan)), Block(cost_of_rounds(plan), paragraphs=lines)]
 
 
-def _check_disjoint(evolve: Evolve, files: Manifest, blobs: Mapping[str, bytes]) -> None:
-    seen: dict[bytes, tuple[str, int]] = {}
-    for name in dict.fromkeys(evolve.disjoint):
-        if name not in files:
-            raise BadInput(f'[evolve] disjoint: there is no committed file "{name}"{suggestion(name, files)}')
-        for number, line in enumerate(blobs[files[name]["digest"]].splitlines(), 1):
-            other, first = seen.setdefault(_case(line), (name, number))
-            if line.strip() and other != name:
-                raise BadInput(
-                    f"[evolve] disjoint: line {number} of {name} is the same case as line {first} of {other}"
-                )
-
-
-def _case(line: bytes) -> bytes:
-    """A line of JSON is the same case whatever its id, spacing or order of keys."""
-    try:
-        case = json.loads(line)
-        return encode(
-            {k: v for k, v in case.items() if k != "id"} or case if isinstance(case, dict) else case
-        )
-    except (ValueError, RecursionError):
-        return line.strip()
-
-
-def _warnings(
-    repo: Path, evolve: Evolve, left_out: tuple[str, ...], without: list[str], evaluator: Binding
-) -> list[str]:
-    warnings = []
-    edited = git(
-        repo, "status", "--porcelain", "-uno", "--", ".", *(f":!{name}" for name in without), key=_KEY
-    )
-    if edited and evolve.commit == "HEAD":
-        warnings.append("the repository has uncommitted changes; the run starts from HEAD, without them")
-    if left_out:
-        warnings.append(f"{_KEY}: submodules, and links to no file, are left out: {', '.join(left_out[:10])}")
-    runs = [part for part in evaluator.settings.get("command", ())[1:2] if matches(part, evolve.editable)]
-    if runs and not matches(runs[0], evolve.hidden):
-        warnings.append(
-            f"the evaluator runs {runs[0]}, which is editable, so a candidate can print its own score"
-        )
-    return warnings
+def _forecasts(plan: Plan) -> bool:
+    """Whether there are more proposals than are measured, so that a forecaster chooses among them."""
+    return (plan.design.proposals or 0) > plan.design.batch

@@ -10,7 +10,7 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup
 
 from trialfleet.report import text
-from trialfleet.report.reading import Reading, Section, direction
+from trialfleet.report.data import ReportData, ReportSection, direction
 from trialfleet.report.sections import (
     answer,
     arms,
@@ -27,28 +27,31 @@ from trialfleet.report.sections import (
 )
 from trialfleet.results.history import History
 from trialfleet.results.text import count, number, printable, span
+from trialfleet_core.designs.evolve.design import EvolveDesign
+from trialfleet_core.designs.interface import Design
+from trialfleet_core.designs.rounds.design import RoundsDesign
 
-# In the order of the page. Each gives `None` when the run has nothing for it.
-SECTIONS: tuple[Callable[[Reading], Section | None], ...] = (
-    answer.section,
-    progress.section,
-    lineage.section,
-    changes.section,
-    arms.section,
-    calibration.section,
-    parameters.section,
-    pareto.section,
-    timeline.section,
-    cards.section,
-    failures.section,
-    record.section,
-)
+Build = Callable[[ReportData], ReportSection | None]
+"""It gives `None` when the run has nothing for the section."""
+
+_DESIGN_SECTIONS: dict[type[Design], tuple[Build, ...]] = {
+    RoundsDesign: (progress.section, arms.section, calibration.section, parameters.section),
+    EvolveDesign: (
+        progress.of_several_lineages,
+        lineage.section,
+        changes.section,
+        arms.section,
+        calibration.section,
+    ),
+}
+_LAST_SECTIONS = (pareto.section, timeline.section, cards.section, failures.section, record.section)
 
 
 def render(history: History) -> str:
     """The whole page. It holds no clock reading, so a finished run always gives the same one."""
-    run, templates = Reading(history), _templates()
-    sections = [section for build in SECTIONS if (section := build(run))]
+    run, templates = ReportData(history), _templates()
+    builds = (answer.section, *_DESIGN_SECTIONS[type(history.design)], *_LAST_SECTIONS)
+    sections = [section for build in builds if (section := build(run))]
     bodies = [
         Markup(templates.get_template(f"{section.name}.html").render(section.content, run=run))
         for section in sections

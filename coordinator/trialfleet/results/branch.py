@@ -1,4 +1,4 @@
-"""The branch of a run's keeps. It is written straight into git's objects, the same way every time."""
+"""The git branch of an evolve run's kept candidates. The same ledger always gives the same commits."""
 
 import json
 import logging
@@ -9,12 +9,11 @@ from pathlib import Path
 from trialfleet.ledger.fence import Listener
 from trialfleet.ledger.records import LedgerWrite
 from trialfleet.ledger.store import Ledger
-from trialfleet.results import wording
 from trialfleet.results.history import History
-from trialfleet.results.text import number, span
+from trialfleet.results.text import metric_values, number, span
+from trialfleet_core.designs.evolve.candidates import Candidate
 from trialfleet_core.designs.evolve.lineage import ancestry, tips
 from trialfleet_core.errors import BadInput, TrialfleetError
-from trialfleet_core.protocol.evaluations import Evaluation
 from trialfleet_core.protocol.receipts import Receipt
 from trialfleet_core.protocol.trees import Changes
 from trialfleet_core.study.git import git
@@ -30,24 +29,24 @@ def branch_name(run: str) -> str:
     return f"trialfleet/{run}"
 
 
-def kept(history: History) -> list[Evaluation]:
+def kept(history: History) -> list[Candidate]:
     """The keeps that lead from the starting tree to the best one, in order."""
     best = history.findings["best"]
-    for line in tips(history.picks, history.plan.metrics):
-        if best and line.option.id == best["option"]:
-            return ancestry(line, history.picks)
+    for keep in tips(history.picks, history.plan.metrics):
+        if best and keep.option.id == best["option"]:
+            return ancestry(keep, history.picks)
     return []
 
 
 def update_branch(ledger: Ledger, run: str) -> None:
     """Bring a run's branch up to date, if it evolves a repository that is on this machine."""
-    for last in (False, True):  # a coordinator and a `wait` may reach for the branch at the same moment
+    for last in (False, True):  # a coordinator and a `wait` may write the branch at the same moment
         try:
             row = ledger.run(run)
             if (repo := row.config.get("repo")) and Path(repo).is_dir():
                 write_branch(History(ledger, row), Path(repo))
             return
-        except TrialfleetError as error:  # the ledger has it all, and `branch` can write it later
+        except TrialfleetError as error:  # nothing is lost: `trialfleet branch` can write it later
             if last:
                 log.warning("%s", error)
 
@@ -98,15 +97,15 @@ class _Writer:
     def __init__(self, history: History, ref: str, prefix: str) -> None:
         self._history, self._ref, self._prefix = history, ref, prefix
 
-    def keeps(self, keeps: list[Evaluation], start: Manifest) -> Iterator[bytes]:
+    def keeps(self, keeps: list[Candidate], start: Manifest) -> Iterator[bytes]:
         decided = {(r.replicate, r.round): r for r in self._history.receipts if r.phase == "decide"}
         before: Changes = {}
-        for line in keeps:
-            after: Changes = json.loads(self._history.payload(str(line.option.params["tree"])))
+        for keep in keeps:
+            after: Changes = json.loads(self._history.payload(str(keep.option.params["tree"])))
             files = {name: after.get(name, start.get(name)) for name in {*before, *after}}
             step = {name: file for name, file in files.items() if file != before.get(name, start.get(name))}
-            receipt = decided[line.replicate, line.round]
-            yield from self.commit(self._message(line, receipt), receipt, step)
+            receipt = decided[keep.replicate, keep.round]
+            yield from self.commit(self._message(keep, receipt), receipt, step)
             before = after
 
     def commit(self, message: str, receipt: Receipt, files: Changes) -> Iterator[bytes]:
@@ -122,9 +121,10 @@ class _Writer:
                 yield f'M {755 if file["executable"] else 644} inline "{path}"\n'.encode()
                 yield _data(self._history.payload(file["digest"]))
 
-    def _message(self, line: Evaluation, receipt: Receipt) -> str:
-        plan, retest = self._history.plan, line.extra["retest"]
-        words = "".join(c if c.isprintable() else " " for c in line.extra["hypothesis"]).split()
+    def _message(self, keep: Candidate, receipt: Receipt) -> str:
+        metrics, retest = self._history.plan.metrics, keep.retest
+        assert retest and retest.gain is not None and retest.interval
+        words = "".join(c if c.isprintable() else " " for c in keep.hypothesis).split()
         hypothesis = " ".join(words) or "No hypothesis was given"
         lines = (
             [hypothesis]
@@ -133,14 +133,14 @@ class _Writer:
         )
         lines += [
             "",
-            f"Kept in round {line.round}: {line.extra['why']}.",
-            f"Before: {wording.metrics(retest['incumbent'], plan)}",
-            f"After:  {wording.metrics(retest['metrics'], plan)}",
-            f"Gain:   {number(retest['gain'])} ({span(retest['interval'])}), "
-            f"from {retest['n']} fresh measurements of each",
+            f"Kept in round {keep.round}: {keep.why}.",
+            f"Before: {metric_values(retest.incumbent, metrics)}",
+            f"After:  {metric_values(retest.metrics, metrics)}",
+            f"Gain:   {number(retest.gain)} ({span(retest.interval)}), "
+            f"from {retest.n} fresh measurements of each",
             "",
             f"Trialfleet-Run: {self._history.row.id}",
-            f"Trialfleet-Candidate: {line.extra['candidate']}",
+            f"Trialfleet-Candidate: {keep.name}",
             f"Trialfleet-Receipt: {receipt.hash}",
         ]
         return "\n".join(lines) + "\n"

@@ -12,11 +12,8 @@ _PLACE = ("phase", "replicate", "round", "arm", "option")
 
 
 def evaluation_lines(history: History) -> list[Json]:
-    """A line for each pick that has an outcome, and for every proposal."""
-    lines = [one.to_json() for one in history.picks if one.outcome or "candidate" in one.extra]
-    if history.plan.evolve:
-        for line in lines:
-            line.setdefault("decision", None)
+    """The lines of `trialfleet export`."""
+    lines = history.design.export_lines(history.picks)
     if len(history.plan.metrics) > 1:
         front = {member["option"] for member in history.findings["pareto"]}
         for line in lines:

@@ -1,7 +1,6 @@
-"""Reading a recorded run, finished or not. Nothing here replays the protocol, so old runs stay readable."""
+"""Reading a recorded run, finished or not. It runs no protocol, so runs of any version stay readable."""
 
 import json
-from collections import defaultdict
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -10,7 +9,8 @@ from typing import Protocol
 from trialfleet.ledger.records import ACTIVE, Attempt, RunRow, State
 from trialfleet.ledger.store import chunks
 from trialfleet.results.accounts import accounts
-from trialfleet_core.designs.findings import conclude
+from trialfleet_core.designs.interface import Design
+from trialfleet_core.designs.registry import design_of
 from trialfleet_core.digests import Json
 from trialfleet_core.errors import Corrupt
 from trialfleet_core.protocol.evaluations import Evaluation
@@ -18,12 +18,9 @@ from trialfleet_core.protocol.forecasts import Forecast
 from trialfleet_core.protocol.outcomes import Observation, Outcome
 from trialfleet_core.protocol.plan import Plan
 from trialfleet_core.protocol.receipts import Receipt
-from trialfleet_core.protocol.tasks import Job, Result, Task
+from trialfleet_core.protocol.tasks import Job, Position, Result, Task
 from trialfleet_core.protocol.views import read_eligible
-from trialfleet_core.space.options import Catalogue, Option
-
-# Their outputs can be large, and hold no picks.
-_WITHOUT_PICKS = ("study", "reflect", "forecast", "propose", "evaluate", "retest", "confirm", "verdict")
+from trialfleet_core.space.options import Catalogue
 
 
 class Source(Protocol):
@@ -42,9 +39,7 @@ class Source(Protocol):
 
 @dataclass(frozen=True)
 class ArmForecast:
-    replicate: int
-    round: int
-    arm: str
+    position: Position
     options: Catalogue
     forecast: Forecast
 
@@ -60,6 +55,10 @@ class History:
     @cached_property
     def plan(self) -> Plan:
         return Plan.decode(self.payload(self.row.plan))
+
+    @cached_property
+    def design(self) -> Design:
+        return design_of(self.plan)
 
     @cached_property
     def receipts(self) -> list[Receipt]:
@@ -90,49 +89,34 @@ class History:
         return self._jobs[digest]
 
     def tasks(self, *phases: str) -> Iterator[tuple[Receipt, Task]]:
-        """The tasks of the committed phases of these names. A task's `needs` and `arm` are not set."""
+        """The tasks of the committed phases of these names. A task's `needs` are not set."""
         receipts = [receipt for receipt in self.receipts if receipt.phase in phases]
         for receipt, given in zip(receipts, self.payloads([r.input for r in receipts]), strict=True):
-            for job, slot, args in json.loads(given)["tasks"]:
-                yield receipt, Task(self.job(job), slot, args)
+            for job, label, args in json.loads(given)["tasks"]:
+                yield receipt, Task(self.job(job), Position.recorded(receipt, label), label, args)
 
     @cached_property
     def picks(self) -> list[Evaluation]:
         """Every committed pick, by replicate and then as picked, whether it has an outcome or not."""
-        receipts = [receipt for receipt in self.receipts if receipt.phase not in _WITHOUT_PICKS]
-        lanes: dict[int | None, list[Evaluation]] = defaultdict(list)
-        decided: dict[str, Json] = {}
-        for receipt, made in zip(receipts, self.payloads([r.output for r in receipts]), strict=True):
-            output = json.loads(made)
-            decided |= {extra["candidate"]: extra for extra in output.get("decisions", ())}
-            if receipt.phase == "sample":  # a sample that is measured again replaces the one before
-                lanes[receipt.replicate].clear()
-            lanes[receipt.replicate] += (
-                self._pick(receipt, output["for"], p) for p in output.get("picks", ())
-            )
-        picks = [one for lane in sorted(lanes, key=lambda lane: (lane is None, lane)) for one in lanes[lane]]
-        for one in picks if decided else ():
-            one.extra = decided.get(one.extra.get("candidate", ""), one.extra)
-        return picks
-
-    def _pick(self, receipt: Receipt, phase: str, pick: Json) -> Evaluation:
-        outcome = self._outcome(pick["key"])
-        option = Option(pick["option"], pick["params"])
-        place = (phase, receipt.replicate, receipt.round, pick["arm"])
-        return Evaluation(*place, option, pick["key"], outcome, pick.get("extra", {}))
+        receipts = [receipt for receipt in self.receipts if receipt.phase in self.design.picking_phases]
+        outputs = map(json.loads, self.payloads([receipt.output for receipt in receipts]))
+        return self._with_outcomes(self.design.read_picks(zip(receipts, outputs, strict=True)))
 
     @property
     def evaluations(self) -> list[Evaluation]:
         """The picks that have an outcome."""
         return [one for one in self.picks if one.outcome]
 
-    def retests(self) -> Iterator[Evaluation]:
-        """The measurements that judge an evolved repository's candidates, and have no line of their own."""
-        for _, task in self.tasks("evaluate", "retest") if self.plan.evolve else ():
-            if task.phase == "retest":
-                _, replicate, round, arm, *_ = task.slot
-                option = Option(task.args["option"], task.args["params"])
-                yield Evaluation("retest", replicate, round, arm, option, task.key, self._outcome(task.key))
+    @cached_property
+    def repeats(self) -> list[Evaluation]:
+        """Measurements that are not picks, such as those that judge an evolved repository's candidates."""
+        tasks = (task for _, task in self.tasks("evaluate", "retest"))
+        return self._with_outcomes(list(self.design.read_repeats(tasks)))
+
+    def _with_outcomes(self, evaluations: list[Evaluation]) -> list[Evaluation]:
+        for one in evaluations:
+            one.outcome = one.outcome or self._outcome(one.key)
+        return evaluations
 
     def _outcome(self, key: str) -> Outcome | None:
         try:
@@ -141,12 +125,12 @@ class History:
             raise Corrupt(f"the result of task {key} in {self.row.id} has been edited") from None
 
     def observations(self) -> list[Observation]:
-        """Each measurement of the search once, in an order that tells nothing of rounds. None is sealed."""
+        """Each measurement of the search once, in order of task key. None of them used sealed files."""
         search = {one.key: one for one in self.picks if one.phase == "evaluate"}
         return [Observation(one.option, one.outcome) for _, one in sorted(search.items()) if one.outcome]
 
     def forecasts(self) -> Iterator[ArmForecast]:
-        """What each arm was told to expect in each round in which it has picked."""
+        """The forecast behind each allocation."""
         listed = self.plan.catalogue
         catalogue = Catalogue.decode(self.payload(listed)) if listed else None
 
@@ -160,36 +144,37 @@ class History:
         for _, task in self.tasks("allocate"):
             eligible, *parts = self.payloads([task.args["eligible"], *task.args["forecast"]])
             forecast = Forecast.join([Forecast.decode(part) for part in parts])
-            _, replicate, round, arm = task.slot
-            yield ArmForecast(replicate, round, arm, read_eligible(eligible, listed, load), forecast)
+            yield ArmForecast(task.position, read_eligible(eligible, listed, load), forecast)
 
-    def cards(self) -> Iterator[tuple[int, int, str, list[Json]]]:
-        """Replicate, round, arm, and the cards that the arm drew."""
+    def cards(self) -> Iterator[tuple[Position, list[Json]]]:
+        """The cards that each reflect task gave."""
         for _, task in self.tasks("reflect"):
-            _, replicate, round, arm = task.slot
-            yield replicate, round, arm, self.results[task.key].value["cards"]
+            yield task.position, self.results[task.key].value["cards"]
 
     @cached_property
     def findings(self) -> Json:
-        """As recorded if the run is finished. Otherwise as far as it has come, which is only a look."""
+        """As recorded if the run is finished. Otherwise provisional, from the outcomes so far."""
         if self.row.state == State.FINISHED:
             findings: Json = json.loads(self.payload(self.source.receipts(self.row.id, last=True)[0].output))
             return {key: value for key, value in findings.items() if key != "results"}
-        return {**conclude(self.plan, self.picks, exploratory=True), "result_digest": None}
+        return {
+            **self.design.conclude(self.picks, exploratory=self.design.interim_is_exploratory),
+            "result_digest": None,
+        }
 
     def summary(self) -> Json:
         """What `--json` prints."""
         row, findings = self.row, self.findings
-        judged = row.state == State.FINISHED or (
-            row.state not in ACTIVE and findings["verdict"]["replicates"]
-        )
+        verdict = findings["verdict"]
+        if row.state != State.FINISHED:
+            verdict = self.design.interim_verdict(verdict, active=row.state in ACTIVE)
         return {
             "run": row.id,
             "state": row.state,
             "reason": row.reason,
             "waiting": row.held_up,
             **findings,
-            "verdict": findings["verdict"] if judged else None,
+            "verdict": verdict,
             "head": row.head,
             "reused": self.source.reused(row.id),
             **accounts(self.attempts),

@@ -2,10 +2,24 @@
 
 import json
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from trialfleet_core.study.spec import Metric
 
 # Control and direction characters, with which a name or a program's output could redraw the screen.
 _UNSAFE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+
+
+@dataclass(frozen=True)
+class Block:
+    """A heading, with a table and paragraphs under it. A command prints it."""
+
+    title: str
+    rows: Sequence[Sequence[str]] = ()
+    paragraphs: Sequence[str] = ()
 
 
 def printable(text: str) -> str:
@@ -33,3 +47,15 @@ def values(named: Mapping[str, object], most: int = 60) -> str:
     return ", ".join(
         f"{name} = {text if len(text) <= most else text[: most - 3] + '...'}" for name, text in shown.items()
     )
+
+
+def few(items: Sequence[object], shown: Callable[[Any], str] = str) -> str:
+    """A short list whole, and of a long one the first items and the last."""
+    if len(items) <= 6:
+        return ", ".join(map(shown, items))
+    return ", ".join([*map(shown, items[:4]), "...", shown(items[-1])])
+
+
+def metric_values(named: Mapping[str, float], metrics: Sequence["Metric"]) -> str:
+    """Measured metrics on one line, in the study's order."""
+    return ", ".join(f"{m.name} = {number(named[m.name])}" for m in metrics if m.name in named)

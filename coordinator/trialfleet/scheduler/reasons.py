@@ -41,4 +41,4 @@ def people_reason(run: str, tasks: Sequence[Task]) -> str:
             f"waiting for {measurements} measurement{'s' * (measurements != 1)}: "
             f"`trialfleet ask {run}` lists them, and `trialfleet tell {run} FILE` takes the results"
         )
-    return str(min(tasks, key=lambda task: task.slot[1] or 0).args["reason"]).replace("{run}", run)
+    return str(min(tasks, key=lambda task: task.position.replicate or 0).args["reason"]).replace("{run}", run)

@@ -15,7 +15,7 @@ from trialfleet.scheduler.reasons import budget_reason, people_reason, waiting_r
 from trialfleet.scheduler.traces import trace_run
 from trialfleet.scheduler.uploader import BlobUploader
 from trialfleet_broker.interface import Broker, Claim
-from trialfleet_core.designs.trial import trial
+from trialfleet_core.designs.registry import design_of
 from trialfleet_core.digests import Json, encode
 from trialfleet_core.errors import Corrupt, Unreachable
 from trialfleet_core.protocol.machine import Protocol
@@ -84,9 +84,9 @@ class RunLoop:
         self._last = receipts[-1]
         plan = Plan.decode(self._read(row.plan))
         self._secrets = plan.secrets
-        self._trace = trace_run(writer, plan, receipts)
+        self._trace = trace_run(writer, receipts)
         self._protocol = components.protocol(
-            trial(plan, self._read),
+            design_of(plan).steps(self._read),
             (result for result, _ in ledger.results(row.id)),
             receipts,
         )

@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
 
@@ -16,9 +16,8 @@ from trialfleet.results.history import History
 from trialfleet.scheduler.owner import Owner
 from trialfleet.scheduler.run_loop import timestamp
 from trialfleet_broker.interface import Broker
-from trialfleet_core.designs.trial import study_commit
+from trialfleet_core.designs.interface import study_commit
 from trialfleet_core.errors import BadInput, Unreachable
-from trialfleet_core.protocol.outcomes import Observation
 from trialfleet_core.protocol.receipts import chain
 
 Say = Callable[[str], None]
@@ -29,17 +28,6 @@ _POLL_SECONDS = 0.2
 
 def _ignore(_: object) -> None:
     pass
-
-
-def recall(settings: Settings, run: str) -> Sequence[Observation]:
-    """The observations of an earlier run. It must be named in full and halted, so they stay put."""
-    with Ledger(settings.ledger, create=False) as ledger:
-        row = ledger.run(run)
-        if row.id != run or row.state in ACTIVE:
-            raise BadInput(
-                f"[memory] runs needs the whole id of a run that is not running; {row.id} is {row.state}"
-            )
-        return History(ledger, row).observations()
 
 
 def submit(ledger: Ledger, planned: Planned, say: Say = _ignore) -> RunRow:

@@ -9,21 +9,20 @@ from datetime import datetime
 from trialfleet.ledger.fence import FencedWriter
 from trialfleet.ledger.records import LedgerWrite, RunRow, State
 from trialfleet_core.protocol.messages import scope_of
-from trialfleet_core.protocol.plan import Plan
 from trialfleet_core.protocol.receipts import Receipt
 from trialfleet_core.protocol.tasks import Task
 from trialfleet_workers.runtime.spans import Attributes, Span, span_id, trace_id
 from trialfleet_workers.runtime.tracing import span_exporter
 
 RESENT_SECONDS = 5
-"""A killed owner takes its last spans with it, so its successor sends those of so long again."""
+"""A killed owner may not have sent its last spans, so its successor sends those of this period again."""
 
 
-def trace_run(writer: FencedWriter, plan: Plan, receipts: Sequence[Receipt]) -> "RunTrace | None":
+def trace_run(writer: FencedWriter, receipts: Sequence[Receipt]) -> "RunTrace | None":
     """Trace what `tenure` commits from now on, if this process sends traces."""
     if (opened := span_exporter()) is None:
         return None
-    trace = RunTrace(writer.ledger.uuid, writer.row, plan.design.reuse, opened.send)
+    trace = RunTrace(writer.ledger.uuid, writer.row, opened.send)
     had_halted = any(request.body.get("halted") for request in writer.ledger.requests(writer.row.id))
     trace.catch_up(receipts, resend=not had_halted)
     writer.listeners.append(trace.recorded)
@@ -31,7 +30,7 @@ def trace_run(writer: FencedWriter, plan: Plan, receipts: Sequence[Receipt]) -> 
 
 
 @dataclass
-class _Lane:
+class _LaneSpans:
     """A replicate's phases, or the run's own."""
 
     phases: int = 0
@@ -47,9 +46,8 @@ class _Lane:
 class RunTrace:
     ledger: str
     row: RunRow
-    reuse: str
     send: Callable[[Span], None]
-    _lanes: dict[int | None, _Lane] = field(default_factory=lambda: defaultdict(_Lane))
+    _lanes: dict[int | None, _LaneSpans] = field(default_factory=lambda: defaultdict(_LaneSpans))
 
     def catch_up(self, receipts: Sequence[Receipt], resend: bool) -> None:
         recent = _seconds(receipts[-1]) - RESENT_SECONDS
@@ -59,7 +57,7 @@ class RunTrace:
                 self._send(spans)
 
     def parents(self, tasks: Iterable[Task]) -> list[str]:
-        """The span that each task belongs to. A lane stands still while its tasks are out."""
+        """The span that each task belongs to. A lane stays in one phase while it has tasks in flight."""
         return [self._parent(task) for task in tasks]
 
     def recorded(self, changes: LedgerWrite) -> None:
@@ -76,12 +74,11 @@ class RunTrace:
             self.send(span)
 
     def _parent(self, task: Task) -> str:
-        if task.phase == "evaluate" and self.reuse == "per-run":  # it serves every replicate
+        replicate = task.position.replicate
+        if task.phase == "evaluate" and replicate is None:  # all replicates share it
             return span_id(self._scope)
-        replicate, round = (part if isinstance(part, int) else None for part in [*task.slot, None, None][1:3])
         lane = self._lanes[replicate]
-        # A shared evaluation's slot has no round. Its picks were committed in the one that it belongs to.
-        lane.waiting = (task.phase, lane.round if task.phase == "evaluate" or replicate is None else round)
+        lane.waiting = (task.phase, task.position.round)
         return span_id(self._scope, "phase", replicate, lane.phases)
 
     def _ended_by(self, receipt: Receipt) -> Iterator[Span]:
@@ -106,7 +103,7 @@ class RunTrace:
         before = self._lanes.values() if replicate is None else (self._lanes[replicate], self._lanes[None])
         return max(self.row.created_at, *(lane.since for lane in before))
 
-    def _end_round(self, replicate: int | None, lane: _Lane) -> Iterator[Span]:
+    def _end_round(self, replicate: int | None, lane: _LaneSpans) -> Iterator[Span]:
         round, lane.round = lane.round, None
         if round is not None:
             where = {"trialfleet.replicate": replicate, "trialfleet.round": round}

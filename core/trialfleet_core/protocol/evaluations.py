@@ -1,38 +1,52 @@
 """Evaluations: each sampled or picked option with its outcome. Findings and exports are made of these."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from statistics import mean
+from typing import Any, ClassVar, Self
 
 from trialfleet_core.digests import Json
 from trialfleet_core.protocol.outcomes import Outcome
+from trialfleet_core.protocol.receipts import Receipt
 from trialfleet_core.space.options import Option
 from trialfleet_core.study.spec import Metric
 
 
 @dataclass(slots=True)
 class Evaluation:
+    """A design that records more about a pick subclasses this, and overrides `details`."""
+
+    is_pick: ClassVar[bool] = True
+    """False for a measurement that has no export line and is not counted in a run's evaluations."""
+
     phase: str
     replicate: int | None
     round: int | None
     arm: str | None
     option: Option
     key: str
-    """The key of the task that measures it. Under wider reuse several evaluations share one.
+    """The key of the task that measures it, which several evaluations share if `design.reuse` allows.
     It is empty for a proposal that is not measured."""
     outcome: Outcome | None = None
-    extra: Json = field(default_factory=dict)
-    """Further fields of its line in an export."""
+
+    def details(self) -> Json:
+        """A subclass's own fields, as they stand in receipts and export lines."""
+        return {}
 
     def to_pick(self) -> Json:
-        """How it stands in the receipt that allows it to be measured."""
+        """The entry for it in the receipt that allows it to be measured."""
         pick = {"arm": self.arm, "option": self.option.id, "params": self.option.params, "key": self.key}
-        return {**pick, "extra": self.extra} if self.extra else pick
+        return {**pick, "extra": details} if (details := self.details()) else pick
+
+    @classmethod
+    def from_pick(cls, receipt: Receipt, phase: str, pick: Json, **details: Any) -> Self:
+        option = Option(pick["option"], pick["params"])
+        return cls(phase, receipt.replicate, receipt.round, pick["arm"], option, pick["key"], **details)
 
     def to_json(self) -> Json:
         place = {"phase": self.phase, "replicate": self.replicate, "round": self.round, "arm": self.arm}
         outcome = self.outcome.to_json() if self.outcome else {"status": None, "metrics": {}}
-        return {**place, "option": self.option.id, "params": self.option.params, **outcome, **self.extra}
+        return {**place, "option": self.option.id, "params": self.option.params, **outcome, **self.details()}
 
 
 def average(outcomes: Sequence[Outcome], metrics: Sequence[Metric]) -> Outcome:
@@ -44,7 +58,7 @@ def average(outcomes: Sequence[Outcome], metrics: Sequence[Metric]) -> Outcome:
 
 
 def by_option(evaluations: Sequence[Evaluation]) -> list[tuple[Option, list[Outcome]]]:
-    """Each option's measurements, in order of option id. One that was shared counts once."""
+    """Each option's measurements, in order of option id. One that picks share counts once."""
     found: dict[str, tuple[Option, dict[str, Outcome]]] = {}
     for one in evaluations:
         if one.outcome:

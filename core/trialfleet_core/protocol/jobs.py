@@ -1,59 +1,66 @@
-"""The jobs of a run. What a task can read is settled here, and nowhere else."""
+"""The jobs of a run. They decide which blobs each task can read."""
 
 from collections.abc import Mapping
 from typing import Any
 
 from trialfleet_core.digests import Json, derive_seed
+from trialfleet_core.protocol.lane import Lane, Steps
 from trialfleet_core.protocol.plan import Binding, Plan
-from trialfleet_core.protocol.tasks import Job, Task
-from trialfleet_core.protocol.trees import START, Changes, blobs_of
+from trialfleet_core.protocol.tasks import Job, Position, Task
+from trialfleet_core.protocol.trees import Changes, blobs_of
 from trialfleet_core.space.options import Option
-
-
-def prepare_job(role: str, plugin: Binding) -> Job:
-    return Job(role=role, action="prepare", plugin=_unsealed(plugin))
 
 
 class Jobs:
     def __init__(self, plan: Plan, prepared: Mapping[str, Json]) -> None:
-        """`prepared` holds what each `prepare_job` gave, by its digest."""
-        self._seed = plan.seed
-        self.trees: dict[str, Changes] = {START.id: {}} if plan.evolve else {}
-        """The tree that each proposed option stands for."""
-
-        def job(role: str, action: str, plugin: Binding, **fields: Any) -> Job:
-            found = prepared.get(prepare_job(role, plugin).digest, {})
-            return Job(role=role, action=action, plugin=plugin, prepared=found, **fields)
+        """`prepared` holds what each plug-in's `prepare` gave, by the digest of its job."""
+        self._seed, self._prepared = plan.seed, prepared
+        self.changes: dict[str, Changes] = {}
+        """For each option that stands for a tree, how it differs from the evaluator's pinned files."""
 
         seen = {"metrics": plan.metrics, "catalogue": plan.catalogue}
-        allocate = job("allocator", "allocate", plan.allocator, **seen)
+        allocate = self.job("allocator", "allocate", plan.allocator, **seen)
         self._by_arm = {}
         for arm in plan.arms:
             self._by_arm["allocate", arm.name] = allocate
-            self._by_arm["forecast", arm.name] = job("forecaster", "forecast", arm.forecaster, **seen)
-            if arm.forecaster.traits.reflects:
-                self._by_arm["reflect", arm.name] = job("forecaster", "reflect", arm.forecaster, **seen)
-            if plan.evolve:
-                proposer = plan.evolve.proposer
-                self._by_arm["propose", arm.name] = job("proposer", "propose", proposer, metrics=plan.metrics)
+            for action in ("reflect", "forecast"):
+                self._by_arm[action, arm.name] = self.job("forecaster", action, arm.forecaster, **seen)
         names = tuple(metric.name for metric in plan.metrics)
-        self._search = job("evaluator", "evaluate", _unsealed(plan.evaluator), metric_names=names)
-        self._final = job("evaluator", "evaluate", plan.evaluator, metric_names=names)
+        self._search = self.job("evaluator", "evaluate", _unsealed(plan.evaluator), metric_names=names)
+        self._final = self.job("evaluator", "evaluate", plan.evaluator, metric_names=names)
+
+    def job(self, role: str, action: str, plugin: Binding, **fields: Any) -> Job:
+        prepared = self._prepared.get(_prepare_job(role, plugin).digest, {})
+        return Job(role=role, action=action, plugin=plugin, prepared=prepared, **fields)
 
     def of(self, phase: str, arm: str) -> Job:
+        """The job of an arm's reflect, forecast or allocate tasks."""
         return self._by_arm[phase, arm]
 
     def evaluation(
-        self, option: Option, slot: list[Any], arm: str | None = None, retake: int = 0, final: bool = False
+        self, option: Option, position: Position, label: list[Any], retake: int = 0, final: bool = False
     ) -> Task:
-        """Its seed follows its slot. Only a `final` one may read sealed files."""
-        seed = derive_seed(self._seed, *slot, option.id)
+        """Its seed depends on `label`, and not on `retake`. Only a `final` one may read sealed files."""
+        seed = derive_seed(self._seed, *label, option.id)
         args: Json = {"option": option.id, "params": option.params, "seed": seed}
         needs: tuple[str, ...] = ()
-        if changes := self.trees.get(option.id):
+        if changes := self.changes.get(option.id):
             args["changes"], needs = changes, blobs_of(changes)
         job = self._final if final else self._search
-        return Task(job, [*slot, retake] if retake else slot, args, needs, arm)
+        return Task(job, position, [*label, retake] if retake else label, args, needs)
+
+
+def prepare_jobs(plan: Plan, lane: Lane) -> Steps[Jobs]:
+    """Let plug-ins resolve on a worker what must stay fixed for the run, such as an image's digest."""
+    jobs = [_prepare_job(role, plugin) for role, plugin in plan.plugins if plugin.traits.prepares]
+    distinct = {job.digest: job for job in jobs}
+    tasks = [Task(job, Position("prepare"), ["prepare"], {}) for job in distinct.values()]
+    values = (yield from lane.phase("prepare", None, tasks)) if tasks else []
+    return Jobs(plan, {name: value["prepared"] for name, value in zip(distinct, values, strict=True)})
+
+
+def _prepare_job(role: str, plugin: Binding) -> Job:
+    return Job(role=role, action="prepare", plugin=_unsealed(plugin))
 
 
 def _unsealed(plugin: Binding) -> Binding:

@@ -1,4 +1,8 @@
-"""A lane: one sequence of phases, either a replicate's or the run's own."""
+"""Lanes, and the steps that their generators yield.
+
+A lane is a sequence of phases that follow one another: a replicate's, or the run's own. Lanes advance
+independently, and their receipts interleave in the run's one chain.
+"""
 
 from collections.abc import Callable, Generator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -20,7 +24,7 @@ class Work:
     tasks: Sequence[Task]
     payloads: Mapping[str, bytes]
     picks: Sequence[str] = ()
-    """The task key of each evaluation that this measures, for counting them."""
+    """The task key of each pick that this measures, for the progress count."""
 
 
 @dataclass(frozen=True)
@@ -33,7 +37,7 @@ class Commit:
 
 @dataclass(frozen=True)
 class Fork:
-    """Wait until each replicate, going at its own pace, has ended."""
+    """Run the replicates independently of each other, and wait until all have ended."""
 
     replicates: Sequence["Steps[Any]"]
 
@@ -48,10 +52,11 @@ class Lane:
     after: list[str]
     """The outputs of the phases that the next one follows."""
     second_look: bool = False
+    """Whether any outcome was reused from a run that gave a verdict."""
     _kept: dict[str, bytes] = field(default_factory=dict)
 
     def keep(self, payload: bytes) -> str:
-        """Bind a payload to the next phase, and return its digest."""
+        """Record a payload with the phase that is under way, and return its digest."""
         self._kept[name := digest(payload)] = payload
         return name
 
@@ -70,7 +75,7 @@ class Lane:
     ) -> Steps[None]:
         """End a phase with a receipt that binds its tasks, their results and what it concluded."""
         kept, self._kept = self._kept, {}
-        listed = [[task.job.digest, task.slot, task.args] for task in tasks]
+        listed = [[task.job.digest, task.label, task.args] for task in tasks]
         given = encode({"after": self.after, "tasks": listed, "payloads": sorted(kept)})
         made = encode({**output, "results": [result.bound for result in results]})
         entry = Entry(phase, self.replicate, round, digest(given), digest(made))
@@ -88,7 +93,7 @@ class Lane:
     ) -> Steps[list[Evaluation]]:
         """Measure picks that an earlier receipt holds, sending their tasks in `order`."""
         tasks = order(list({task.key: task for _, task in picks}.values()))
-        results = yield from self.work(tasks, [one.key for one, _ in picks if one.phase != "retest"])
+        results = yield from self.work(tasks, [one.key for one, _ in picks if one.is_pick])
         yield from self.commit(phase, round, {}, tasks, results)
         self.second_look |= any(result.second_look for result in results)
         outcomes = {result.key: Outcome.from_json(result.value) for result in results}
@@ -98,5 +103,5 @@ class Lane:
 
 
 def picks_output(picks: Picks, phase: str) -> Json:
-    """The output of a phase that allows `picks` to be measured in `phase`. The firewall rests on it."""
+    """The output of a phase that allows `picks` to be measured in `phase`."""
     return {"for": phase, "picks": [evaluation.to_pick() for evaluation, _ in picks]}

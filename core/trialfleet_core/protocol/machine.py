@@ -5,14 +5,27 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from trialfleet_core.errors import Corrupt
+from trialfleet_core.errors import TrialfleetError
 from trialfleet_core.protocol.lane import Commit, Fork, Steps, Work
 from trialfleet_core.protocol.receipts import Entry, Receipt
 from trialfleet_core.protocol.tasks import Result, Task
 
 
+class Diverged(TrialfleetError):
+    """Rebuilding a run gave another phase than the recorded one. The cause may be the record or the code."""
+
+    def __init__(self, receipt: Receipt) -> None:
+        super().__init__(
+            f"the run cannot continue, because this release does not derive its {receipt.place} as it was "
+            "recorded. If `trialfleet verify` accepts the run, the ledger is intact: continue it with the "
+            "release that began it, and report this as a bug"
+        )
+
+
 @dataclass(eq=False)
-class _Thread:
+class _Driver:
+    """A lane's generator, and the tasks that it waits for."""
+
     steps: Steps[Any]
     replicate: int | None
     tasks: Sequence[Task] = ()
@@ -29,8 +42,9 @@ class Due:
 
 
 class Protocol:
-    """Feed it results with `record`, collect what is due with `take`, and call `committed` once the entries
-    taken are durable. A lane stands still between a finished phase and that call: this is the firewall.
+    """Give it results with `record`, collect what is due with `take`, and call `committed` once the entries
+    taken are durable. A lane does not go past a finished phase until that call, so nothing is measured
+    before the receipt for its pick is committed.
     """
 
     def __init__(self, steps: Steps[None], results: Iterable[Result], receipts: Iterable[Receipt]) -> None:
@@ -41,11 +55,11 @@ class Protocol:
         self._recorded: dict[int | None, deque[Receipt]] = defaultdict(deque)
         for receipt in receipts:
             self._recorded[receipt.replicate].append(receipt)
-        self._waiting: dict[str, list[_Thread]] = {}
+        self._waiting: dict[str, list[_Driver]] = {}
         self._due = Due()
-        self._finishing: list[_Thread] = []
-        self._committing: list[_Thread] = []
-        self._root = _Thread(steps, None)
+        self._finishing: list[_Driver] = []
+        self._committing: list[_Driver] = []
+        self._root = _Driver(steps, None)
         self._returned: dict[int, Any] = {}
         self._advance(self._root, None)
 
@@ -58,16 +72,16 @@ class Protocol:
         return key in self._waiting
 
     def record(self, result: Result) -> bool:
-        """Take a result, unless its task is not due. So the first result for a key wins."""
-        threads = self._waiting.pop(result.key, None)
-        if threads is None:
+        """Take a result if its task is due, and say whether it was. So only a key's first result counts."""
+        drivers = self._waiting.pop(result.key, None)
+        if drivers is None:
             return False
         self._results[result.key] = result
         self.evaluations += self._picks.pop(result.key, 0)
-        for thread in threads:
-            thread.missing -= 1
-            if not thread.missing:
-                self._advance(thread, [self._results[task.key] for task in thread.tasks])
+        for driver in drivers:
+            driver.missing -= 1
+            if not driver.missing:
+                self._advance(driver, [self._results[task.key] for task in driver.tasks])
         return True
 
     def take(self) -> Due:
@@ -77,61 +91,61 @@ class Protocol:
         return due
 
     def committed(self) -> None:
-        threads, self._committing = self._committing, []
-        for thread in threads:
-            self._advance(thread, None)
+        drivers, self._committing = self._committing, []
+        for driver in drivers:
+            self._advance(driver, None)
 
-    def _advance(self, thread: _Thread, answer: Any) -> None:
+    def _advance(self, driver: _Driver, answer: Any) -> None:
         """Run a lane until it has to wait."""
         while True:
             try:
-                step = thread.steps.send(answer)
+                step = driver.steps.send(answer)
             except StopIteration as end:
-                return self._ended(thread, end.value)
+                return self._ended(driver, end.value)
             if isinstance(step, Fork):
                 return self._fork(step)
             if isinstance(step, Work):
-                if self._wait_for(thread, step):
+                if self._wait_for(driver, step):
                     return None
                 answer = [self._results[task.key] for task in step.tasks]
-            elif self._commit(thread, step):
+            elif self._commit(driver, step):
                 return None
             else:
                 answer = None
 
-    def _wait_for(self, thread: _Thread, work: Work) -> bool:
+    def _wait_for(self, driver: _Driver, work: Work) -> bool:
         missing = {task.key: task for task in work.tasks if task.key not in self._results}
-        if missing and (recorded := self._recorded[thread.replicate]):
-            raise Corrupt(f"{recorded[0].place} is committed, but the ledger lacks a result that it needs")
+        if missing and (recorded := self._recorded[driver.replicate]):
+            raise Diverged(recorded[0])
         for key, task in missing.items():
             if key not in self._waiting:
                 self._due.tasks.append(task)
-            self._waiting.setdefault(key, []).append(thread)
+            self._waiting.setdefault(key, []).append(driver)
         if missing:
             self._due.payloads |= work.payloads
         self._picks.update(unmeasured := [key for key in work.picks if key in missing])
         self.evaluations += len(work.picks) - len(unmeasured)
-        thread.tasks, thread.missing = work.tasks, len(missing)
+        driver.tasks, driver.missing = work.tasks, len(missing)
         return bool(missing)
 
-    def _commit(self, thread: _Thread, commit: Commit) -> bool:
-        if recorded := self._recorded[thread.replicate]:
+    def _commit(self, driver: _Driver, commit: Commit) -> bool:
+        if recorded := self._recorded[driver.replicate]:
             if (receipt := recorded.popleft()).entry != commit.entry:
-                raise Corrupt(f"{receipt.place} is not what the run's study and results give")
+                raise Diverged(receipt)
             return False
         self._due.entries.append(commit.entry)
         self._due.payloads |= commit.payloads
-        self._finishing.append(thread)
+        self._finishing.append(driver)
         return True
 
     def _fork(self, fork: Fork) -> None:
         self._root.missing = len(fork.replicates)
         for replicate, steps in enumerate(fork.replicates):
-            self._advance(_Thread(steps, replicate), None)
+            self._advance(_Driver(steps, replicate), None)
 
-    def _ended(self, thread: _Thread, value: Any) -> None:
-        if thread.replicate is None:
+    def _ended(self, driver: _Driver, value: Any) -> None:
+        if driver.replicate is None:
             return
-        self._returned[thread.replicate] = value
+        self._returned[driver.replicate] = value
         if len(self._returned) == self._root.missing:
             self._advance(self._root, [self._returned[index] for index in sorted(self._returned)])

@@ -8,18 +8,16 @@ from trialfleet_core.digests import Json, digest, encode
 from trialfleet_core.study.pinned import Manifest
 from trialfleet_core.study.sections import Section
 from trialfleet_core.study.spec import Budget, DesignSpec, Evidence, Metric
-
-PROTOCOL = 1
-"""Raised whenever the same plan would give other tasks or picks."""
+from trialfleet_core.versions import Rules, rules_of
 
 
 class Record(BaseModel):
     """A stored value. Defaults are left out, so a key added in a later release changes no digest."""
 
-    model_config = ConfigDict(frozen=True, defer_build=True)
+    model_config = ConfigDict(frozen=True, defer_build=True, validate_by_name=True)
 
     def to_json(self) -> Json:
-        return self.model_dump(mode="json", exclude_defaults=True)
+        return self.model_dump(mode="json", exclude_defaults=True, by_alias=True)
 
     def encode(self) -> bytes:
         return encode(self.to_json())
@@ -41,7 +39,7 @@ class Traits(Record):
     prepares: bool = False
     """`prepare` runs on a worker once, at the start of the run."""
     manual: bool = False
-    """No worker does its tasks: a person tells their results."""
+    """No worker does its tasks: a person enters their results."""
     recorded: bool = False
     """Outcomes are looked up, not measured."""
     confined: bool = False
@@ -80,6 +78,7 @@ class EvolvePlan(Record):
 
 class Plan(Record):
     protocol: int
+    """The version of the protocol. See `versions.py`."""
     name: str
     seed: int
     metrics: tuple[Metric, ...]
@@ -91,12 +90,12 @@ class Plan(Record):
     """The digest of the search space, unless options are proposed."""
     evolve: EvolvePlan | None = None
     catalogue: str | None = None
-    """The digest of its options, if they are listed. They hold no metric column."""
+    """The digest of the space's options, if they are listed. They hold no metric column."""
     secrets: dict[str, bool] = {}
-    """Names of variables, for `Context.secrets`. They are in no job, so a new model repeats no evaluation."""
+    """For `Context.secrets`. They are kept out of jobs, so that changing a model repeats no evaluation."""
     baseline: Json | None = None
-    memory: str | None = None
-    """The digest of a list of earlier observations."""
+    earlier_results: str | None = Field(None, alias="memory")
+    """The digest of the observations that the study's `[memory]` table names."""
 
     @property
     def run_id(self) -> str:
@@ -110,26 +109,18 @@ class Plan(Record):
         return [*forecasters, ("allocator", self.allocator), *proposer, ("evaluator", self.evaluator)]
 
     @property
-    def confined(self) -> bool:
-        """Whether neither a proposer nor a candidate could have reached outside its sandbox."""
-        return self.evaluator.traits.confined and (not self.evolve or self.evolve.proposer.traits.confined)
+    def pinned(self) -> set[str]:
+        """The digests of all payloads that the run starts with, apart from sealed files."""
+        own = (self.space, self.catalogue, self.earlier_results, self.evolve and self.evolve.tree)
+        return {*filter(None, own), *(name for _, plugin in self.plugins for name in plugin.needs)}
 
     @property
-    def search_evaluations(self) -> int:
-        design = self.design
-        return design.replicates * (design.sample + design.rounds * design.batch * len(self.arms))
-
-    @property
-    def evaluations(self) -> int:
-        """How many the design asks for. A run makes fewer if it runs out of options."""
-        if (confirm := self.design.confirm) is None:
-            return self.search_evaluations
-        finalists = min(confirm.top, self.design.replicates * len(self.arms)) if self.evolve else confirm.top
-        return self.search_evaluations + confirm.repeats * (finalists + (1 if self.baseline is None else 2))
+    def rules(self) -> Rules:
+        return rules_of(self.protocol)
 
 
 class RunConfig(Record, Section):
-    """What steers a run without deciding its results. They may change between sittings of one run."""
+    """Settings that do not decide a run's results. They are not part of its id, and may change on resume."""
 
     budget: Budget = Budget()
     queue: str | None = Field(None, pattern=r"^[A-Za-z0-9][\w.-]{0,63}$")

@@ -8,6 +8,8 @@ import rfc8785
 from trialfleet_core.digests import Json
 
 _DOMAIN = b"trialfleet.receipt.v1\0"
+_STORED = ("seq", "prev", "phase", "replicate", "round", "input", "output", "epoch", "at", "hash")
+"""The fields of a stored receipt. All but the last are hashed."""
 
 
 @dataclass(frozen=True)
@@ -40,7 +42,7 @@ class Receipt:
 
     @property
     def place(self) -> str:
-        """Where it is, in words."""
+        """The receipt as a message names it."""
         position = "".join(
             f", {word} {number}"
             for word, number in (("replicate", self.replicate), ("round", self.round))
@@ -49,7 +51,7 @@ class Receipt:
         return f"receipt {self.seq} ({self.phase}{position})"
 
     def to_json(self) -> Json:
-        return dict(vars(self))
+        return {name: getattr(self, name) for name in _STORED}
 
 
 def receipt_hash(fields: Json) -> str:
@@ -59,5 +61,6 @@ def receipt_hash(fields: Json) -> str:
 def chain(entry: Entry, last: Receipt | None, epoch: int, at: str) -> Receipt:
     """The receipt for `entry` that follows `last`."""
     position = {"seq": last.seq + 1, "prev": last.hash} if last else {"seq": 0, "prev": None}
-    fields: Json = {**position, **vars(entry), "epoch": epoch, "at": at}
+    fields: Json = {**position, "phase": entry.phase, "replicate": entry.replicate, "round": entry.round}
+    fields |= {"input": entry.input, "output": entry.output, "epoch": epoch, "at": at}
     return Receipt(**fields, hash=receipt_hash(fields))

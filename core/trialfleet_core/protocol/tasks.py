@@ -7,6 +7,7 @@ from typing import Any, Self
 
 from trialfleet_core.digests import Json, digest, encode
 from trialfleet_core.protocol.plan import Binding, Record
+from trialfleet_core.protocol.receipts import Receipt
 from trialfleet_core.study.spec import Metric
 
 POOLS = ("forecast", "allocate", "evaluate")
@@ -26,7 +27,7 @@ class Job(Record):
     plugin: Binding
     metrics: tuple[Metric, ...] = ()
     metric_names: tuple[str, ...] = ()
-    """All that an evaluator learns of the metrics, so a changed goal or limit measures nothing again."""
+    """An evaluator gets only the metrics' names, so that changing a goal or limit repeats no evaluation."""
     prepared: Json = {}
     catalogue: str | None = None
 
@@ -60,29 +61,55 @@ HOLD = Job.model_validate(
 If `args["until"]` is "resumed", resuming the paused run is the answer."""
 
 
-def task_key(job: str, slot: list[Any], args: Json) -> str:
-    return digest(encode([job, slot, args]))
+@dataclass(frozen=True, slots=True)
+class Position:
+    """Where in a run a task stands. The plug-in never sees it."""
+
+    phase: str
+    replicate: int | None = None
+    round: int | None = None
+    arm: str | None = None
+    """The arm that pays for the task, which is `None` if arms share it."""
+
+    def label(self, *more: object) -> list[Any]:
+        """The usual label of a task at this position. `more` tells several such tasks apart."""
+        return [self.phase, self.replicate, self.round, self.arm, *more]
+
+    @classmethod
+    def recorded(cls, receipt: Receipt, label: list[Any]) -> Self:
+        """The position of a task that `receipt` binds."""
+        has_arm = receipt.replicate is not None and len(label) > 3
+        return cls(label[0], receipt.replicate, receipt.round, label[3] if has_arm else None)
+
+
+def task_key(job: str, label: list[Any], args: Json) -> str:
+    return digest(encode([job, label, args]))
 
 
 @dataclass(slots=True, eq=False)
 class Task:
-    """A unit of work. The plug-in sees `args`; the slot only keeps equal tasks apart."""
+    """A unit of work. The plug-in sees only `args`."""
 
     job: Job
-    slot: list[Any]
+    position: Position
+    label: list[Any]
+    """It starts with the phase, and is part of the key: equal tasks share a result only if their labels
+    are equal too."""
     args: Json
     needs: tuple[str, ...] = ()
     """Blobs that it may read beyond those of its job."""
-    arm: str | None = None
-    """For accounts and for Flower."""
     key: str = field(init=False)
 
     def __post_init__(self) -> None:
-        self.key = task_key(self.job.digest, self.slot, self.args)
+        self.key = task_key(self.job.digest, self.label, self.args)
 
     @property
     def phase(self) -> str:
-        return str(self.slot[0])
+        return self.position.phase
+
+    @property
+    def arm(self) -> str | None:
+        return self.position.arm
 
 
 @dataclass(frozen=True, slots=True)
@@ -96,7 +123,7 @@ class Result:
     source: str | None = None
     """The run that made it, if it was reused."""
     second_look: bool = False
-    """It was reused, and has already been part of a tested verdict."""
+    """Whether it was reused from a run that gave a verdict, which makes this run's verdict exploratory."""
 
     @classmethod
     def of(cls, key: str, body: bytes, attempt: int | None = None) -> Self:
@@ -109,5 +136,5 @@ class Result:
 
     @property
     def bound(self) -> list[Any]:
-        """How it stands in its phase's output payload."""
+        """The entry for this result in its phase's output payload."""
         return [self.digest, self.attempt, self.source, self.second_look]

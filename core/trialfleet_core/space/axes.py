@@ -18,7 +18,7 @@ Numbers = NDArray[np.float64]
 
 
 def extent(column: Column) -> int | None:
-    """How many values a parameter can take; `None` if they are endless."""
+    """How many values a parameter can take; `None` if there are infinitely many."""
     span = column.range
     if span is None:
         return len(column.levels)
@@ -96,7 +96,7 @@ def every_point(columns: Sequence[Column]) -> Numbers:
 
 
 def _ends(span: Range) -> tuple[float, float]:
-    """Whole numbers own half a unit on either side, so the first and last get their fair share."""
+    """The ends of the axis. An integer range extends half a unit, so its bounds are as likely as the rest."""
     low, high = (span.min - 0.5, span.max + 0.5) if span.integer else (span.min, span.max)
     if not span.log:
         return low, high

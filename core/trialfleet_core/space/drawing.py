@@ -1,4 +1,7 @@
-"""Seeded points of a space that is not listed: over the whole of it, and near given options."""
+"""Seeded points of a space that is not listed: over the whole of it, and near given options.
+
+Recorded runs depend on every number drawn here. See `versions.py` before you change one.
+"""
 
 from collections.abc import Sequence
 
@@ -6,9 +9,7 @@ import numpy as np
 
 from trialfleet_core.space.axes import Numbers, at, extent, locate
 from trialfleet_core.space.options import Column, Option, fold
-
-_LEADERS = 8
-_WIDEST, _NARROWEST = 0.4, 0.004
+from trialfleet_core.versions import Drawing
 
 
 class Rng:
@@ -32,25 +33,29 @@ def scattered(columns: Sequence[Column], count: int, grain: float, rng: Rng) -> 
     return points
 
 
-def nearby(columns: Sequence[Column], near: Sequence[Option], count: int, rng: Rng) -> Numbers:
-    """Variations on the first few of `near`, most on the first, from slight changes to bold ones."""
-    leaders = [{fold(name): value for name, value in one.params.items()} for one in near[:_LEADERS]]
-    parent = (rng.uniform(count) ** 3 * len(leaders)).astype(np.intp)
-    radius = _WIDEST * (_NARROWEST / _WIDEST) ** (rng.uniform(count) ** 2)
+def nearby(
+    columns: Sequence[Column], near: Sequence[Option], count: int, rng: Rng, drawing: Drawing
+) -> Numbers:
+    """Variations on the first few of `near`, most on the first, from small changes to large ones."""
+    parents = [{fold(name): value for name, value in one.params.items()} for one in near[: drawing.parents]]
+    parent = (rng.uniform(count) ** drawing.parent_bias * len(parents)).astype(np.intp)
+    radius = drawing.widest_radius * (drawing.narrowest_radius / drawing.widest_radius) ** (
+        rng.uniform(count) ** 2
+    )
     free = max(1, sum(extent(column) != 1 for column in columns))
-    share = float(free) ** -rng.uniform(count)  # from one parameter in all to every one
+    share = float(free) ** -rng.uniform(count)  # the chance that each parameter changes
     points = np.empty((count, len(columns)))
     for index, column in enumerate(columns):
-        numbers, places = locate(column, [leader.get(fold(column.name)) for leader in leaders])
+        numbers, places = locate(column, [one.get(fold(column.name)) for one in parents])
         start, anywhere = places[parent], rng.uniform(count)
         if column.kind == "number":
             reach = np.maximum(radius, 1.5 / (extent(column) or np.inf))
             end, chance = np.clip(start + reach * (anywhere - rng.uniform(count)), 0, 1), share
         else:
-            end, chance = anywhere, np.minimum(share, 0.3)
+            end, chance = anywhere, np.minimum(share, drawing.category_change)
         stays = (rng.uniform(count) >= chance) & ~np.isnan(start)
         units = np.where(np.isnan(start), anywhere, np.where(stays, start, end))
         points[:, index] = at(column, units, radius / 20)
         if extent(column) is None:
-            points[stays, index] = numbers[parent[stays]]  # rounding it afresh would move it
+            points[stays, index] = numbers[parent[stays]]  # rounding it again would move it
     return points

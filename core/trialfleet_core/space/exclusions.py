@@ -24,6 +24,10 @@ class Condition:
     among: Sequence[float] = ()
     bounds: Sequence[float] = ()
 
+    def to_json(self) -> Json:
+        """It is part of run ids, so a new field must be left out while it has its default."""
+        return {"column": self.column, "among": self.among, "bounds": self.bounds}
+
     def holds(self, numbers: NDArray[np.float64 | np.uint32]) -> NDArray[np.bool_]:
         if self.bounds:
             return (numbers >= self.bounds[0]) & (numbers <= self.bounds[1])

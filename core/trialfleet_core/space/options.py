@@ -3,7 +3,7 @@
 import json
 from base64 import b64decode, b64encode
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from hashlib import sha256
 from typing import Literal, Self
 
@@ -22,7 +22,7 @@ def fold(name: str) -> str:
 
 
 def spelling(value: Value) -> bytes:
-    """What identifies a value: 1 and 1.0 are one value, as in a spreadsheet; "1" and true are others."""
+    """The bytes that identify a value. As in a spreadsheet 1 equals 1.0, but neither equals "1" or true."""
     if isinstance(value, float):
         return b"%d" % value if value.is_integer() else float.__repr__(value).encode()
     return encode(value)
@@ -36,7 +36,7 @@ def option_id(params: Params) -> str:
 
 @dataclass(frozen=True)
 class Option:
-    """One candidate."""
+    """A value for each parameter, and the id that is derived from the values."""
 
     id: str
     params: Params
@@ -56,6 +56,10 @@ class Range:
     integer: bool = False
     step: float | None = None
 
+    def to_json(self) -> Json:
+        """It is part of run ids, so a new field must be left out while it has its default."""
+        return {"min": self.min, "max": self.max, "log": self.log, "integer": self.integer, "step": self.step}
+
 
 @dataclass(frozen=True)
 class Column:
@@ -73,7 +77,14 @@ class Column:
     descriptors: tuple[tuple[float, ...], ...] | None = None
 
     def to_json(self) -> Json:
-        return {**vars(self), "range": self.range and asdict(self.range)}
+        """It is part of run ids, so a new field must be left out while it has its default."""
+        return {
+            "name": self.name,
+            "kind": self.kind,
+            "levels": self.levels,
+            "range": self.range and self.range.to_json(),
+            "descriptors": self.descriptors,
+        }
 
     @classmethod
     def from_json(cls, data: Json) -> Self:
@@ -127,8 +138,8 @@ class Catalogue:
         mixed = self.ids + np.uint64((seed + 1) * 0x9E3779B97F4A7C15 % 2**64)
         mixed = (mixed ^ (mixed >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
         mixed = (mixed ^ (mixed >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
-        tie_break_keys: NDArray[np.uint64] = mixed ^ (mixed >> np.uint64(31))
-        return tie_break_keys
+        keys: NDArray[np.uint64] = mixed ^ (mixed >> np.uint64(31))
+        return keys
 
     lots = tie_break_keys  # an alias that plug-ins may use
 

@@ -4,24 +4,23 @@ import numpy as np
 from numpy.typing import NDArray
 
 from trialfleet_core.space.options import Catalogue
-
-# A large sample is chosen in blocks, so that its cost is a bounded number of array operations.
-_STEPS = 128
-_WINDOW = 256
-_POOL = 4096
+from trialfleet_core.versions import Drawing
 
 
-def spread_rows(options: Catalogue, count: int, seed: int) -> NDArray[np.intp]:
-    """Again and again, from a window of options in seeded order, those whose levels are least used."""
-    pool = np.argsort(options.tie_break_keys(seed))[: max(_POOL, 2 * count)]
+def spread_rows(options: Catalogue, count: int, seed: int, drawing: Drawing) -> NDArray[np.intp]:
+    """Repeatedly take the options whose levels are least used so far, from a window in seeded order.
+
+    A large sample is chosen in blocks, so that it costs a bounded number of array operations.
+    """
+    pool = np.argsort(options.tie_break_keys(seed))[: max(drawing.sample_pool, 2 * count)]
     if count >= len(pool):
         return pool
     strata = _strata(options.take(pool), count)
     used = np.zeros(int(strata.max()) + 1, np.intp)
-    block = -(-count // _STEPS)
+    block = -(-count // drawing.sample_blocks)
     waiting, chosen = np.arange(len(pool)), [np.empty(0, np.intp)]
     for done in range(0, count, block):
-        window = waiting[: max(_WINDOW, 2 * block)]
+        window = waiting[: max(drawing.sample_window, 2 * block)]
         order = np.argsort(used[strata[window]].sum(axis=1), kind="stable")
         size = min(block, count - done)
         chosen.append(window[order[:size]])

@@ -3,7 +3,7 @@
 import json
 import math
 from collections.abc import Collection, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Self
 
 import numpy as np
@@ -18,23 +18,23 @@ from trialfleet_core.space.options import Catalogue, Column, Option
 from trialfleet_core.space.sampling import spread_rows
 from trialfleet_core.space.values import matched, positions
 from trialfleet_core.study.spec import Options
+from trialfleet_core.versions import Drawing, newest_protocol, rules_of
 
 MAX_LISTED = 250_000
 MAX_CELLS = 25_000_000
 """The most values, options times parameters, that are ever listed or drawn at once."""
 
-_NEAR_SHARE = 0.6
-_ATTEMPTS = 8
 _NONE_LEFT = "[options] exclude rules out every option; loosen a rule"
 
 
 @dataclass(frozen=True, eq=False)
 class Space:
-    """Every option of a study. `rules` are kept only while there is no list to apply them to."""
+    """Every option of a study. A listed space has its exclusions applied already, and so no `rules`."""
 
     columns: tuple[Column, ...]
     listed: Catalogue | None
     rules: tuple[Rule, ...] = ()
+    drawing: Drawing = field(default_factory=lambda: rules_of(newest_protocol()).drawing)
 
     @classmethod
     def from_catalogue(cls, catalogue: Catalogue, options: Options) -> Self:
@@ -49,7 +49,7 @@ class Space:
     def from_grid(cls, options: Options) -> Self:
         columns = with_text(grid_columns(options.grid or {}), options.text)
         space = cls(columns, None, read_rules(options.exclude, columns))
-        if space._countable and not any(column.range for column in columns):
+        if space._listable and not any(column.range for column in columns):
             space = cls(columns, catalogue_of(columns, space._every_allowed()))
         if space.rules and not space.sample(1, 0):
             raise BadInput(_NONE_LEFT.replace("every option", "every option, or too nearly so to find one"))
@@ -59,7 +59,7 @@ class Space:
 
     @property
     def size(self) -> int | None:
-        """How many options there are: at most this many unless they are listed, and `None` if endless."""
+        """How many options there are: at most this many unless they are listed, and `None` if infinite."""
         if self.listed is not None:
             return len(self.listed)
         extents = [extent(column) for column in self.columns]
@@ -75,7 +75,7 @@ class Space:
         if count < 1:
             return []
         if self.listed is not None:
-            return list(self.listed.take(spread_rows(self.listed, count, seed)))
+            return list(self.listed.take(spread_rows(self.listed, count, seed, self.drawing)))
         return list(self._gather(count, seed, (), ()))
 
     def draw(self, count: int, seed: int, near: Sequence[Option], taken: Collection[str]) -> Catalogue:
@@ -83,7 +83,7 @@ class Space:
         return self._gather(max(1, min(count, MAX_CELLS // len(self.columns))), seed, near, taken)
 
     def option(self, params: Json, place: str) -> Option:
-        """The option that a user wrote at `place`, such as "[options] baseline". It may lie outside."""
+        """The option that a user wrote at `place`, such as "[options] baseline", in the space or not."""
         given = dict(zip(positions(params, self.columns, place), params.values(), strict=True))
         values = {}
         for index, column in enumerate(self.columns):
@@ -94,23 +94,23 @@ class Space:
         return Option.of(values)
 
     def encode(self) -> bytes:
-        """A listed space is spelled exactly as its catalogue is."""
+        """A listed space has exactly the bytes of its catalogue, so one payload serves as both."""
         if self.listed is not None:
             return self.listed.encode()
-        rules = [[vars(condition) for condition in rule] for rule in self.rules]
+        rules = [[condition.to_json() for condition in rule] for rule in self.rules]
         return encode({"axes": [column.to_json() for column in self.columns], "exclude": rules})
 
     @classmethod
-    def decode(cls, payload: bytes) -> Self:
+    def decode(cls, payload: bytes, drawing: Drawing) -> Self:
         if not payload.startswith(b'{"axes":'):
             listed = Catalogue.decode(payload)
-            return cls(listed.columns, listed)
+            return cls(listed.columns, listed, (), drawing)
         data = json.loads(payload)
         rules = tuple(tuple(Condition(**condition) for condition in rule) for rule in data["exclude"])
-        return cls(tuple(map(Column.from_json, data["axes"])), None, rules)
+        return cls(tuple(map(Column.from_json, data["axes"])), None, rules, drawing)
 
     @property
-    def _countable(self) -> bool:
+    def _listable(self) -> bool:
         size = self.size
         return size is not None and size <= min(MAX_LISTED, MAX_CELLS // len(self.columns))
 
@@ -119,11 +119,11 @@ class Space:
         return points[allowed(self.rules, points)]
 
     def _gather(self, count: int, seed: int, near: Sequence[Option], taken: Collection[str]) -> Catalogue:
-        """The first `count` distinct, allowed, untaken points that are proposed."""
+        """The first `count` drawn points that are distinct, allowed and not taken."""
         points, unwanted = np.empty((0, len(self.columns))), list(taken)
-        for proposed in self._proposals(count, Rng(seed), near):
-            points = _distinct(np.concatenate([points, proposed[allowed(self.rules, proposed)]]))
-            # Only an id shows that a point is taken, and ids are costly, so they wait for enough points.
+        for drawn in self._draws(count, Rng(seed), near):
+            points = _distinct(np.concatenate([points, drawn[allowed(self.rules, drawn)]]))
+            # Finding the taken points needs their ids, which are costly, so wait until there are enough.
             if len(points) >= count and len(found := self._untaken(points, count, unwanted)) == count:
                 return found
         return self._untaken(points, count, unwanted)
@@ -133,15 +133,15 @@ class Space:
         options = options.take(options.rows_without(taken))
         return options.take(np.sort(np.argsort(options.tie_break_keys(0))[:count]))
 
-    def _proposals(self, count: int, rng: Rng, near: Sequence[Option]) -> Iterator[Numbers]:
-        """Ever larger and finer attempts, and at last the whole space if it can be counted through."""
+    def _draws(self, count: int, rng: Rng, near: Sequence[Option]) -> Iterator[Numbers]:
+        """Ever larger and finer draws, and finally the whole space if it is small enough to list."""
         if near:
-            yield nearby(self.columns, near, int(count * _NEAR_SHARE), rng)
+            yield nearby(self.columns, near, int(count * self.drawing.nearby_share), rng, self.drawing)
         size = self.size
-        for attempt in range(_ATTEMPTS if size is None or size > count else 0):
+        for attempt in range(self.drawing.attempts if size is None or size > count else 0):
             wanted = min(count << attempt, max(count, MAX_CELLS // 16 // len(self.columns)))
             yield scattered(self.columns, max(wanted, min(4**attempt, 2**14)), 0.01 / 10**attempt, rng)
-        if self._countable or (size is not None and size <= count):
+        if self._listable or (size is not None and size <= count):
             points = self._every_allowed()
             yield points[np.argsort(rng.uniform(len(points)), kind="stable")]
 

@@ -126,7 +126,7 @@ class Budget(Section):
     minutes: Annotated[float, Field(ge=0)] | None = None
 
 
-class Memory(TableFile):
+class EarlierResults(TableFile):
     """Earlier results that enter the evidence: a table, or runs in the same ledger."""
 
     runs: Names = ()
@@ -162,7 +162,7 @@ class StudySpec(Section):
     allocator: Json = {}
     evaluator: Json
     arms: dict[str, Arm] = Field({}, max_length=MAX_ARMS)
-    memory: Memory | None = None
+    memory: EarlierResults | None = None
     budget: Budget = Budget()
     gateway: Json | None = None
 

@@ -76,7 +76,7 @@ class Simulator:
         return sim
 
     def _plan(self, tables, traits):
-        planned = plan_file(self._desk.folder / self._desk.study(**tables), recall=None)
+        planned = plan_file(self._desk.folder / self._desk.study(**tables))
         evaluator = planned.plan.evaluator
         evaluator = evaluator.model_copy(update={"traits": evaluator.traits.model_copy(update=traits)})
         return replace(planned, plan=planned.plan.model_copy(update={"evaluator": evaluator}))

@@ -5,11 +5,11 @@ from collections.abc import Sequence
 from itertools import islice
 from typing import Any
 
-from trialfleet.ledger.records import RunRow, State
+from trialfleet.ledger.records import RunRow
 from trialfleet.planning.planner import Planned
-from trialfleet.results import wording
 from trialfleet.results.exports import evaluation_lines
 from trialfleet.results.history import History
+from trialfleet.results.presentation.registry import presentation_of
 from trialfleet_core.digests import Json
 from trialfleet_core.protocol.outcomes import Outcome
 from trialfleet_core.space.options import Column
@@ -64,10 +64,11 @@ def listing(rows: Sequence[RunRow]) -> Json:
 
 def summary(history: History) -> Json:
     """With the sentences that a person would be shown, since they say what the numbers do not prove."""
-    found, plan = history.summary(), history.plan
-    sentences = wording.best_sentences(found["best"], plan) if found["evaluations"] else []
-    if found["verdict"] and len(plan.arms) > 1:
-        sentences += wording.verdict_sentences(found["verdict"], plan, history.row.state == State.FINISHED)
+    shown = presentation_of(history)
+    found = shown.summary
+    sentences = shown.best_sentences() if found["evaluations"] else []
+    if found["verdict"] and shown.has_controls:
+        sentences += shown.verdict_sentences(found["verdict"])
     return fitted({**found, "planned": history.row.planned, "explanation": " ".join(sentences)})
 
 

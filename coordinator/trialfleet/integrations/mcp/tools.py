@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import partial
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -15,6 +14,7 @@ from trialfleet.fleet.settings import Settings
 from trialfleet.integrations.mcp import answers
 from trialfleet.ledger.records import ACTIVE
 from trialfleet.ledger.store import Ledger
+from trialfleet.planning.earlier import EarlierRuns
 from trialfleet.planning.planner import Planned, plan_file
 from trialfleet.results.history import History
 from trialfleet.scheduler import running
@@ -109,7 +109,7 @@ class Tools:
             return answers.fitted(answers.progress(row))
 
     def _plan(self, study: str) -> Planned:
-        return plan_file(Path(study), partial(running.recall, self._settings))
+        return plan_file(Path(study), EarlierRuns(self._ledger))
 
     def _history(self, run: str) -> History:
         return History(self._ledger, self._ledger.run(run))

@@ -2,8 +2,8 @@
 
 import numpy as np
 
+from trialfleet.report.data import GREY, ReportData, ReportSection
 from trialfleet.report.panels import Panel, Picture, shape_for
-from trialfleet.report.reading import GREY, Reading, Section
 from trialfleet.report.scales import Numbers, Scale, spread
 from trialfleet.results.text import count
 from trialfleet_core.digests import Json
@@ -13,7 +13,7 @@ _PAIRS_DRAWN = 6
 _TIE = 1e-12
 
 
-def section(run: Reading) -> Section | None:
+def section(run: ReportData) -> ReportSection | None:
     """An active run gets no interval and no p-value: stopping when they look good would make them false."""
     verdict, judged = run.history.findings["verdict"], run.summary["verdict"] is not None
     if len(run.colours) < 2 or not verdict["arms"]:
@@ -32,7 +32,7 @@ def section(run: Reading) -> Section | None:
         ],
         "thinned": _REPLICATES_DRAWN if len(run.scores) > _REPLICATES_DRAWN else None,
     }
-    return Section("arms", "Arms compared", content)
+    return ReportSection("arms", "Arms compared", content)
 
 
 def _drawn(verdict: Json) -> list[Json]:
@@ -47,7 +47,7 @@ def _drawn(verdict: Json) -> list[Json]:
     return [*verdict["comparisons"], *others][:_PAIRS_DRAWN]
 
 
-def _picture(run: Reading, row: Json, leads: Numbers, y: Scale, shape: str) -> Picture:
+def _picture(run: ReportData, row: Json, leads: Numbers, y: Scale, shape: str) -> Picture:
     shown = spread(len(leads), _REPLICATES_DRAWN)
     x, drawn = np.array(list(run.scores))[shown], leads[shown]
     across = Scale.around(x, whole=True)

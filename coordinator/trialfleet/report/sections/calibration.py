@@ -5,8 +5,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from trialfleet.report.data import GREY, ReportData, ReportSection
 from trialfleet.report.panels import Panel, Picture, shape_for
-from trialfleet.report.reading import GREY, Reading, Section
 from trialfleet.report.scales import Numbers, Scale, spread
 from trialfleet.results.text import count
 from trialfleet_core.protocol.outcomes import Outcome
@@ -15,7 +15,7 @@ _PICKS_DRAWN = 250
 
 
 @dataclass(frozen=True)
-class Record:
+class Calibration:
     """An arm's successful picks: `quantiles[pick, metric]` is the forecast of `outcomes[pick, metric]`."""
 
     quantiles: Numbers
@@ -36,7 +36,7 @@ class Record:
         return len(self.outcomes) > 1 and bool((self.quantiles[:, 0] == self.quantiles[0, 0]).all())
 
 
-def section(run: Reading) -> Section | None:
+def section(run: ReportData) -> ReportSection | None:
     if not (found := records(run)):
         return None
     drawn = {arm: record for arm, record in found.items() if not record.flat}
@@ -51,31 +51,32 @@ def section(run: Reading) -> Section | None:
         ],
         "flat": [arm for arm in found if arm not in drawn],
     }
-    return Section("calibration", "Forecast against outcome", content)
+    return ReportSection("calibration", "Forecast against outcome", content)
 
 
-def records(run: Reading) -> dict[str, Record]:
+def records(run: ReportData) -> dict[str, Calibration]:
     picked: dict[tuple[int | None, int | None, str | None], dict[int, Outcome]] = defaultdict(dict)
     for one in run.history.picks:
         if one.phase == "evaluate" and one.arm and one.outcome and one.outcome.status == "ok":
             picked[one.replicate, one.round, one.arm][int(one.option.id, 16)] = one.outcome
-    quantiles, outcomes = defaultdict(list), defaultdict[str, list[list[float]]](list)
-    for told in run.history.forecasts():
-        if own := picked.get((told.replicate, told.round, told.arm)):
-            rows = np.flatnonzero(np.isin(told.options.ids, np.array(list(own), dtype=np.uint64)))
-            quantiles[told.arm].append(told.forecast.quantiles[rows])
-            outcomes[told.arm] += (
+    quantiles, outcomes = defaultdict(list), defaultdict[str | None, list[list[float]]](list)
+    for made in run.history.forecasts():
+        position = made.position
+        if own := picked.get((position.replicate, position.round, position.arm)):
+            rows = np.flatnonzero(np.isin(made.options.ids, np.array(list(own), dtype=np.uint64)))
+            quantiles[position.arm].append(made.forecast.quantiles[rows])
+            outcomes[position.arm] += (
                 [own[id].metrics[metric.name] for metric in run.plan.metrics]
-                for id in told.options.ids[rows].tolist()
+                for id in made.options.ids[rows].tolist()
             )
     return {
-        arm: Record(np.concatenate(quantiles[arm]), np.array(outcomes[arm]))
+        arm: Calibration(np.concatenate(quantiles[arm]), np.array(outcomes[arm]))
         for arm in run.colours
         if outcomes[arm]
     }
 
 
-def _picture(run: Reading, arm: str, record: Record, scale: Scale, shape: str) -> Picture:
+def _picture(run: ReportData, arm: str, record: Calibration, scale: Scale, shape: str) -> Picture:
     total, name, colour = len(record.outcomes), run.primary.name, run.colours[arm]
     shown = spread(total, _PICKS_DRAWN)
     (low, middle, high), outcomes = record.quantiles[shown, 0].T, record.outcomes[shown, 0]

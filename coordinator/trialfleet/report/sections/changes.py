@@ -3,10 +3,10 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from trialfleet.report.reading import Reading, Section
+from trialfleet.report.data import ReportData, ReportSection
 from trialfleet.report.text import clipped
+from trialfleet_core.designs.evolve.candidates import Candidate
 from trialfleet_core.designs.evolve.lineage import open_reviews
-from trialfleet_core.protocol.evaluations import Evaluation
 
 _KEEPS_SHOWN, _REVIEWS_SHOWN = 30, 10
 _DIFF_LINES, _DIFF_CHARACTERS, _LINE_CHARACTERS = 120, 6000, 400
@@ -22,7 +22,7 @@ class Diff:
     left_out: int
 
 
-def section(run: Reading) -> Section | None:
+def section(run: ReportData) -> ReportSection | None:
     keeps, reviews = run.keeps, open_reviews(run.history.picks, run.plan.metrics)
     if not keeps and not reviews:
         return None
@@ -31,17 +31,17 @@ def section(run: Reading) -> Section | None:
         "reviews": _with_diffs(run, _largest(reviews, _REVIEWS_SHOWN)),
         "in_review": len(reviews),
     }
-    return Section("changes", "Changes", content)
+    return ReportSection("changes", "Changes", content)
 
 
-def _largest(lines: Sequence[Evaluation], most: int) -> list[Evaluation]:
+def _largest(lines: Sequence[Candidate], most: int) -> list[Candidate]:
     """Those that gained most, in the order in which they were made."""
-    chosen = sorted(lines, key=lambda line: -line.extra["retest"]["gain"])[:most]
+    chosen = sorted(lines, key=lambda line: -((line.retest and line.retest.gain) or 0))[:most]
     return sorted(chosen, key=lambda line: (line.replicate, line.arm, line.round))
 
 
-def _with_diffs(run: Reading, lines: Sequence[Evaluation]) -> list[tuple[Evaluation, Diff]]:
-    return [(line, read_diff(run.history.payload(line.extra["patch"]).decode())) for line in lines]
+def _with_diffs(run: ReportData, lines: Sequence[Candidate]) -> list[tuple[Candidate, Diff]]:
+    return [(line, read_diff(run.history.payload(line.patch or "").decode())) for line in lines]
 
 
 def read_diff(patch: str) -> Diff:

@@ -6,7 +6,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from trialfleet.ledger.records import AttemptState
-from trialfleet.report.reading import Reading, Section
+from trialfleet.report.data import ReportData, ReportSection
+from trialfleet_core.designs.evolve.candidates import candidates_in
 from trialfleet_core.designs.evolve.decisions import Decision
 from trialfleet_core.space.options import Params
 
@@ -15,7 +16,7 @@ _DIGIT = re.compile(r"\d")
 
 
 @dataclass(frozen=True)
-class Cause:
+class FailureGroup:
     """`message` is the first of its kind, and `shared` the values that all its options have."""
 
     kind: str
@@ -25,13 +26,13 @@ class Cause:
     shared: Params
 
 
-def section(run: Reading) -> Section | None:
+def section(run: ReportData) -> ReportSection | None:
     failed = causes(
         [
             (
                 one.outcome.status,
                 one.outcome.reason or "no reason was recorded",
-                run.described(one.option.id, one.option.params),
+                run.shown.described(one.option.id, one.option.params),
             )
             for one in run.history.picks
             if one.outcome and one.outcome.status != "ok"
@@ -45,8 +46,8 @@ def section(run: Reading) -> Section | None:
     if not (run.summary["evaluations"] or task_errors):
         return None
     crashes = sum(
-        one.extra.get("decision") == Decision.CRASH and (one.outcome is None or one.outcome.status == "ok")
-        for one in run.history.picks
+        one.decision == Decision.CRASH and (one.outcome is None or one.outcome.status == "ok")
+        for one in candidates_in(run.history.picks)
     )
     content = {
         "failed": failed,
@@ -54,10 +55,10 @@ def section(run: Reading) -> Section | None:
         "most": _CAUSES_SHOWN,
         "crashes": crashes,
     }
-    return Section("failures", "Failures", content)
+    return ReportSection("failures", "Failures", content)
 
 
-def causes(failures: Sequence[tuple[str, str, Params]]) -> list[Cause]:
+def causes(failures: Sequence[tuple[str, str, Params]]) -> list[FailureGroup]:
     """Commonest first. A message's own words precede its colon; in what it quotes, numbers do not count."""
     groups = defaultdict(list)
     for kind, message, params in failures:
@@ -74,6 +75,6 @@ def causes(failures: Sequence[tuple[str, str, Params]]) -> list[Cause]:
             if all(params.get(name) == value for _, params in members)
         }
         found.append(
-            Cause(kind, message, len(members), example, shared if len(shared) < len(example) else {})
+            FailureGroup(kind, message, len(members), example, shared if len(shared) < len(example) else {})
         )
     return sorted(found, key=lambda cause: -cause.times)

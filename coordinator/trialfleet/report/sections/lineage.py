@@ -6,13 +6,14 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import NDArray
 
+from trialfleet.report.data import BLUE, GREY, ORANGE, ReportData, ReportSection, direction
 from trialfleet.report.panels import Panel, Picture
-from trialfleet.report.reading import BLUE, GREY, ORANGE, Reading, Section, direction
 from trialfleet.report.scales import Numbers, Scale, spread
 from trialfleet.results.text import count
+from trialfleet_core.designs.evolve.candidates import Candidate
 from trialfleet_core.designs.evolve.decisions import Decision
-from trialfleet_core.designs.evolve.lineage import lineages, open_reviews, retested
-from trialfleet_core.protocol.evaluations import Evaluation, average
+from trialfleet_core.designs.evolve.lineage import lineages, open_reviews
+from trialfleet_core.protocol.evaluations import average
 
 _CANDIDATES_DRAWN = 800
 _MARKS_DRAWN = 150
@@ -20,11 +21,11 @@ _REASONS_LISTED = 6
 _MARKS = {Decision.KEEP: ("kept", BLUE), Decision.REVIEW: ("for review", ORANGE)}
 
 
-def section(run: Reading) -> Section | None:
+def section(run: ReportData) -> ReportSection | None:
     if not (every := lineages(run.history.picks)):
         return None
     shown = _leading(run, every)
-    decided = {line.extra["decision"] for line in shown}
+    decided = {line.decision for line in shown}
     marks = dict(mark for decision, mark in _MARKS.items() if decision in decided)
     content = {
         "picture": _candidates(run, shown, len(every) > 1),
@@ -34,43 +35,43 @@ def section(run: Reading) -> Section | None:
         "reasons": reasons([line for lineage in every for line in lineage]),
         "most": _REASONS_LISTED,
     }
-    return Section("lineage", "Lineage", content)
+    return ReportSection("lineage", "Lineage", content)
 
 
-def _leading(run: Reading, every: Sequence[list[Evaluation]]) -> list[Evaluation]:
+def _leading(run: ReportData, every: Sequence[list[Candidate]]) -> list[Candidate]:
     """The lineage of the best tree; while that is the starting one, of the best review, or else the first."""
     leader = [*run.keeps, *open_reviews(run.history.picks, run.plan.metrics), every[0][0]][0]
     return next(one for one in every if (one[0].replicate, one[0].arm) == (leader.replicate, leader.arm))
 
 
-def reasons(lines: Sequence[Evaluation]) -> list[tuple[str, list[tuple[str, int]]]]:
+def reasons(lines: Sequence[Candidate]) -> list[tuple[str, list[tuple[str, int]]]]:
     """For each decision, its reasons and their counts, commonest first."""
     counts: dict[str, Counter[str]] = {decision: Counter() for decision in (*Decision, "undecided")}
     for line in lines:
-        counts[line.extra["decision"] or "undecided"][line.extra["why"] or "its round has not ended"] += 1
+        counts[line.decision or "undecided"][line.why or "its round has not ended"] += 1
     return [(decision, own.most_common()) for decision, own in counts.items()]
 
 
-def score(run: Reading, line: Evaluation) -> float:
-    """A retest's mean where there is one, since luck flatters a first measurement. NaN is no score."""
-    if line.extra["decision"] == Decision.CRASH or line.outcome is None:
+def score(run: ReportData, line: Candidate) -> float:
+    """The retest's mean if there is one, which is unbiased. Otherwise the first measurement, or NaN."""
+    if line.decision == Decision.CRASH or line.outcome is None:
         return np.nan
-    return (retested(line) if "retest" in line.extra else line.outcome).metrics.get(run.primary.name, np.nan)
+    return (line.retested if line.retest else line.outcome).metrics.get(run.primary.name, np.nan)
 
 
-def incumbent(run: Reading, lineage: Sequence[Evaluation]) -> Numbers:
+def incumbent(run: ReportData, lineage: Sequence[Candidate]) -> Numbers:
     """The score of the last keep, before the first candidate and after each one."""
     first = lineage[0].replicate
     opening = [one.outcome for one in run.starts if one.replicate == first and one.outcome]
     scores = [average(opening, run.plan.metrics).metrics.get(run.primary.name, np.nan)]
     for line in lineage:
-        scores.append(score(run, line) if line.extra["decision"] == Decision.KEEP else scores[-1])
+        scores.append(score(run, line) if line.decision == Decision.KEEP else scores[-1])
     return np.array(scores)
 
 
-def _candidates(run: Reading, lineage: Sequence[Evaluation], named: bool) -> Picture:
+def _candidates(run: ReportData, lineage: Sequence[Candidate], named: bool) -> Picture:
     scores, held = np.array([np.nan, *(score(run, line) for line in lineage)]), incumbent(run, lineage)
-    decisions = np.array(["", *(line.extra["decision"] or "" for line in lineage)])
+    decisions = np.array(["", *(line.decision or "" for line in lineage)])
     marked, measured = np.isin(decisions, list(_MARKS)), np.isfinite(scores)
     scale = _scale(np.append(held, scores[marked]), scores[measured], run.primary.sign)
     panel = Panel(Scale.around([0, len(lineage)], whole=True), scale, "banner")

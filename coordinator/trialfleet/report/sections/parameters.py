@@ -7,7 +7,7 @@ from itertools import groupby
 
 import numpy as np
 
-from trialfleet.report.reading import Reading, Section
+from trialfleet.report.data import ReportData, ReportSection
 from trialfleet.report.scales import Numbers, Scale, quartiles
 from trialfleet.report.text import clipped
 from trialfleet_core.space.options import Value
@@ -36,7 +36,7 @@ class Influence:
     """How many middling levels are left out."""
 
 
-def section(run: Reading) -> Section | None:
+def section(run: ReportData) -> ReportSection | None:
     if not (found := influences(run)):
         return None
     drawn = found[:_PARAMETERS_DRAWN]
@@ -44,10 +44,10 @@ def section(run: Reading) -> Section | None:
     judged = {one.name for one in found}
     unjudged = [name for name in run.options[0][0].params if name not in judged]
     content = {"drawn": drawn, "others": found[len(drawn) :], "unjudged": unjudged, "scale": scale}
-    return Section("parameters", "Which parameters matter", content)
+    return ReportSection("parameters", "Which parameters matter", content)
 
 
-def influences(run: Reading) -> list[Influence]:
+def influences(run: ReportData) -> list[Influence]:
     """Most first. Each option counts once, however often it was picked."""
     standings = [outcome.standing(run.plan.metrics) for _, outcome in run.options]
     if len(standings) < _FEWEST_OPTIONS or len(set(standings)) < 2:

@@ -4,8 +4,8 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
+from trialfleet.report.data import BLUE, GREY, ORANGE, ReportData, ReportSection, direction
 from trialfleet.report.panels import Panel, Picture
-from trialfleet.report.reading import BLUE, GREY, ORANGE, Reading, Section, direction
 from trialfleet.report.scales import Numbers, Scale, spread
 from trialfleet_core.study.spec import Metric
 
@@ -14,7 +14,7 @@ _METRICS_DRAWN = 6
 _MEMBERS_LISTED = 30
 
 
-def section(run: Reading) -> Section | None:
+def section(run: ReportData) -> ReportSection | None:
     measured = [outcome.metrics for _, outcome in run.options if outcome.status == "ok"]
     if len(run.plan.metrics) < 2 or not measured:
         return None
@@ -29,7 +29,7 @@ def section(run: Reading) -> Section | None:
         "colours": {"on the front": BLUE, "other options": GREY}
         | ({"a limit": ORANGE} if any(map(_limits, run.plan.metrics)) else {}),
     }
-    return Section("pareto", "The Pareto front", content)
+    return ReportSection("pareto", "The Pareto front", content)
 
 
 def _limits(metric: Metric) -> list[float]:
@@ -42,7 +42,10 @@ def _points(options: Sequence[Mapping[str, float]], *metrics: Metric) -> list[Nu
 
 
 def _picture(
-    run: Reading, other: Metric, measured: Sequence[Mapping[str, float]], front: Sequence[Mapping[str, float]]
+    run: ReportData,
+    other: Metric,
+    measured: Sequence[Mapping[str, float]],
+    front: Sequence[Mapping[str, float]],
 ) -> Picture:
     pair = (other, run.primary)
     cloud, edge = _points(measured, *pair), _points(front, *pair)

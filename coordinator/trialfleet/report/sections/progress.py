@@ -2,15 +2,14 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 
+from trialfleet.report.data import GREY, ReportData, ReportSection, direction
 from trialfleet.report.panels import Panel, Picture
-from trialfleet.report.reading import GREY, Reading, Section, direction
 from trialfleet.report.scales import Numbers, Scale, quartiles, spread
-from trialfleet_core.designs.evolve.lineage import retested
-from trialfleet_core.protocol.evaluations import Evaluation
+from trialfleet_core.protocol.outcomes import Outcome
 
 _POINTS = 150
 _STROKES = ("-", "--", ":", "-.")
@@ -29,55 +28,55 @@ class Curve:
 Draw = Callable[[Panel, Curve, str, int, int], None]
 
 
-def section(run: Reading) -> Section | None:
-    if run.plan.evolve and len(run.plan.arms) * run.plan.design.replicates == 1:
-        return None  # the picture of its only lineage shows the same
+def of_several_lineages(run: ReportData) -> ReportSection | None:
+    """With one lineage, the lineage section shows the same."""
+    return section(run) if len(run.plan.arms) * run.plan.design.replicates > 1 else None
+
+
+def section(run: ReportData) -> ReportSection | None:
     best, typical = best_so_far(run), typical_picks(run)
     if not any(np.isfinite(curve.median).any() for curve in best.values()):
         return None
     name, colours = f"{run.primary.name} ({direction(run.primary)})", dict.fromkeys(best, GREY) | run.colours
     pictures = _pictures("Best so far", best, colours, "evaluations made by an arm", name, _steps)
     if any(np.isfinite(curve.median).any() for curve in typical.values()):
-        start = "starting tree" if run.plan.evolve else "blind sample"
+        start = run.shown.start
         pictures += _pictures("Typical pick", typical, colours, f"round (0 is the {start})", name, _ranges)
     content = {
         "pictures": pictures,
         "colours": {arm: colours[arm] for arm in best},
         "replicates": len({one.replicate for one in run.compared}),
         "picked": bool(typical),
-        "failing": any(_merit(run, one) == -np.inf for one in run.compared),
+        "failing": any(_score(run, one.outcome) == -np.inf for one in run.compared),
     }
-    return Section("progress", "Progress", content)
+    return ReportSection("progress", "Progress", content)
 
 
-def _merit(run: Reading, one: Evaluation) -> float:
+def _score(run: ReportData, outcome: Outcome | None) -> float:
     """More is better. What failed or broke a limit is worse than any number."""
-    if one.outcome and one.outcome.feasible(run.plan.metrics):
-        return run.primary.sign * one.outcome.metrics[run.primary.name]
+    if outcome and outcome.feasible(run.plan.metrics):
+        return run.primary.sign * outcome.metrics[run.primary.name]
     return -np.inf
 
 
-def _curve(run: Reading, x: Sequence[int], merits: Sequence[Sequence[float] | Numbers]) -> Curve:
+def _curve(run: ReportData, x: Sequence[int], scores: Sequence[Sequence[float] | Numbers]) -> Curve:
     return Curve(
-        np.array(x, dtype=np.float64), *(run.primary.sign * np.array([quartiles(some) for some in merits]).T)
+        np.array(x, dtype=np.float64), *(run.primary.sign * np.array([quartiles(some) for some in scores]).T)
     )
 
 
-def best_so_far(run: Reading) -> dict[str, Curve]:
+def best_so_far(run: ReportData) -> dict[str, Curve]:
     """From the end of the sample, which all arms share. Until an arm has picked, the sample's own curve."""
     lanes: dict[str | None, dict[int | None, list[float]]] = defaultdict(lambda: defaultdict(list))
     for one in run.compared:
-        # A proposal that was not kept may owe its score to luck.
-        counts = one.arm is None or one.extra.get("decision", "keep") == "keep"
-        steadier = replace(one, outcome=retested(one)) if "retest" in one.extra else one
-        lanes[one.arm][one.replicate].append(_merit(run, steadier) if counts else -np.inf)
+        lanes[one.arm][one.replicate].append(_score(run, run.history.design.credited(one)))
     samples = lanes.pop(None, {})
     if not lanes:
-        return {"sample": _climb(run, list(samples.values()), 1)} if samples else {}
+        return {"sample": _running_best(run, list(samples.values()), 1)} if samples else {}
     start = max(map(len, samples.values()), default=0)
-    opening = {replicate: max(merits) for replicate, merits in samples.items()}
+    opening = {replicate: max(scores) for replicate, scores in samples.items()}
     return {
-        arm: _climb(
+        arm: _running_best(
             run, [[opening.get(replicate, -np.inf), *own] for replicate, own in lanes[arm].items()], start
         )
         for arm in run.colours
@@ -85,23 +84,23 @@ def best_so_far(run: Reading) -> dict[str, Curve]:
     }
 
 
-def _climb(run: Reading, replicates: Sequence[Sequence[float]], start: int) -> Curve:
+def _running_best(run: ReportData, replicates: Sequence[Sequence[float]], start: int) -> Curve:
     """Each point is over the replicates that have come so far."""
-    climbs = [np.maximum.accumulate(merits) for merits in replicates]
-    places = spread(max(map(len, climbs)), _POINTS).tolist()
-    reached = [[climb[place] for climb in climbs if place < len(climb)] for place in places]
+    bests = [np.maximum.accumulate(scores) for scores in replicates]
+    places = spread(max(map(len, bests)), _POINTS).tolist()
+    reached = [[best[place] for best in bests if place < len(best)] for place in places]
     return _curve(run, [start + place for place in places], reached)
 
 
-def typical_picks(run: Reading) -> dict[str, Curve]:
+def typical_picks(run: ReportData) -> dict[str, Curve]:
     rounds: dict[str | None, dict[int, list[float]]] = defaultdict(lambda: defaultdict(list))
     for one in run.compared:
-        rounds[one.arm][one.round or 0].append(_merit(run, one))
+        rounds[one.arm][one.round or 0].append(_score(run, one.outcome))
     curves = {}
     for arm in (arm for arm in run.colours if arm in rounds):
         own = sorted((rounds[None] | rounds[arm]).items())
         shown = [own[place] for place in spread(len(own), _POINTS)]
-        curves[arm] = _curve(run, [round for round, _ in shown], [merits for _, merits in shown])
+        curves[arm] = _curve(run, [round for round, _ in shown], [scores for _, scores in shown])
     return curves
 
 
@@ -123,7 +122,7 @@ def _pictures(
 
 
 def _steps(panel: Panel, curve: Curve, colour: str, place: int, among: int) -> None:
-    """Each later line is more broken, so that arms which tie all show."""
+    """Each further line has shorter dashes, so that all are visible where arms tie."""
     x = curve.x.repeat(2)[1:]
     worse, median, better = (row.repeat(2)[:-1] for row in (curve.worse, curve.median, curve.better))
     panel.band(x, np.nan_to_num(worse), better, colour, 0.16 if among == 1 else 0.11)

@@ -2,10 +2,10 @@
 
 import shlex
 
-from trialfleet.report.reading import Reading, Section
+from trialfleet.report.data import ReportData, ReportSection
 
 
-def section(run: Reading) -> Section:
+def section(run: ReportData) -> ReportSection:
     row = run.history.row
     command = shlex.join(["trialfleet", "verify", row.id, "--head", row.head])
-    return Section("record", "The record", {"command": command})
+    return ReportSection("record", "The record", {"command": command})

@@ -4,8 +4,8 @@ from itertools import cycle
 
 import numpy as np
 
+from trialfleet.report.data import FURTHER, ReportData, ReportSection
 from trialfleet.report.panels import Panel, Picture
-from trialfleet.report.reading import FURTHER, Reading, Section
 from trialfleet.report.scales import Numbers, Scale
 from trialfleet.report.text import duration, time_unit
 from trialfleet.results.text import count
@@ -16,7 +16,7 @@ _WORKERS_DRAWN = 12
 _LONG_PAUSE_SECONDS = 60
 
 
-def section(run: Reading) -> Section | None:
+def section(run: ReportData) -> ReportSection | None:
     rows = [
         (attempt.host, attempt.phase, attempt.started_at, attempt.ended_at)
         for attempt in run.history.attempts
@@ -35,7 +35,9 @@ def section(run: Reading) -> Section | None:
         layers = [(colours[phase], busy(spans[own & (phases == phase)], edges)) for phase in names]
         note = f"{count(int(own.sum()), 'attempt')}, {duration(float(np.diff(spans[own]).sum()))} of work"
         pictures.append(_picture(host, note, edges, layers))
-    return Section("timeline", "Workers", {"pictures": pictures, "colours": colours, "skipped": skipped})
+    return ReportSection(
+        "timeline", "Workers", {"pictures": pictures, "colours": colours, "skipped": skipped}
+    )
 
 
 def _shortened(hosts: list[str]) -> list[str]:

@@ -1,4 +1,7 @@
-"""The rule that gives each candidate its decision. It is pure: outcomes in, a ruling out."""
+"""The rule that gives each candidate its decision. It depends on outcomes alone.
+
+The reasons are recorded in receipts and shown to proposers, so rewording one needs a new protocol version.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -11,7 +14,7 @@ from trialfleet_core.stats.inference import Interval, difference_interval
 from trialfleet_core.study.spec import Metric
 
 FALSE_KEEPS = 0.03
-"""The most that a change which does nothing is kept, of the times that it looks like a gain."""
+"""The highest chance of keeping a change that does nothing, given that it looked like a gain at first."""
 FIRST_LOOK = 3
 RECENT = 3
 """How many of the incumbent's latest measurements a candidate's first is compared with."""
@@ -53,7 +56,7 @@ def screen(outcome: Outcome, incumbent: Sequence[Outcome], metrics: Sequence[Met
 def gain(
     ours: Sequence[Outcome], theirs: Sequence[Outcome], metrics: Sequence[Metric], bound: int
 ) -> tuple[float | None, Interval | None]:
-    """The candidate's gain in a retest, and an interval wide enough for all the looks together."""
+    """The candidate's gain in a retest, and an interval that is corrected for the number of interim tests."""
     a, b = _values(ours, metrics), _values(theirs, metrics)
     return mean(a) - mean(b) if a and b else None, difference_interval(a, b, FALSE_KEEPS / len(looks(bound)))
 

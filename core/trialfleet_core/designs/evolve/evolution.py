@@ -4,14 +4,15 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from trialfleet_core.designs.evolve import decisions
+from trialfleet_core.designs.evolve.candidates import Candidate, Repeat, Retest
 from trialfleet_core.designs.evolve.decisions import Decision, Ruling
-from trialfleet_core.designs.evolve.proposals import Candidate, Lineage
+from trialfleet_core.designs.evolve.proposals import Lineage, Proposal
 from trialfleet_core.designs.rounds.replicate import Replicate
 from trialfleet_core.digests import Json, encode, shuffled
 from trialfleet_core.protocol.evaluations import Evaluation, average
 from trialfleet_core.protocol.lane import Picks, Steps
 from trialfleet_core.protocol.outcomes import Outcome
-from trialfleet_core.protocol.tasks import Task
+from trialfleet_core.protocol.tasks import Job, Position, Task
 from trialfleet_core.protocol.trees import START, blobs_of, tree_option
 from trialfleet_core.space.options import Option
 
@@ -21,184 +22,191 @@ class _Challenge:
     """A lineage's apparent gains of one round, best first, and the retest of the first of them."""
 
     lineage: Lineage
-    waiting: list[Candidate]
+    waiting: list[Proposal]
     ours: list[Outcome] = field(default_factory=list)
     theirs: list[Outcome] = field(default_factory=list)
+    """The retest's outcomes of the candidate, and of the incumbent."""
 
 
+@dataclass
 class Evolution(Replicate):
+    failed_sample = "the starting tree did not succeed ({cause}). {fix} the repository and commit,"
+
+    proposer: Job
+    confined: bool
+
     def steps(self) -> Steps[list[Evaluation]]:
         design = self.plan.design
-        lines = yield from self.sample([START])
-        lineages = [Lineage(arm, [one.outcome for one in lines if one.outcome]) for arm in self.plan.arms]
+        picks = yield from self.sample([START])
+        lineages = [Lineage(arm, [one.outcome for one in picks if one.outcome]) for arm in self.plan.arms]
         for round in range(1, design.rounds + 1):
             growing = [one for one in lineages if round - one.advanced_in <= (design.plateau or round)]
             if not growing:
                 break
-            lines += yield from self._round(round, growing)
-        return lines
+            picks += yield from self._round(round, growing)
+        return picks
 
-    def _round(self, round: int, lineages: Sequence[Lineage]) -> Steps[list[Evaluation]]:
+    def allocated(self, picks: Picks) -> Json:
+        """The later `select` receipt picks these, together with proposals that needed no forecast."""
+        return {}
+
+    def _round(self, round: int, lineages: Sequence[Lineage]) -> Steps[list[Candidate]]:
         proposed = yield from self._propose(round, lineages)
         yield from self._narrow(round, lineages, proposed)
         challenges = yield from self._screen(round, lineages, proposed)
         while challenges := [challenge for challenge in challenges if challenge.waiting]:
             yield from self._retest(round, challenges)
-        lines = [candidate.line for candidates in proposed for candidate in candidates]
-        for lineage, candidates in zip(lineages, proposed, strict=True):
-            lineage.candidates += candidates
-        yield from self.lane.commit("decide", round, {"decisions": [line.extra for line in lines]})
-        return lines
+        candidates = [one.candidate for proposals in proposed for one in proposals]
+        for lineage, proposals in zip(lineages, proposed, strict=True):
+            lineage.proposals += proposals
+        yield from self.lane.commit("decide", round, {"decisions": [one.details() for one in candidates]})
+        return candidates
 
-    def _propose(self, round: int, lineages: Sequence[Lineage]) -> Steps[list[list[Candidate]]]:
+    def _propose(self, round: int, lineages: Sequence[Lineage]) -> Steps[list[list[Proposal]]]:
         count = self.plan.design.proposals or self.plan.design.batch
         tasks = []
         for lineage in lineages:
-            arm, changes = lineage.arm.name, self.jobs.trees[lineage.option.id]
+            position = Position("propose", self.lane.replicate, round, lineage.arm.name)
+            changes = self.jobs.changes.get(lineage.option.id, {})
             briefing = self.lane.keep(encode(lineage.briefing(self.plan, self.seed("placebo", round))))
             for index in range(count):
-                slot = ["propose", self.lane.replicate, round, arm, index]
                 args = {"briefing": briefing, "changes": changes, "seed": self.seed("propose", round, index)}
-                tasks.append(
-                    Task(self.jobs.of("propose", arm), slot, args, (briefing, *blobs_of(changes)), arm)
-                )
+                needs = (briefing, *blobs_of(changes))
+                tasks.append(Task(self.proposer, position, position.label(index), args, needs))
         values = yield from self.lane.phase("propose", round, tasks)
         answers = list(zip(tasks, values, strict=True))
         return [
-            [self._candidate(lineage, *answer) for answer in answers[place * count : (place + 1) * count]]
+            [self._proposal(lineage, *answer) for answer in answers[place * count : (place + 1) * count]]
             for place, lineage in enumerate(lineages)
         ]
 
-    def _candidate(self, lineage: Lineage, task: Task, value: Json) -> Candidate:
-        """A proposal that is not measured has no task, and so no key."""
-        _, replicate, round, arm, _ = task.slot
+    def _proposal(self, lineage: Lineage, task: Task, value: Json) -> Proposal:
         option = (
             tree_option(value["changes"]) if "changes" in value else Option(task.key[:16], {"tree": None})
         )
-        extra = {
-            "candidate": task.key[:12],
-            "parent": lineage.incumbent and lineage.incumbent.extra["candidate"],
-            "hypothesis": value["hypothesis"],
-            "patch": value.get("blobs", {}).get("patch"),
-            "decision": None,
-            "why": None,
-        }
-        line = Evaluation("evaluate", replicate, round, arm, option, "", extra=extra)
-        candidate = Candidate(line, value.get("excerpt", ""))
+        candidate = Candidate(
+            "evaluate",
+            task.position.replicate,
+            task.position.round,
+            task.arm,
+            option,
+            key="",  # set if it is measured
+            name=task.key[:12],
+            parent=lineage.incumbent.name if lineage.incumbent else None,
+            hypothesis=value["hypothesis"],
+            patch=value.get("blobs", {}).get("patch"),
+        )
         if "decision" in value:
             candidate.decide(Ruling(Decision(value["decision"]), value["why"]))
         elif option.id in lineage.tried:
             candidate.decide(Ruling(Decision.REJECT, "this tree has been tried already"))
         else:
             lineage.tried.add(option.id)
-            self.jobs.trees[option.id] = value["changes"]
+            self.jobs.changes[option.id] = value["changes"]
             self.lane.keep(encode(value["changes"]))
-        return candidate
+        return Proposal(candidate, value.get("excerpt", ""))
 
-    def _narrow(
-        self, round: int, lineages: Sequence[Lineage], proposed: list[list[Candidate]]
-    ) -> Steps[None]:
-        """Where there are more sound proposals than a batch, let the forecaster choose."""
+    def _narrow(self, round: int, lineages: Sequence[Lineage], proposed: list[list[Proposal]]) -> Steps[None]:
+        """Where there are more valid proposals than a batch, let the forecaster choose among them."""
         crowded = [
             (lineage, fresh)
-            for lineage, candidates in zip(lineages, proposed, strict=True)
-            if len(fresh := _undecided(candidates)) > self.plan.design.batch
+            for lineage, proposals in zip(lineages, proposed, strict=True)
+            if len(fresh := _undecided(proposals)) > self.plan.design.batch
         ]
         if not crowded:
             return
         views = [lineage.view(self.plan, fresh, self.seed("shuffle", round)) for lineage, fresh in crowded]
-        chosen = {(line.arm, line.option.id) for line, _ in (yield from self.guide(round, views))}
+        chosen = {(pick.arm, pick.option.id) for pick, _ in (yield from self.guide(round, views))}
         for lineage, fresh in crowded:
-            for candidate in fresh:
-                if (lineage.arm.name, candidate.line.option.id) not in chosen:
+            for candidate in (proposal.candidate for proposal in fresh):
+                if (lineage.arm.name, candidate.option.id) not in chosen:
                     candidate.decide(Ruling(Decision.REJECT, "the forecaster chose others"))
-                    candidate.line.extra["chosen"] = False
-                    lineage.tried.remove(candidate.line.option.id)
+                    candidate.chosen = False
+                    lineage.tried.remove(candidate.option.id)
 
     def _screen(
-        self, round: int, lineages: Sequence[Lineage], proposed: list[list[Candidate]]
+        self, round: int, lineages: Sequence[Lineage], proposed: list[list[Proposal]]
     ) -> Steps[list[_Challenge]]:
-        """Measure each candidate once, and the incumbent among them, since a machine drifts overnight."""
+        """Measure each candidate once, and the incumbent again with them, because machines drift."""
         picks: Picks = []
-        controls: dict[str, Picks] = {}
-        for lineage, candidates in zip(lineages, proposed, strict=True):
-            for candidate in _undecided(candidates):
-                [(_, task)] = self.picks(round, lineage.arm.name, [candidate.line.option])
-                candidate.line.key = task.key
-                picks.append((candidate.line, task))
-                controls[lineage.arm.name] = [self._again(round, lineage, lineage.option, "control")]
-        again = [pick for control in controls.values() for pick in control]
-        lines = [candidate.line.to_pick() for candidates in proposed for candidate in candidates]
-        output = {"for": "evaluate", "picks": lines, "retests": [task.key for _, task in again]}
+        incumbents: dict[str, Picks] = {}
+        for lineage, proposals in zip(lineages, proposed, strict=True):
+            for candidate in (proposal.candidate for proposal in _undecided(proposals)):
+                [(_, task)] = self.picks(round, lineage.arm.name, [candidate.option])
+                candidate.key = task.key
+                picks.append((candidate, task))
+                incumbents[lineage.arm.name] = [self._repeat(round, lineage, lineage.option, "control")]
+        repeats = [pick for own in incumbents.values() for pick in own]
+        listed = [one.candidate.to_pick() for proposals in proposed for one in proposals]
+        output = {"for": "evaluate", "picks": listed, "retests": [task.key for _, task in repeats]}
         yield from self.lane.commit("select", round, output)
-        yield from self.evaluate(round, picks + again)
+        yield from self.evaluate(round, picks + repeats)
         for lineage in lineages:
-            lineage.measurements += _outcomes(controls.get(lineage.arm.name, []))
+            lineage.measurements += _outcomes(incumbents.get(lineage.arm.name, []))
         return [self._challenge(*pair) for pair in zip(lineages, proposed, strict=True)]
 
-    def _challenge(self, lineage: Lineage, candidates: Sequence[Candidate]) -> _Challenge:
+    def _challenge(self, lineage: Lineage, proposals: Sequence[Proposal]) -> _Challenge:
         metrics, gains = self.plan.metrics, []
-        for candidate in _undecided(candidates):
-            outcome = candidate.line.outcome
+        for proposal in _undecided(proposals):
+            outcome = proposal.candidate.outcome
             assert outcome
             if ruling := decisions.screen(outcome, lineage.measurements, metrics):
-                candidate.decide(ruling)
+                proposal.candidate.decide(ruling)
             else:
-                gains.append((outcome.standing(metrics), candidate))
+                gains.append((outcome.standing(metrics), proposal))
         return _Challenge(lineage, [one for _, one in sorted(gains, key=lambda gain: gain[0], reverse=True)])
 
-    def _again(
-        self, round: int, lineage: Lineage, option: Option, *position: object
+    def _repeat(
+        self, round: int, lineage: Lineage, option: Option, *which: object
     ) -> tuple[Evaluation, Task]:
         place = (self.lane.replicate, round, lineage.arm.name)
-        task = self.jobs.evaluation(option, ["retest", *place, *position], lineage.arm.name)
-        return Evaluation("retest", *place, option, task.key), task
+        position = Position("retest", *place)
+        task = self.jobs.evaluation(option, position, position.label(*which))
+        return Repeat("retest", *place, option, task.key), task
 
     def _retest(self, round: int, challenges: Sequence[_Challenge]) -> Steps[None]:
-        """Take every open retest to its next look: in pairs, each in a seeded order, with fresh seeds."""
+        """Measure each open retest up to its next interim test: in pairs, each pair in a seeded order."""
         picks: Picks = []
         for challenge in challenges:
-            lineage, line, done = challenge.lineage, challenge.waiting[0].line, len(challenge.ours)
+            lineage, candidate, done = challenge.lineage, challenge.waiting[0].candidate, len(challenge.ours)
             for repeat in range(done, next(n for n in decisions.looks(self.plan.design.retests) if n > done)):
-                position = (line.extra["candidate"], repeat)
-                pair = shuffled([line.option, lineage.option], self.seed("interleave", round, *position))
-                picks += [self._again(round, lineage, option, *position) for option in pair]
+                which = (candidate.name, repeat)
+                pair = shuffled([candidate.option, lineage.option], self.seed("interleave", round, *which))
+                picks += [self._repeat(round, lineage, option, *which) for option in pair]
         yield from self.lane.commit("challenge", round, {"retests": [task.key for _, task in picks]})
         yield from self.lane.measure("retest", round, picks)
         for challenge in challenges:
+            incumbent = challenge.lineage.option
             own = [pick for pick in picks if pick[0].arm == challenge.lineage.arm.name]
-            challenge.theirs += _outcomes(
-                [pick for pick in own if pick[0].option == challenge.lineage.option]
-            )
-            challenge.ours += _outcomes([pick for pick in own if pick[0].option != challenge.lineage.option])
+            challenge.theirs += _outcomes([pick for pick in own if pick[0].option == incumbent])
+            challenge.ours += _outcomes([pick for pick in own if pick[0].option != incumbent])
             self._judge(round, challenge)
 
     def _judge(self, round: int, challenge: _Challenge) -> None:
         plan, lineage, ours, theirs = self.plan, challenge.lineage, challenge.ours, challenge.theirs
-        ruling = decisions.retest(ours, theirs, plan.metrics, plan.design.retests, plan.confined)
+        ruling = decisions.retest(ours, theirs, plan.metrics, plan.design.retests, self.confined)
         if ruling is None:
             return
-        candidate = challenge.waiting.pop(0)
-        candidate.decide(ruling)
+        proposal = challenge.waiting.pop(0)
+        proposal.candidate.decide(ruling)
         estimate, interval = decisions.gain(ours, theirs, plan.metrics, plan.design.retests)
-        candidate.line.extra["retest"] = {
-            "n": len(ours),
-            "metrics": average(ours, plan.metrics).metrics,
-            "incumbent": average(theirs, plan.metrics).metrics,
-            "gain": estimate,
-            "interval": interval and list(interval),
-        }
+        after, before = (dict(average(side, plan.metrics).metrics) for side in (ours, theirs))
+        proposal.candidate.retest = Retest(
+            len(ours), after, before, estimate, list(interval) if interval else None
+        )
         lineage.measurements += theirs
         challenge.ours, challenge.theirs = [], []
         if ruling.advances:
-            lineage.incumbent, lineage.measurements, lineage.advanced_in = candidate.line, ours, round
+            proposal.advances = True
+            lineage.incumbent, lineage.measurements, lineage.advanced_in = proposal.candidate, ours, round
             while challenge.waiting:
-                challenge.waiting.pop().decide(Ruling(Decision.REJECT, "another candidate won this round"))
+                loser = challenge.waiting.pop().candidate
+                loser.decide(Ruling(Decision.REJECT, "another candidate won this round"))
 
 
-def _undecided(candidates: Sequence[Candidate]) -> list[Candidate]:
-    return [candidate for candidate in candidates if candidate.ruling is None]
+def _undecided(proposals: Sequence[Proposal]) -> list[Proposal]:
+    return [proposal for proposal in proposals if proposal.candidate.decision is None]
 
 
 def _outcomes(picks: Picks) -> list[Outcome]:
-    return [line.outcome for line, _ in picks if line.outcome]
+    return [pick.outcome for pick, _ in picks if pick.outcome]

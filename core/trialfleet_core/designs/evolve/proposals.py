@@ -5,9 +5,10 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from trialfleet_core.designs.evolve.decisions import RECENT, Ruling
+from trialfleet_core.designs.evolve.candidates import Candidate
+from trialfleet_core.designs.evolve.decisions import RECENT
 from trialfleet_core.digests import Json, shuffled
-from trialfleet_core.protocol.evaluations import Evaluation, average
+from trialfleet_core.protocol.evaluations import average
 from trialfleet_core.protocol.outcomes import Observation, Outcome
 from trialfleet_core.protocol.plan import ArmPlan, Plan
 from trialfleet_core.protocol.trees import START
@@ -21,28 +22,28 @@ DESCRIPTION = ("hypothesis", "patch")
 
 
 @dataclass
-class Candidate:
-    line: Evaluation
-    excerpt: str
-    ruling: Ruling | None = None
+class Proposal:
+    """A candidate, with what only the running search needs to know of it."""
 
-    def decide(self, ruling: Ruling) -> None:
-        self.ruling = ruling
-        self.line.extra |= {"decision": ruling.decision.value, "why": ruling.why}
+    candidate: Candidate
+    excerpt: str
+    """The start of its diff."""
+    advances: bool = False
+    """Whether it became the incumbent."""
 
     @property
     def described(self) -> Option:
-        texts = (self.line.extra["hypothesis"][:MAX_DESCRIPTION], self.excerpt[:MAX_DESCRIPTION])
-        return Option(self.line.option.id, dict(zip(DESCRIPTION, texts, strict=True)))
+        texts = (self.candidate.hypothesis[:MAX_DESCRIPTION], self.excerpt[:MAX_DESCRIPTION])
+        return Option(self.candidate.option.id, dict(zip(DESCRIPTION, texts, strict=True)))
 
     def feedback(self, notes: bool) -> Json:
-        """A gain that awaits review only for want of a sandbox is a keep as far as the search goes."""
-        outcome, extra = self.line.outcome, self.line.extra
-        decided = {"decision": extra["decision"], "why": extra["why"]}
-        if self.ruling and self.ruling.advances:
+        """A gain that awaits review only because no sandbox confined it is reported as kept."""
+        candidate, outcome = self.candidate, self.candidate.outcome
+        decided = {"decision": candidate.decision and candidate.decision.value, "why": candidate.why}
+        if self.advances:
             decided = {"decision": "keep", "why": "it gains beyond noise"}
         said = {"notes": outcome and (outcome.notes or outcome.reason)} if notes else {}
-        metrics = extra.get("retest", {}).get("metrics") or (outcome.metrics if outcome else {})
+        metrics = (candidate.retest and candidate.retest.metrics) or (outcome.metrics if outcome else {})
         return {"status": outcome and outcome.status, "metrics": metrics, **decided, **said}
 
 
@@ -50,9 +51,9 @@ class Candidate:
 class Lineage:
     arm: ArmPlan
     measurements: list[Outcome]
-    """Of the incumbent, apart from the one that made it look like a gain."""
-    incumbent: Evaluation | None = None
-    candidates: list[Candidate] = field(default_factory=list)
+    """The incumbent's measurements, without its first, which was selected for being good."""
+    incumbent: Candidate | None = None
+    proposals: list[Proposal] = field(default_factory=list)
     tried: set[str] = field(default_factory=lambda: {START.id})
     advanced_in: int = 0
 
@@ -61,22 +62,26 @@ class Lineage:
         return self.incumbent.option if self.incumbent else START
 
     def briefing(self, plan: Plan, seed: int) -> Json:
-        """What the proposer is told. The placebo's hypotheses have each other's outcomes and decisions."""
-        earlier = self.candidates[-MAX_HISTORY:] if self.arm.evidence != "none" else []
-        feedback = [candidate.feedback(plan.design.notes) for candidate in earlier]
+        """What the proposer is told. The placebo's outcomes are shuffled among its hypotheses."""
+        earlier = self.proposals[-MAX_HISTORY:] if self.arm.evidence != "none" else []
+        feedback = [one.feedback(plan.design.notes) for one in earlier]
         if self.arm.evidence == "shuffled":
             feedback = shuffled(feedback, seed)
         history = [
-            {"hypothesis": candidate.line.extra["hypothesis"], **said}
-            for candidate, said in zip(earlier, feedback, strict=True)
+            {"hypothesis": one.candidate.hypothesis, **said}
+            for one, said in zip(earlier, feedback, strict=True)
         ]
         recent = [outcome for outcome in self.measurements if outcome.status == "ok"][-RECENT:]
         return {"history": history, "best": average(recent, plan.metrics).metrics}
 
-    def view(self, plan: Plan, fresh: Sequence[Candidate], seed: int) -> View:
+    def view(self, plan: Plan, fresh: Sequence[Proposal], seed: int) -> View:
         """The round's proposals as options, and earlier ones as evidence, for a forecaster to choose by."""
-        seen = [Observation(one.described, one.line.outcome) for one in self.candidates if one.line.outcome]
-        options = sorted((candidate.described for candidate in fresh), key=lambda option: option.id)
+        seen = [
+            Observation(one.described, one.candidate.outcome)
+            for one in self.proposals
+            if one.candidate.outcome
+        ]
+        options = sorted((one.described for one in fresh), key=lambda option: option.id)
         columns = tuple(
             Column(name, "text", tuple(sorted({str(option.params[name]) for option in options})))
             for name in DESCRIPTION

@@ -11,13 +11,15 @@ from trialfleet_core.protocol.views import View, arm_evidence, arm_view
 from trialfleet_core.space.space import Space
 
 
-def search(replicate: Replicate, space: Space, memory: Sequence[Observation]) -> Steps[list[Evaluation]]:
+def search_space(
+    replicate: Replicate, space: Space, earlier: Sequence[Observation]
+) -> Steps[list[Evaluation]]:
     plan = replicate.plan
     evaluations = yield from replicate.sample(space.sample(plan.design.sample, replicate.seed("sample")))
 
     def view(arm: ArmPlan, round: int) -> View:
         own = [one for one in evaluations if one.arm in (None, arm.name)]
-        seen = [*memory, *(Observation(one.option, one.outcome) for one in own if one.outcome)]
+        seen = [*earlier, *(Observation(one.option, one.outcome) for one in own if one.outcome)]
         evidence = arm_evidence(arm.evidence, seen, plan.design.notes, replicate.seed("placebo", round))
         taken = sorted(one.option.id for one in own)
         return arm_view(plan, space, arm, evidence, taken, replicate.seed("eligible", round))

@@ -1,14 +1,12 @@
-"""The verdict: whether an arm's picks are better than another's."""
+"""The verdict of the rounds design: whether an arm's picks are better than another's."""
 
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import replace
 from itertools import combinations, groupby
 from statistics import fmean, mean
 
 from trialfleet_core.digests import Json
 from trialfleet_core.protocol.evaluations import Evaluation
-from trialfleet_core.protocol.outcomes import Outcome
 from trialfleet_core.protocol.plan import Plan
 from trialfleet_core.stats.inference import ALPHA, SignFlip, holm, sign_flip
 from trialfleet_core.study.spec import STANDARD_ARMS, Metric
@@ -19,10 +17,9 @@ Scores = dict[int, dict[str, float]]
 """For each replicate, each arm's mean rank."""
 
 
-def judge(plan: Plan, evaluations: Sequence[Evaluation], exploratory: bool) -> Json:
-    """The verdict as it is recorded and printed."""
+def judge(plan: Plan, compared: Sequence[Evaluation], exploratory: bool) -> Json:
+    """The verdict on the evaluations of completed rounds, as it is recorded and printed."""
     arms = [arm.name for arm in plan.arms]
-    compared = completed(evaluations)
     scores = replicate_scores(compared, plan.metrics, arms)
     controls = [arm for arm in ("placebo", "neutral") if scores and {"memory", arm} <= set(arms)]
     tests = {arm: _compare(scores, "memory", arm) for arm in controls}
@@ -41,15 +38,8 @@ def judge(plan: Plan, evaluations: Sequence[Evaluation], exploratory: bool) -> J
 
 
 def completed(evaluations: Sequence[Evaluation]) -> list[Evaluation]:
-    """The search's evaluations, less any round that some arm has not completed.
-
-    A proposal that was not worth measuring counts as unsuccessful, unless a forecaster passed it over.
-    """
-    search = [
-        one if one.key else replace(one, outcome=Outcome("failed"))
-        for one in evaluations
-        if one.phase == "evaluate" and one.extra.get("chosen", True)
-    ]
+    """The search's evaluations, less any round that some arm has not completed."""
+    search = [one for one in evaluations if one.phase == "evaluate"]
     open_rounds = {(one.replicate, one.round) for one in search if one.outcome is None}
     arms = defaultdict(set)
     for one in search:

@@ -1,17 +1,19 @@
-"""What every section starts from, and what it hands back."""
+"""The data that every section of the report starts from, and what a section returns."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import cycle
 
-from trialfleet.ledger.records import State
 from trialfleet.results.branch import kept
 from trialfleet.results.history import History
-from trialfleet_core.designs.rounds.verdict import Scores, completed, replicate_scores
+from trialfleet.results.presentation.registry import presentation_of
+from trialfleet_core.designs.evolve.candidates import Candidate
+from trialfleet_core.designs.rounds.design import RoundsDesign
+from trialfleet_core.designs.rounds.verdict import Scores, replicate_scores
 from trialfleet_core.protocol.evaluations import Evaluation, average, by_option
 from trialfleet_core.protocol.outcomes import Outcome
-from trialfleet_core.space.options import Option, Params
+from trialfleet_core.space.options import Option
 from trialfleet_core.study.spec import Metric
 
 # Mid-tones, which show on a light page and on a dark one.
@@ -21,7 +23,7 @@ _STANDARD = {"memory": BLUE, "placebo": ORANGE, "neutral": GREY}
 
 
 @dataclass(frozen=True)
-class Section:
+class ReportSection:
     """`name` is its anchor and its template, which sees the keys of `content`."""
 
     name: str
@@ -29,14 +31,14 @@ class Section:
     content: Mapping[str, object]
 
 
-class Reading:
-    """A run, with whatever several sections need worked out once."""
+class ReportData:
+    """A run, with the values that several sections need computed once."""
 
     def __init__(self, history: History) -> None:
         self.history = history
         self.plan = history.plan
-        self.summary = history.summary()
-        self.finished = history.row.state == State.FINISHED
+        self.shown = presentation_of(history)
+        self.summary, self.finished = self.shown.summary, self.shown.finished
         self.primary = self.plan.metrics[0]
         further = cycle(FURTHER)
         self.colours = {arm.name: _STANDARD.get(arm.name) or next(further) for arm in self.plan.arms}
@@ -44,7 +46,8 @@ class Reading:
     @cached_property
     def compared(self) -> list[Evaluation]:
         """The search's evaluations, in the rounds that every arm has completed."""
-        return completed(self.history.picks)
+        assert isinstance(self.history.design, RoundsDesign)
+        return self.history.design.compared(self.history.picks)
 
     @cached_property
     def scores(self) -> Scores:
@@ -62,20 +65,9 @@ class Reading:
         return [one for one in self.history.picks if one.round == 0]
 
     @cached_property
-    def keeps(self) -> list[Evaluation]:
+    def keeps(self) -> list[Candidate]:
         """Of an evolved repository, the candidates that lead to the best tree."""
         return kept(self.history)
-
-    def described(self, option: str, params: Params) -> Params:
-        """A tree's only parameter is a digest, so it is known by the hypothesis that led to it."""
-        if not self.plan.evolve:
-            return params
-        return {"change": self._hypotheses.get(option, "none, the starting tree")}
-
-    @cached_property
-    def _hypotheses(self) -> dict[str, str]:
-        proposed = (one for one in reversed(self.history.picks) if "hypothesis" in one.extra)
-        return {one.option.id: one.extra["hypothesis"] for one in proposed}
 
 
 def direction(metric: Metric) -> str:

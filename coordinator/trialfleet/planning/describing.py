@@ -1,0 +1,44 @@
+"""The parts of what `check` prints that designs share."""
+
+from trialfleet.results.text import Block, count, few, number
+from trialfleet_core.protocol.plan import Plan
+from trialfleet_core.protocol.usage import Usage
+from trialfleet_core.space.options import Column
+from trialfleet_core.study.spec import Metric
+
+
+def describe_column(column: Column) -> tuple[str, str, str]:
+    if (span := column.range) is not None:
+        scale = "".join(
+            [", log" * span.log, ", integer" * span.integer, f", step {span.step}" * bool(span.step)]
+        )
+        return column.name, "range", f"{number(span.min)} to {number(span.max)}{scale}"
+    levels = few(column.levels, lambda level: "(missing)" if level is None else f"{level!s:.24}")
+    described = f", {count(len(column.descriptors[0]), 'descriptor')}" if column.descriptors else ""
+    return column.name, column.kind, f"{count(len(column.levels), 'level')}{described}: {levels}"
+
+
+def describe_metrics(plan: Plan) -> Block:
+    return Block("Metrics:", [_metric(metric, metric is plan.metrics[0]) for metric in plan.metrics])
+
+
+def _metric(metric: Metric, primary: bool) -> tuple[str, str]:
+    limits = {"at least": metric.at_least, "at most": metric.at_most}
+    words = [metric.goal, *(f"{word} {limit:g}" for word, limit in limits.items() if limit is not None)]
+    return metric.name, ", ".join(words) + " (primary)" * primary
+
+
+def describe_arms(plan: Plan, forecasts: bool = True) -> Block:
+    rows = [
+        (arm.name, f"evidence: {arm.evidence}", f"forecaster: {arm.forecaster.kind}") for arm in plan.arms
+    ]
+    return Block("Arms:", [row if forecasts else row[:2] for row in rows])
+
+
+def describe_cost(plan: Plan, estimate: Usage, proviso: str = "") -> list[str]:
+    lines = [f"at most {count(estimate.evaluations, 'evaluation')} by the {plan.evaluator.kind} evaluator"]
+    if estimate.model_calls:
+        money = f", ${estimate.usd:.2f}" if estimate.usd else ""
+        calls = f"{count(estimate.model_calls, 'model call')}, {count(estimate.tokens, 'token')}"
+        lines.append(f"at most {calls}{money}{proviso}, if no reply has to be asked for again")
+    return lines

@@ -1,0 +1,49 @@
+"""What planning reads from the ledger."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+from trialfleet.ledger.database import NoLedger
+from trialfleet.ledger.records import ACTIVE
+from trialfleet.ledger.store import Ledger
+from trialfleet.results.history import History
+from trialfleet_core.errors import BadInput
+from trialfleet_core.protocol.outcomes import Observation
+
+
+class EarlierRuns:
+    """The runs in a ledger, which need not exist yet."""
+
+    def __init__(self, ledger: Ledger | NoLedger) -> None:
+        self._ledger = ledger
+
+    def named(self, name: str) -> list[History]:
+        """The runs of a study's name, the one last run first."""
+        if isinstance(self._ledger, NoLedger):
+            return []
+        return [History(self._ledger, row) for row in reversed(self._ledger.runs(name))]
+
+    def observations(self, run: str) -> Sequence[Observation]:
+        """For `[memory] runs`. The run must be named in full and halted, so that they cannot change."""
+        if isinstance(self._ledger, NoLedger):
+            raise self._ledger
+        row = self._ledger.run(run)
+        if row.id != run or row.state in ACTIVE:
+            raise BadInput(
+                f"[memory] runs needs the whole id of a run that is not running; {row.id} is {row.state}"
+            )
+        return History(self._ledger, row).observations()
+
+
+NO_RUNS = EarlierRuns(NoLedger("there is no ledger with earlier runs"))
+
+
+@contextmanager
+def earlier_runs(url: str) -> Iterator[EarlierRuns]:
+    try:
+        ledger = Ledger(url, create=False)
+    except NoLedger as missing:
+        yield EarlierRuns(missing)
+    else:
+        with ledger:
+            yield EarlierRuns(ledger)

@@ -1,0 +1,64 @@
+"""The planning that all designs which search a space share."""
+
+from trialfleet.planning.binding import Binder
+from trialfleet.planning.interface import DesignPlanner
+from trialfleet_core.digests import Json, encode
+from trialfleet_core.errors import BadInput
+from trialfleet_core.protocol.outcomes import Observation, Outcome
+from trialfleet_core.space.options import fold
+from trialfleet_core.space.space import Space
+from trialfleet_core.study.spec import Confirm, EarlierResults, StudySpec
+from trialfleet_core.tables.options import add_descriptors, read_options
+from trialfleet_core.tables.results import read_results
+
+
+class SpacePlanner(DesignPlanner):
+    space: Space
+
+    def implied(self, study: StudySpec) -> Json:
+        """A baseline is compared with the winner during confirmation, so it implies `confirm`."""
+        has_baseline = study.options.baseline is not None
+        return {"confirm": Confirm()} if has_baseline and study.design.confirm is None else {}
+
+    def bind(self) -> Json:
+        study, space = self.study, self._read_space()
+        self.space = space
+        self.binder = binder = Binder(
+            study, self.folder, space.columns, space.listed, self.warnings, self.file, self.versions
+        )
+        digest, baseline = binder.keep(space.encode()), study.options.baseline
+        return {
+            "evaluator": binder.evaluator(),
+            "space": digest,
+            "catalogue": None if space.listed is None else digest,
+            "baseline": None if baseline is None else space.option(baseline, "[options] baseline").params,
+            "earlier_results": study.memory and binder.keep(self._earlier_results(study.memory)),
+        }
+
+    def _read_space(self) -> Space:
+        options, metrics = self.study.options, list(self.study.metrics.values())
+        if options.grid is None:
+            space = Space.from_catalogue(read_options(options, metrics, self.folder, self.warnings), options)
+        else:
+            space = Space.from_grid(options)
+            if both := {fold(column.name) for column in space.columns} & set(map(fold, self.study.metrics)):
+                raise BadInput(f'"{min(both)}" is both a parameter in [options] grid and a metric')
+        if options.descriptors:
+            columns = add_descriptors(space.columns, options, self.folder, self.warnings, metrics)
+            space = space.with_columns(columns)
+        return space
+
+    def _earlier_results(self, source: EarlierResults) -> bytes:
+        names, found = list(self.study.metrics), []
+        if source.file is not None:
+            found += read_results(source, self.folder, "memory", self.space.columns, names, self.warnings)
+        for run in source.runs:
+            for one in self.earlier.observations(run):
+                outcome = one.outcome
+                if outcome.status == "ok":
+                    outcome = Outcome.measured(outcome.metrics, names, outcome.notes)
+                    if outcome.status != "ok":
+                        raise BadInput(f"[memory] runs: in {run}, {outcome.reason}")
+                option = self.space.option(dict(one.option.params), f"[memory] run {run}")
+                found.append(Observation(option, outcome))
+        return encode([one.to_json() for one in found])

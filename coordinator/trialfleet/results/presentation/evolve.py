@@ -1,0 +1,79 @@
+"""The presentation of the evolve design."""
+
+from collections import Counter
+from functools import cached_property
+
+from trialfleet.results.branch import branch_name, kept
+from trialfleet.results.presentation.rounds import RoundsPresentation
+from trialfleet.results.text import Block, count
+from trialfleet_core.designs.evolve.candidates import candidates_in
+from trialfleet_core.designs.evolve.decisions import Decision
+from trialfleet_core.digests import Json
+from trialfleet_core.space.options import Params
+
+
+class EvolvePresentation(RoundsPresentation):
+    subject = "tree"
+    baseline = start = "starting tree"
+    ways = "proposing changes to a repository"
+    notes = {
+        "progress": "Only a change that was kept counts as the best so far.",
+        "arms": "A pick is a candidate's first measurement, and one that was invalid, empty or crashed ranks last.",
+        "pareto": "These are first measurements of all candidates, kept or not; the branch follows the first metric alone.",
+    }
+
+    @property
+    def commit(self) -> str:
+        assert self.plan.evolve
+        return self.plan.evolve.commit
+
+    def settings(self) -> list[tuple[str, str]]:
+        design = self.plan.design
+        text = f"{count(design.rounds, 'round')} of {count(design.batch, 'candidate')}"
+        text += (
+            f" from {count(design.proposals, 'proposal')} for each arm"
+            if design.proposals
+            else " for each arm"
+        )
+        text += f", or until {count(design.plateau, 'round')} without a keep" if design.plateau else ""
+        text += f"; up to {design.retests:,} retests; {count(design.replicates, 'replicate')}; seed {self.plan.seed}"
+        return [("starting commit", self.commit), ("design", text)]
+
+    def roles(self) -> dict[str, list[str]]:
+        """A forecaster and an allocator are used only to choose among surplus proposals."""
+        unused = () if self.plan.design.proposals else ("forecaster", "allocator")
+        return {role: kinds for role, kinds in super().roles().items() if role not in unused}
+
+    def described(self, option: str, params: Params) -> Params:
+        """A tree's only parameter is a digest, so it is known by the hypothesis that led to it."""
+        return {"change": self._hypotheses.get(option, "none, the starting tree")}
+
+    @cached_property
+    def _hypotheses(self) -> dict[str, str]:
+        return {one.option.id: one.hypothesis for one in reversed(candidates_in(self.history.picks))}
+
+    def best_facts(self, best: Json) -> Params:
+        keeps = len(kept(self.history))
+        facts = {"starting commit": self.commit[:12], "changes kept": f"{keeps:,}" if keeps else "none"}
+        return facts | ({"branch": branch_name(self.history.row.id)} if keeps else {})
+
+    def best_blocks(self) -> list[Block]:
+        decided = Counter(one.decision for one in candidates_in(self.history.picks))
+        tally = ", ".join(f"{decided[decision]} {decision}" for decision in Decision if decided[decision])
+        title, keeps = f"Candidates: {tally or 'none decided yet'}", kept(self.history)
+        if keeps:
+            title += f"\nKept on the branch {branch_name(self.history.row.id)}:"
+        rows = [
+            (f"round {one.round}", self.measured(one.retested.metrics), f"{one.hypothesis:.70}")
+            for one in keeps
+        ]
+        return [Block(self.best_title(), paragraphs=self.best_sentences()), Block(title, rows)]
+
+    def unconfirmed_sentences(self, best: Json) -> list[str]:
+        return []
+
+    def meaning(self, result: str) -> list[str]:
+        return [
+            *super().meaning(result),
+            "Every arm keeps its gains, so this is what feedback adds to selection alone.",
+        ]

@@ -1,0 +1,159 @@
+"""What a design's presentation provides, and the sentences that all designs share."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from functools import cached_property
+from typing import ClassVar
+
+from trialfleet.ledger.records import State
+from trialfleet.results.history import History
+from trialfleet.results.text import Block, count, metric_values, number, span, values
+from trialfleet_core.digests import Json
+from trialfleet_core.space.options import Params
+
+_PARETO_SHOWN = 10
+
+
+class Presentation(ABC):
+    subject: ClassVar[str] = "option"
+    """What the run looks for."""
+    baseline: ClassVar[str] = "baseline"
+    """What the best one is compared with."""
+    start: ClassVar[str] = "blind sample"
+    """What is measured before any arm picks."""
+    notes: ClassVar[Mapping[str, str]] = {}
+    """Sentences that sections of the report add for this design, by the section's name."""
+
+    def __init__(self, history: History) -> None:
+        self.history, self.plan = history, history.plan
+        self.finished = history.row.state == State.FINISHED
+
+    @cached_property
+    def summary(self) -> Json:
+        return self.history.summary()
+
+    @abstractmethod
+    def overview(self) -> str:
+        """A sentence on what the run compares, or nothing."""
+
+    @abstractmethod
+    def settings(self) -> list[tuple[str, str]]:
+        """The design's keys in words, each with a label."""
+
+    @abstractmethod
+    def verdict_blocks(self) -> list[Block]:
+        """The verdict and its evidence, for the terminal."""
+
+    @abstractmethod
+    def verdict_sentences(self, verdict: Json) -> list[str]:
+        """What the verdict means, and then what limits it."""
+
+    @property
+    def has_controls(self) -> bool:
+        """Whether the run compares arms, and so has a verdict that is worth showing."""
+        return len(self.plan.arms) > 1
+
+    def roles(self) -> dict[str, list[str]]:
+        """The kinds of plug-in that the run uses, by role."""
+        kinds: dict[str, dict[str, None]] = {}
+        for role, plugin in self.plan.plugins:
+            kinds.setdefault(role, {})[plugin.kind] = None
+        return {role: list(found) for role, found in sorted(kinds.items())}
+
+    def described(self, option: str, params: Params) -> Params:
+        """The values by which a reader knows an option."""
+        return params
+
+    def best_facts(self, best: Json) -> Params:
+        """What the report lists under the best option's metrics."""
+        params: Params = best["params"]
+        return params
+
+    def best_blocks(self) -> list[Block]:
+        """The best option and the Pareto set, for the terminal."""
+        best, pareto = self.summary["best"], self.summary.get("pareto")
+        blocks = [Block(self.best_title(), [[values(best["params"])]] if best else [], self.best_sentences())]
+        if pareto:
+            cut = f", the first {_PARETO_SHOWN} shown; `export` marks them all" * (
+                len(pareto) > _PARETO_SHOWN
+            )
+            rows = [
+                (self.measured(one["metrics"]), values(one["params"], 24)) for one in pareto[:_PARETO_SHOWN]
+            ]
+            blocks.append(Block(f"Pareto set: {count(len(pareto), 'option')}{cut}", rows))
+        return blocks
+
+    def best_title(self) -> str:
+        best = self.summary["best"]
+        measured = (self.measured(best["metrics"]) or "it failed when measured again") if best else "none"
+        return f"Best {self.subject}{'' if self.finished else ' so far'}: {measured}"
+
+    def measured(self, metrics: Mapping[str, float]) -> str:
+        return metric_values(metrics, self.plan.metrics)
+
+    def best_sentences(self) -> list[str]:
+        """How far the best option's figures can be trusted. Any comparison with the baseline comes last."""
+        if (best := self.summary["best"]) is None:
+            return ["No option has succeeded within the limits."]
+        if "cases" not in best:
+            return self.unconfirmed_sentences(best)
+        interval = f" (90% interval {span(best['interval'])})" if best["interval"] else ""
+        if best["confirmed"]:
+            sentences = [f"Confirmed: the mean of {count(best['n'], 'fresh measurement')}{interval}."]
+        else:
+            repeats = self.plan.design.confirm.repeats if self.plan.design.confirm else 0
+            cause = (
+                f"only {best['n']} of {repeats} succeeded"
+                if best["n"] < repeats
+                else "their mean breaks a limit"
+            )
+            sentences = [f"Not confirmed by its fresh measurements: {cause}."]
+        if best["cases"] == "sealed":
+            sides = [self.measured(best[key]) or "nothing" for key in ("search_metrics", "metrics")]
+            sentences.append(f"On the search cases: {sides[0]}. On the sealed cases: {sides[1]}.")
+        if "versus_baseline" in best:
+            sentences.append(self._baseline_sentence(best, best["versus_baseline"]))
+        return sentences
+
+    def unconfirmed_sentences(self, best: Json) -> list[str]:
+        if self.plan.evaluator.traits.recorded:
+            return []
+        return [
+            "This is the best single measurement, so if there is noise it is probably too good. "
+            "[design] confirm measures the best options again."
+        ]
+
+    def _baseline_sentence(self, best: Json, versus: Json) -> str:
+        baseline = f"the {self.baseline}"
+        if versus["option"] == best["option"]:
+            return f"No change: {baseline} is itself the best option."
+        if versus["interval"] is None:
+            side = baseline if versus["n"] < 2 else "the winner"
+            return f"It cannot be compared with {baseline}: too few measurements of {side} succeeded."
+        name = self.plan.metrics[0].name
+        gain = f"gain in {name} {number(versus['gain'])}, 90% interval {span(versus['interval'])}"
+        comparison = f"{baseline} ({self.measured(versus['metrics'])}): {gain}."
+        if versus["better"]:
+            return f"It beats {comparison}"
+        answer = "It is worse than" if versus["interval"][1] < 0 else "It is not shown to beat"
+        advice = "The advice is no change." if versus["meets_limits"] else f"But {baseline} breaks a limit."
+        return f"{answer} {comparison} {advice}"
+
+
+def verdict_caveats(verdict: Json) -> list[str]:
+    sentences = []
+    if verdict["recorded_values"]:
+        sentences.append("It is about these recorded values, noise included.")
+    if verdict["notes"]:
+        sentences.append(
+            "Notes were part of the evidence; one that names its option can tell the placebo the truth."
+        )
+    return sentences
+
+
+def p_text(p: float) -> str:
+    return "p < 0.0001" if p < 0.0001 else f"p = {p:.2g}"
+
+
+def interval_text(interval: list[float] | None, sign: str = "+") -> str:
+    return f"{interval[0]:{sign}.2f} to {interval[1]:{sign}.2f}" if interval else ""

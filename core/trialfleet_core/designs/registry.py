@@ -1,0 +1,15 @@
+"""Choosing a run's design. This is the only place that asks which one a plan has."""
+
+from trialfleet_core.designs.evolve.design import EvolveDesign
+from trialfleet_core.designs.interface import Design
+from trialfleet_core.designs.rounds.design import RoundsDesign
+from trialfleet_core.protocol.plan import Plan
+from trialfleet_core.study.spec import StudySpec
+
+
+def design_class(source: Plan | StudySpec) -> type[Design]:
+    return EvolveDesign if source.evolve else RoundsDesign
+
+
+def design_of(plan: Plan) -> Design:
+    return design_class(plan)(plan)

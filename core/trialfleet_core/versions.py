@@ -1,0 +1,71 @@
+"""What each version of the protocol fixes. A run follows the version in its plan for as long as it exists.
+
+Never edit a released entry of `RULES`. To change the tasks, picks or conclusion that a plan gives, add a
+field to `Rules`, give the released entries the value that means what they did, and add a new entry.
+"""
+
+from dataclasses import dataclass
+
+from trialfleet_core.errors import TrialfleetError
+
+
+@dataclass(frozen=True)
+class Drawing:
+    """The constants with which options are sampled and drawn from a space."""
+
+    nearby_share: float
+    """The share of a draw that lies near the best options so far."""
+    parents: int
+    """How many of the best options are varied."""
+    parent_bias: int
+    """The higher it is, the more of the variations start from the very best option."""
+    widest_radius: float
+    narrowest_radius: float
+    """The largest and smallest change to a number, as a share of its range."""
+    category_change: float
+    """The highest chance that a variation changes one category."""
+    attempts: int
+    """How many ever larger draws are made when exclusions leave too few options."""
+    sample_blocks: int
+    sample_window: int
+    sample_pool: int
+    """Listed options are sampled in so many blocks, each from a window that moves over a seeded pool."""
+
+
+@dataclass(frozen=True)
+class Rules:
+    drawing: Drawing
+    fix_word: str
+    """The verb in the reason for pausing after a failed sample, which is part of a task's key."""
+
+
+_FIRST_DRAWING = Drawing(
+    nearby_share=0.6,
+    parents=8,
+    parent_bias=3,
+    widest_radius=0.4,
+    narrowest_radius=0.004,
+    category_change=0.3,
+    attempts=8,
+    sample_blocks=128,
+    sample_window=256,
+    sample_pool=4096,
+)
+
+RULES = {
+    1: Rules(_FIRST_DRAWING, fix_word="Mend"),
+}
+
+
+def newest_protocol() -> int:
+    """The version that new runs follow."""
+    return max(RULES)
+
+
+def rules_of(protocol: int) -> Rules:
+    if protocol not in RULES:
+        raise TrialfleetError(
+            f"the run follows protocol {protocol}, and this release knows protocols up to "
+            f"{newest_protocol()}; upgrade trialfleet"
+        )
+    return RULES[protocol]
