@@ -92,7 +92,7 @@ def without_last_receipt(contents):
         (swap("receipts.jsonl", b'"seq":2', b'"seq":2,"approved":true'), 1, "line 3 of receipts.jsonl"),
         (swap("receipts.jsonl", b'"epoch":1', b'"epoch":1' + b"0" * 30), 1, "has been edited"),
         (swap("results.jsonl", b'\\"ok\\"', b'\\"failed\\"'), 1, "has been edited"),
-        (swap("attempts.jsonl", b'"after_seq":', b'"after_seq":-'), 1, "the firewall is broken"),
+        (swap("attempts.jsonl", b'"after_seq":', b'"after_seq":-'), 1, ") picked it"),
         (swap("bundle.json", b'"small-', b'"other-'), 1, "is labelled other-"),
         (swap("bundle.json", b'"format":1', b'"format":2'), 2, "upgrade trialfleet"),
         (swap("bundle.json", b"{", b"[" * 100_000), 1, "wrong form"),

@@ -2,10 +2,9 @@
 
 import pytest
 
-from trialfleet.audit import recompute
 from trialfleet.ledger import schema
-from trialfleet_core.designs import findings
-from trialfleet_core.designs.rounds import search
+from trialfleet_core import versions
+from trialfleet_core.designs.rounds import design, search
 from trialfleet_core.digests import digest, encode
 from trialfleet_core.protocol.receipts import Entry, chain
 from trialfleet_core.space.space import Space
@@ -13,7 +12,7 @@ from trialfleet_workers.allocators.improvement import ExpectedImprovement
 from trialfleet_workers.evaluators.table import TableEvaluator
 from trialfleet_workers.forecasters.gp import GaussianProcess
 
-honest_judge, honest_evidence = findings.judge, search.arm_evidence
+honest_judge, honest_evidence = design.judge, search.arm_evidence
 
 
 @pytest.mark.parametrize(
@@ -22,7 +21,7 @@ honest_judge, honest_evidence = findings.judge, search.arm_evidence
         (Space, "sample", lambda self, count, _: list(self.listed)[:count], 'its output differs in "picks"'),
         (search, "arm_evidence", lambda _, *rest: honest_evidence("true", *rest), "(forecast, replicate 0"),
         (ExpectedImprovement, "allocate", lambda *_: [0, 1], "the picks of the arm memory are not those"),
-        (findings, "judge", lambda *all: honest_judge(*all) | {"result": "helps"}, '"verdict"'),
+        (design, "judge", lambda *all: honest_judge(*all) | {"result": "helps"}, '"verdict"'),
     ],
 )
 def test_a_forged_run_verifies_but_does_not_recompute(owner, name, forged, message, desk, monkeypatch):
@@ -61,6 +60,6 @@ def test_it_says_what_another_version_keeps_it_from_deriving(audited, monkeypatc
     out = desk.call("verify", "run.zip", "--recompute").out
     assert "2 samples, 0 allocations and the verdict" in out
     assert f"Not derived again: the picks of 12 allocations, because the run uses version {used} of" in out
-    monkeypatch.setattr(recompute, "PROTOCOL", 99)
+    monkeypatch.setattr(versions, "RULES", {0: versions.RULES[1]})
     out = desk.call("verify", "run.zip", "--recompute").out
     assert "Not derived again: samples, picks and verdict" in out and "the same" not in out

@@ -72,7 +72,7 @@ def verify(bundle):
             }
             forecasts += [forecast(blobs["forecast"])] if "forecast" in blobs else []
             if json.loads(payload(task[0]))["action"] == "evaluate":
-                assert allowed[key] <= result["after_seq"], f"firewall {key}"
+                assert allowed[key] <= result["after_seq"], f"measured before it was picked {key}"
         if receipt["phase"] == "sample":
             picks[receipt["replicate"]] = []
         for key in [pick["key"] for pick in made.get("picks", [])] + made.get("retests", []):

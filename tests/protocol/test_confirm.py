@@ -4,6 +4,7 @@ import pytest
 from scipy import stats
 
 from support.playing import noise, ok, planned, play
+from trialfleet_core.designs.registry import design_of
 
 GRID = {"grid": {"x": list(range(20))}, "baseline": {"x": -1}}
 DESIGN = {"sample": 20, "rounds": 0, "confirm": {"top": 3, "repeats": 5}}
@@ -44,7 +45,12 @@ def test_the_final_measurements_are_fresh_interleaved_and_follow_the_choice():
         "verdict",
     ]
     tasks, best = run.of("evaluate"), run.findings["best"]
-    assert len({task.args["seed"] for task in tasks}) == len(tasks) == 20 + 15 + 10 == study.plan.evaluations
+    assert (
+        len({task.args["seed"] for task in tasks})
+        == len(tasks)
+        == 20 + 15 + 10
+        == design_of(study.plan).evaluations
+    )
     final = tasks[-10:]
     assert all(
         {t.args["params"]["x"] for t in final[i : i + 2]} == {-1, best["params"]["x"]}

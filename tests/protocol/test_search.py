@@ -9,8 +9,7 @@ from hypothesis import strategies as st
 from support.playing import noise, ok, planned, play
 from trialfleet_core.designs.registry import design_of
 from trialfleet_core.digests import derive_seed, encode, shuffled
-from trialfleet_core.errors import Corrupt
-from trialfleet_core.protocol.machine import Protocol
+from trialfleet_core.protocol.machine import Diverged, Protocol
 from trialfleet_core.protocol.receipts import chain
 from trialfleet_core.protocol.tasks import Result
 from trialfleet_workers.runtime import actions
@@ -190,5 +189,5 @@ def test_resuming_refuses_a_result_that_is_not_the_one_committed():
 
     assert resume(run.results).idle
     key = run.of("evaluate")[0].key
-    with pytest.raises(Corrupt, match="receipt 2"):
+    with pytest.raises(Diverged, match="receipt 2"):
         resume(run.results | {key: Result.of(key, encode(ok(99)))})

@@ -2,13 +2,18 @@ import pytest
 from scipy import stats
 
 from support.playing import noise, ok, planned, play
-from trialfleet_core.designs.rounds.verdict import judge, replicate_scores
+from trialfleet_core.designs.registry import design_of
+from trialfleet_core.designs.rounds.verdict import replicate_scores
 from trialfleet_core.protocol.evaluations import Evaluation
 from trialfleet_core.protocol.outcomes import Outcome
 from trialfleet_core.space.options import Option
 from trialfleet_core.study.spec import Metric
 
 ARMS = ("memory", "placebo", "neutral")
+
+
+def judge(plan, picks, exploratory):
+    return design_of(plan).verdict(picks, exploratory)
 
 
 def pick(replicate, arm, score, round=1, **others):

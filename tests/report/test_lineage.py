@@ -1,5 +1,7 @@
 """The report of a run that evolves a repository."""
 
+from dataclasses import replace
+
 import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
@@ -10,6 +12,7 @@ from trialfleet.report.data import ReportData
 from trialfleet.report.page import render
 from trialfleet.report.sections import lineage
 from trialfleet.report.sections.changes import read_diff
+from trialfleet_core.designs.evolve.decisions import Decision, Ruling
 from trialfleet_core.designs.evolve.lineage import lineages
 
 HOSTILE = "</pre><script>alert(1)</script><img src=x>\u202e"
@@ -85,13 +88,22 @@ def test_a_long_night_gives_a_page_of_bounded_size(desk, shown):
         def night(count):
             picks, parent = [start], None
             for n in range(1, count + 1):
-                retest = keep.extra["retest"] | {"metrics": {"score": n}, "gain": n}
-                extra = keep.extra | {"candidate": str(n), "parent": parent, "retest": retest}
+                made = pick(0, n, "memory", {"tree": str(n)}, n)
+                one = replace(
+                    keep,
+                    round=n,
+                    option=made.option,
+                    key=made.key,
+                    outcome=made.outcome,
+                    name=str(n),
+                    parent=parent,
+                )
+                one.retest = replace(keep.retest, metrics={"score": n}, gain=n)
                 if n % 5:
-                    extra |= {"decision": "invalid", "why": f"reason {n}"}
+                    one.decide(Ruling(Decision.INVALID, f"reason {n}"))
                 else:
                     parent = str(n)
-                picks.append(pick(0, n, "memory", {"tree": str(n)}, n, **extra))
+                picks.append(one)
             return MadeUp(real, picks)
 
         page = shown(night(1000))

@@ -14,6 +14,7 @@ from trialfleet_core.errors import BadInput
 from trialfleet_core.space.options import Option, option_id
 from trialfleet_core.space.space import Space
 from trialfleet_core.study.spec import Options
+from trialfleet_core.versions import RULES
 
 UNIT = {"min": 0, "max": 1}
 MIXED = {
@@ -194,7 +195,7 @@ def test_samples_and_draws_are_distinct_in_range_and_survive_encoding(spans, cou
         for value, span in zip(one.params.values(), spans, strict=True):
             assert span["min"] <= value <= span["max"]
             assert isinstance(value, int) or not span.get("integer")
-    assert Space.decode(space.encode()).sample(count, seed) == sample
+    assert Space.decode(space.encode(), space.drawing).sample(count, seed) == sample
 
 
 def test_draws_are_both_near_the_best_and_everywhere():
@@ -208,7 +209,9 @@ def test_draws_are_both_near_the_best_and_everywhere():
 
 
 def test_draws_obey_exclusions_even_near_an_option_from_outside_the_space():
-    space = Space.decode(grid(MIXED, exclude=[{"mode": "fast", "shift": {"min": -4}}]).encode())
+    space = Space.decode(
+        grid(MIXED, exclude=[{"mode": "fast", "shift": {"min": -4}}]).encode(), RULES[1].drawing
+    )
     stranger = Option.of({"Mode": "other", "shift": 99, "rate": -1, "depth": "deep"})
     drawn = list(space.draw(300, 1, [stranger], []))
     assert len(drawn) == 300
@@ -236,7 +239,7 @@ def test_samples_and_draws_never_change_for_a_seed():
 def test_text_and_descriptors_survive_encoding():
     space = grid({"ligand": ["a", "b"], "prompt": ["Be brief.", "Think."]}, text="Prompt")
     described = replace(space.columns[0], descriptors=((1.0,), (2.0,)))
-    copy = Space.decode(space.with_columns([described, space.columns[1]]).encode())
+    copy = Space.decode(space.with_columns([described, space.columns[1]]).encode(), space.drawing)
     assert copy.columns == copy.listed.columns == (described, replace(space.columns[1], kind="text"))
     assert list(copy.listed) == list(space.listed)
 

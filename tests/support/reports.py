@@ -11,10 +11,10 @@ from playwright.sync_api import sync_playwright
 
 from trialfleet.ledger.records import Attempt, AttemptState, State
 from trialfleet.results.history import ArmForecast, History
-from trialfleet_core.designs.findings import conclude
 from trialfleet_core.protocol.evaluations import Evaluation
 from trialfleet_core.protocol.forecasts import Forecast
 from trialfleet_core.protocol.outcomes import Outcome
+from trialfleet_core.protocol.tasks import Position
 from trialfleet_core.protocol.usage import Usage
 from trialfleet_core.space.options import Catalogue, Option
 
@@ -55,7 +55,7 @@ class MadeUp(History):
     def __init__(self, real, picks, **plan):
         super().__init__(real.source, replace(real.row, state=State.FINISHED))
         self.plan, self.picks = real.plan.model_copy(update=plan), picks
-        self.findings = conclude(self.plan, picks, exploratory=False)
+        self.findings = self.design.conclude(picks, exploratory=False)
         self.attempts = [
             Attempt(
                 n,
@@ -85,15 +85,15 @@ class MadeUp(History):
             options = Catalogue((), np.empty((len(ids), 0), np.uint32), np.array(ids, np.uint64))
             quantiles = np.tile([1.0, 2.0, 3.0], (len(ids), len(self.plan.metrics), 1))
             quantiles[:, :, 1] += np.linspace(0, 0.5, len(ids))[:, None]
-            yield ArmForecast(*place, options, Forecast(np.ones(len(ids)), quantiles))
+            yield ArmForecast(Position("allocate", *place), options, Forecast(np.ones(len(ids)), quantiles))
 
 
-def pick(replicate, round, arm, params, outcome, **extra):
+def pick(replicate, round, arm, params, outcome):
     """`outcome` may be a score, for short."""
     if isinstance(outcome, int | float):
         outcome = Outcome("ok", {"score": float(outcome)})
     key = json.dumps([replicate, round, arm, params])
-    return Evaluation("evaluate", replicate, round, arm, Option.of(params), key, outcome, extra)
+    return Evaluation("evaluate", replicate, round, arm, Option.of(params), key, outcome)
 
 
 def many_picks(arms, metrics, replicates, rounds, batch):

@@ -23,7 +23,7 @@ from trialfleet_core.protocol.tasks import Task
 from trialfleet_core.versions import rules_of
 from trialfleet_workers.plugins.context import Slot
 from trialfleet_workers.plugins.registry import find
-from trialfleet_workers.runtime.actions import ACTIONS, context_for, load_plugin
+from trialfleet_workers.runtime.actions import TaskCall
 from trialfleet_workers.runtime.blobs import BlobCache, RunBlobs
 
 _CONCLUDED = {
@@ -123,13 +123,9 @@ def _obstacle(allocator: Binding) -> str | None:
 
 def _allocate(history: History, receipt: Receipt, task: Task, blobs: RunBlobs, slot: Slot) -> None:
     needs = (*json.loads(history.payload(receipt.input))["payloads"], *task.args["forecast"])
-    context, action = (
-        context_for(task.job, TaskMessage(task.key, task.args, needs), blobs, slot),
-        ACTIONS["allocate"],
-    )
     place = f"{receipt.place}: the picks of the arm {task.arm}"
     try:
-        again = action.answer(load_plugin(task.job), action.request(task.job, task.args, context), context)
+        again = TaskCall(task.job, TaskMessage(task.key, task.args, needs), blobs, slot).run()
     except Fault as fault:
         raise Corrupt(f"{place} cannot be derived from what is recorded: {fault}") from None
     if again["rows"] != history.results[task.key].value["rows"]:

@@ -13,7 +13,7 @@ from trialfleet_core.protocol.trees import blobs_of
 from trialfleet_workers.evaluators.program import WALL_SECONDS
 from trialfleet_workers.gateway.recording import RecordedCalls, ReplayContext
 from trialfleet_workers.plugins.context import Slot
-from trialfleet_workers.runtime.actions import ACTIONS, context_for, load_plugin
+from trialfleet_workers.runtime.actions import TaskCall
 from trialfleet_workers.runtime.blobs import BlobCache, RunBlobs
 from trialfleet_workers.runtime.scratch import scratch_folder
 
@@ -55,10 +55,10 @@ def _replay_one(history: History, task: Task, blobs: RunBlobs, slot: Slot) -> Re
     logs = [digest for name, digest in value.get("blobs", {}).items() if name in ("calls", "gateway")]
     recording = RecordedCalls(record for log in history.payloads(logs) for record in json.loads(log))
     item = TaskMessage(task.key, task.args, blobs_of(task.args.get("changes", {})))
-    plain = context_for(task.job, item, blobs, slot, secrets=history.plan.secrets)
-    context, action = ReplayContext(**vars(plain), recording=recording), ACTIONS["evaluate"]
+    call = TaskCall(task.job, item, blobs, slot, secrets=history.plan.secrets)
+    call.context = ReplayContext(**vars(call.context), recording=recording)
     try:
-        given = action.answer(load_plugin(task.job), action.request(task.job, task.args, context), context)
+        given = call.run()
     except Fault:
         if not recording.divergences:
             raise

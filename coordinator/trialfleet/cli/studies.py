@@ -7,7 +7,7 @@ import typer
 
 from trialfleet.cli.arguments import LedgerUrl, StudyPath
 from trialfleet.cli.terminal import say, show
-from trialfleet_core.errors import BadInput
+from trialfleet_core.errors import BadInput, Unreachable
 
 if TYPE_CHECKING:
     from trialfleet.fleet.settings import Settings
@@ -34,7 +34,10 @@ def planned_study(study: Path, settings: "Settings") -> "Planned":
     from trialfleet.planning.planner import plan_file
 
     with earlier_runs(settings.ledger) as earlier:
-        planned = plan_file(study, earlier)
+        return _warned(plan_file(study, earlier))
+
+
+def _warned(planned: "Planned") -> "Planned":
     for warning in planned.warnings:
         say(f"warning: {warning}")
     return planned
@@ -44,7 +47,12 @@ def check(study: StudyPath, ledger: LedgerUrl = None) -> None:
     """Show how a study is read, and its cost. Runs nothing."""
     from trialfleet.cli.blocks import show_blocks
     from trialfleet.fleet.settings import Settings
+    from trialfleet.planning.planner import plan_file
 
-    planned = planned_study(study, Settings.given(ledger))
+    try:
+        planned = planned_study(study, Settings.given(ledger))
+    except Unreachable as error:
+        say(f"warning: earlier runs are not taken into account, because {error}")
+        planned = _warned(plan_file(study))
     show(f"{study} is valid. Its run is {planned.plan.run_id}.")
     show_blocks(planned.description)

@@ -42,9 +42,7 @@ def verify(
         count(found.results, "result"),
     ]
     name = one_line(history.row.id)
-    show(
-        f"{name} verifies: {', '.join(counts)}; phases are in order, and nothing was measured before it was picked."
-    )
+    show(f"{name} verifies: {', '.join(counts)}; phases are in order, and picks precede outcomes.")
     if history.receipts[-1].phase != "verdict":
         show("The run is unfinished: its chain has no verdict.")
     if sealed:

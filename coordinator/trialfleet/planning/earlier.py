@@ -21,7 +21,7 @@ class EarlierRuns:
         """The runs of a study's name, the one last run first."""
         if isinstance(self._ledger, NoLedger):
             return []
-        return [History(self._ledger, row) for row in reversed(self._ledger.runs(name))]
+        return [History(self._ledger, row) for row in reversed(self._ledger.runs_by_last_run(name))]
 
     def observations(self, run: str) -> Sequence[Observation]:
         """For `[memory] runs`. The run must be named in full and halted, so that they cannot change."""

@@ -17,7 +17,7 @@ from trialfleet_core.protocol.plan import RunConfig
 from trialfleet_core.protocol.tasks import Task
 from trialfleet_core.protocol.usage import Usage
 from trialfleet_workers.plugins.context import Slot
-from trialfleet_workers.runtime.actions import ACTIONS, context_for, load_plugin
+from trialfleet_workers.runtime.actions import TaskCall
 from trialfleet_workers.runtime.blobs import RunBlobs
 
 _WHY_LOST = "its worker died, or lost touch with the broker"
@@ -149,9 +149,7 @@ class Dispatch:
         if task.job.action == "prepare":
             return Usage()
         blobs = RunBlobs(self._uploader.cache, self._uploader.read)
-        context = context_for(task.job, self.backlog.item(task), blobs, Slot(Path(gettempdir())))
-        request = ACTIONS[task.job.action].request(task.job, task.args, context)
-        return load_plugin(task.job).worst_case(request, context)
+        return TaskCall(task.job, self.backlog.item(task), blobs, Slot(Path(gettempdir()))).worst_case()
 
     def _open(self, attempt: Attempt, tasks: list[Task], items: list[TaskMessage]) -> None:
         self.in_flight.add(attempt)

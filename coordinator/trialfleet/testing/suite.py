@@ -16,7 +16,7 @@ from trialfleet_core.protocol.plan import Traits
 from trialfleet_core.space.options import Catalogue, Option
 from trialfleet_core.study.spec import Metric, StudySpec
 from trialfleet_workers.plugins.context import Context, Slot
-from trialfleet_workers.runtime.actions import context_for, load_plugin
+from trialfleet_workers.runtime.actions import TaskCall, load_plugin
 from trialfleet_workers.runtime.blobs import BlobCache, RunBlobs
 
 Table = Mapping[str, Any]
@@ -61,14 +61,16 @@ class Suite:
         study = StudySpec.parse(
             {"name": "suite", "options": options, "metrics": metrics, "design": {"sample": 1}, **tables}
         )
-        planned = plan_study(study, Path(self.folder), lambda _: ())
+        planned = plan_study(study, Path(self.folder))
         binding = dict(planned.plan.plugins)[self.role]
         job, space = prepare_job(self.role, binding), planned.space
         plugin, blobs = load_plugin(job), RunBlobs(BlobCache(None), planned.blobs.get)
         with TemporaryDirectory() as scratch:
 
             def context() -> Context:
-                return context_for(job, TaskMessage("", {}, ()), blobs, Slot(Path(scratch)))
+                return TaskCall(
+                    job, TaskMessage("", {}, ()), blobs, Slot(Path(scratch)), plugin=plugin
+                ).context
 
             prepared = plugin.prepare(context()) if binding.traits.prepares else {}
             assert space

@@ -30,7 +30,7 @@ class Jobs:
         self._final = self.job("evaluator", "evaluate", plan.evaluator, metric_names=names)
 
     def job(self, role: str, action: str, plugin: Binding, **fields: Any) -> Job:
-        prepared = self._prepared.get(_prepare_job(role, plugin).digest, {})
+        prepared = self._prepared.get(prepare_job(role, plugin).digest, {})
         return Job(role=role, action=action, plugin=plugin, prepared=prepared, **fields)
 
     def of(self, phase: str, arm: str) -> Job:
@@ -52,14 +52,14 @@ class Jobs:
 
 def prepare_jobs(plan: Plan, lane: Lane) -> Steps[Jobs]:
     """Let plug-ins resolve on a worker what must stay fixed for the run, such as an image's digest."""
-    jobs = [_prepare_job(role, plugin) for role, plugin in plan.plugins if plugin.traits.prepares]
+    jobs = [prepare_job(role, plugin) for role, plugin in plan.plugins if plugin.traits.prepares]
     distinct = {job.digest: job for job in jobs}
     tasks = [Task(job, Position("prepare"), ["prepare"], {}) for job in distinct.values()]
     values = (yield from lane.phase("prepare", None, tasks)) if tasks else []
     return Jobs(plan, {name: value["prepared"] for name, value in zip(distinct, values, strict=True)})
 
 
-def _prepare_job(role: str, plugin: Binding) -> Job:
+def prepare_job(role: str, plugin: Binding) -> Job:
     return Job(role=role, action="prepare", plugin=_unsealed(plugin))
 
 

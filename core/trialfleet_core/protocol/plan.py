@@ -111,7 +111,7 @@ class Plan(Record):
     @property
     def pinned(self) -> set[str]:
         """The digests of all payloads that the run starts with, apart from sealed files."""
-        own = (self.space, self.catalogue, self.earlier_results, self.evolve and self.evolve.tree)
+        own = (self.space, self.catalogue, self.earlier_results, self.evolve.tree if self.evolve else None)
         return {*filter(None, own), *(name for _, plugin in self.plugins for name in plugin.needs)}
 
     @property

@@ -24,7 +24,7 @@ class Blobs(Protocol):
 
 @dataclass(frozen=True)
 class Slot:
-    """The place on a worker where a task runs."""
+    """One unit of a worker's concurrency, which runs one task at a time."""
 
     scratch: Path
     """A folder for temporary files, removed when the worker ends, or by the next one if it is killed."""
@@ -56,7 +56,7 @@ class Context:
 
     # The rest is recorded with the result, or with the attempt if the task ends in a fault.
     observed: Json = field(default_factory=dict)
-    """A few small facts that the worker itself saw, never a program's own word."""
+    """A few small facts that the worker observed itself, and did not take from a program's output."""
     attachments: dict[str, bytes] = field(default_factory=dict)
     """Larger records by name: "stdout", "stderr", "calls"."""
     spent: Usage = field(default_factory=Usage)

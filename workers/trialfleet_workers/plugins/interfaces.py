@@ -91,7 +91,7 @@ class Plugin(Section):
         return Traits()
 
     def prepare(self, context: Context) -> Json:
-        """Settle on a worker what must stay fixed for the run. Tasks get it as `context.prepared`."""
+        """Resolve on a worker what must stay fixed for the run. Tasks get it as `context.prepared`."""
         return {}
 
     def worst_case(self, request: Any, context: Context) -> Usage:
@@ -109,7 +109,7 @@ class Forecaster(Plugin):
         """Forecast every one of `request.options`, in their order."""
 
     def reflect(self, request: ReflectRequest, context: Context) -> Sequence[Card]:
-        """Draw cards from the evidence. Called, for every arm, only if the traits say `reflects`."""
+        """Summarise the evidence as cards. It is called, for every arm, only if the traits say `reflects`."""
         return ()
 
 

@@ -1,6 +1,7 @@
 """Each kind of task: how its arguments become a plug-in's request, and the answer a result."""
 
-from collections.abc import Callable
+import threading
+from collections.abc import Callable, Mapping
 from dataclasses import asdict, dataclass
 from typing import Any
 
@@ -10,6 +11,7 @@ from trialfleet_core.protocol.forecasts import Forecast
 from trialfleet_core.protocol.messages import TaskMessage
 from trialfleet_core.protocol.outcomes import Outcome
 from trialfleet_core.protocol.tasks import Job
+from trialfleet_core.protocol.usage import Usage
 from trialfleet_core.protocol.views import read_eligible, read_evidence
 from trialfleet_core.space.options import Catalogue, Option
 from trialfleet_workers.plugins.context import Blobs, Context, Slot
@@ -44,10 +46,45 @@ def load_plugin(job: Job) -> Plugin:
         raise Fault(f"{error}; {remedy}", FaultKind.FATAL) from None
 
 
-def context_for(job: Job, item: TaskMessage, blobs: Blobs, slot: Slot, **fields: Any) -> Context:
-    needs = job.needs.union(item.needs) if item.needs else job.needs
-    pinned = (job.plugin.traits.data, job.prepared, job.plugin.sealed)
-    return Context(blobs, needs, slot, *pinned, item.invalid, item.earlier, **fields)
+class TaskCall:
+    """One task, ready to be given to its plug-in. Everything that runs or prices a task starts here."""
+
+    def __init__(
+        self,
+        job: Job,
+        task: TaskMessage,
+        blobs: Blobs,
+        slot: Slot,
+        *,
+        plugin: Plugin | None = None,
+        secrets: Mapping[str, bool] | None = None,
+        stop: threading.Event | None = None,
+    ) -> None:
+        """`plugin` saves loading the job's plug-in again for each task."""
+        self.job, self.task = job, task
+        self.plugin = plugin or load_plugin(job)
+        self.context = Context(
+            blobs=blobs,
+            needs=job.needs.union(task.needs) if task.needs else job.needs,
+            slot=slot,
+            data=job.plugin.traits.data,
+            prepared=job.prepared,
+            sealed=job.plugin.sealed,
+            attempt=task.invalid,
+            earlier=task.earlier,
+            secrets=secrets or {},
+            stop=stop or threading.Event(),
+        )
+
+    def run(self) -> Json:
+        """The task's result, or a `Fault`."""
+        return ACTIONS[self.job.action].answer(self.plugin, self._request(), self.context)
+
+    def worst_case(self) -> Usage:
+        return self.plugin.worst_case(self._request(), self.context)
+
+    def _request(self) -> Any:
+        return ACTIONS[self.job.action].request(self.job, self.task.args, self.context)
 
 
 def _eligible(job: Job, args: Json, context: Context) -> Catalogue:

@@ -16,7 +16,7 @@ from trialfleet_core.protocol.tasks import Job
 from trialfleet_core.protocol.usage import Usage
 from trialfleet_workers.plugins.context import Context, Slot
 from trialfleet_workers.plugins.interfaces import Plugin
-from trialfleet_workers.runtime.actions import ACTIONS, context_for, load_plugin
+from trialfleet_workers.runtime.actions import TaskCall, load_plugin
 from trialfleet_workers.runtime.blobs import BlobCache, RunBlobs
 
 log = logging.getLogger("trialfleet.worker")
@@ -43,16 +43,11 @@ class Runner:
             report.task_errors = [_task_error(task, error, {}) for task in message.tasks]
         else:
             blobs = replace(blobs, pinned=job.needs)
-            started = sum(
-                _do(
-                    job,
-                    plugin,
-                    task,
-                    context_for(job, task, blobs, slot, secrets=message.secrets, stop=stop),
-                    report,
-                )
+            calls = (
+                TaskCall(job, task, blobs, slot, plugin=plugin, secrets=message.secrets, stop=stop)
                 for task in message.tasks
             )
+            started = sum(_do(call, report) for call in calls)
             report.spent += Usage(evaluations=started if job.action == "evaluate" else 0)
         report.ended = time.time()
         return report
@@ -72,14 +67,14 @@ class Runner:
         return job, plugin
 
 
-def _do(job: Job, plugin: Plugin, task: TaskMessage, context: Context, report: Report) -> bool:
+def _do(call: TaskCall, report: Report) -> bool:
     """Add one task's result or setback to the report, and say whether it got as far as running."""
-    action = ACTIONS[job.action]
+    job, task, context = call.job, call.task, call.context
     try:
         if context.stop.is_set():
             report.task_errors.append(TaskError(task.key, FaultKind.STOPPED, "stopped before it started"))
             return False
-        value = action.answer(plugin, action.request(job, task.args, context), context)
+        value = call.run()
         report.results[task.key] = encode(_with_records(value, context, report)).decode()
         return True
     except (Exception, SystemExit) as error:

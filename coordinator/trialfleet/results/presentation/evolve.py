@@ -18,8 +18,10 @@ class EvolvePresentation(RoundsPresentation):
     ways = "proposing changes to a repository"
     notes = {
         "progress": "Only a change that was kept counts as the best so far.",
-        "arms": "A pick is a candidate's first measurement, and one that was invalid, empty or crashed ranks last.",
-        "pareto": "These are first measurements of all candidates, kept or not; the branch follows the first metric alone.",
+        "arms": "A pick is a candidate's first measurement, and one that was invalid, empty or crashed "
+        "ranks last.",
+        "pareto": "These are first measurements of all candidates, kept or not; the branch follows the "
+        "first metric alone.",
     }
 
     @property
@@ -36,8 +38,8 @@ class EvolvePresentation(RoundsPresentation):
             else " for each arm"
         )
         text += f", or until {count(design.plateau, 'round')} without a keep" if design.plateau else ""
-        text += f"; up to {design.retests:,} retests; {count(design.replicates, 'replicate')}; seed {self.plan.seed}"
-        return [("starting commit", self.commit), ("design", text)]
+        text += f"; up to {design.retests:,} retests; {count(design.replicates, 'replicate')}"
+        return [("starting commit", self.commit), ("design", f"{text}; seed {self.plan.seed}")]
 
     def roles(self) -> dict[str, list[str]]:
         """A forecaster and an allocator are used only to choose among surplus proposals."""

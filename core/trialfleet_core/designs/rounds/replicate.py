@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 from itertools import count
-from typing import ClassVar
+from typing import Any, ClassVar
 
 from trialfleet_core.digests import Json, derive_seed, shuffled
 from trialfleet_core.protocol.evaluations import Evaluation
@@ -74,11 +74,12 @@ class Replicate:
 
     def picks(self, round: int, arm: str | None, options: Sequence[Option], retake: int = 0) -> Picks:
         replicate = self.lane.replicate
-        position, label = {
+        by_reuse: dict[str, tuple[Position, list[Any]]] = {
             "per-arm": (Position("evaluate", replicate, round, arm), ["evaluate", replicate, round, arm]),
             "per-replicate": (Position("evaluate", replicate, round), ["evaluate", replicate]),
             "per-run": (Position("evaluate"), ["evaluate"]),
-        }[self.plan.design.reuse]
+        }
+        position, label = by_reuse[self.plan.design.reuse]
         tasks = [self.jobs.evaluation(option, position, label, retake) for option in options]
         return [
             (Evaluation("evaluate", replicate, round, arm, option, task.key), task)
