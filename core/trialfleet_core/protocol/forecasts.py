@@ -23,6 +23,11 @@ class Forecast:
     success: NDArray[np.float64]
     quantiles: NDArray[np.float64]
 
+    @property
+    def flat(self) -> bool:
+        """Whether every option has the same forecast."""
+        return bool((self.success == self.success[0]).all() and (self.quantiles == self.quantiles[0]).all())
+
     def check(self, options: int, metrics: int) -> None:
         """Raise a `Fault` unless the forecast is complete and finite, with its quantiles in order."""
         if self.success.shape != (options,) or self.quantiles.shape != (options, metrics, 3):

@@ -1,4 +1,8 @@
-"""Greedy batch selection: each pick maximises expected gain, assuming that earlier picks score their p50."""
+"""Greedy batch selection: each pick maximises expected gain, assuming that earlier picks score their p50.
+
+A pick narrows the forecasts of similar options, and so lowers their expected gain. So does a pending pick.
+It has no forecast, so unlike a pick of this batch it does not raise the score that others must beat.
+"""
 
 from collections.abc import Sequence
 
@@ -13,33 +17,44 @@ from trialfleet_workers.plugins.interfaces import AllocateRequest
 
 MAX_CONDITIONED = 24
 """Only this many picks of a batch change the scores of the remaining options, which bounds the cost."""
+MAX_PENDING = 256
+"""Only the last this many pending picks are taken into account, which bounds the cost."""
 MAX_FRONT = 64
 MAX_BOXES = 256
 _MAX_EDGES = 1024
 _GREEDY_POOL = 256
+_POOL_PER_PENDING = 8
 _SCREENED = 4096
 _MAX_OBSERVED = 128
 _SPREAD_FACTOR = 1.2
 _MEDIAN_BONUS = 0.3
 
 
-def choose(request: AllocateRequest, by_key: Rows, risk: float, diversity: float) -> list[int]:
-    """The rows to evaluate. `by_key` is every row in tie-break order, which all later sorts preserve."""
-    quantiles, measured = request.forecast.quantiles[by_key], _measured(request)
-    transform = ScoreTransform.of(measured, quantiles, request.metrics)
-    predicted = SplitNormal.of(quantiles, transform)
-    incumbents = Incumbents.of(request.metrics, measured, predicted, transform)
-    chance = (request.forecast.success[by_key] + 1e-100) * incumbents.chance(predicted)
-    regions = incumbents.regions(MAX_FRONT, min(MAX_BOXES, _MAX_EDGES // len(request.metrics)))
-    predicted = predicted.widened(risk * _spread_factors(predicted, request.options.columns))
+class Ranker:
+    """Ranks the rows of one request. `by_key` is every row in tie-break order, which every sort preserves."""
 
-    ranked = _ranked(predicted, chance, incumbents, regions)
-    if diversity and 1 < request.batch <= _GREEDY_POOL:
-        pool = np.sort(ranked[: _GREEDY_POOL + request.batch])
-        variance = PosteriorVariance(request.options.take(by_key[pool]), _best_observed(request), diversity)
-        order = _pick_greedily(predicted.take(pool), chance[pool], regions, variance, request.batch)
-        ranked[: len(pool)] = pool[order]
-    return list(by_key[ranked[: request.batch]].tolist())
+    def __init__(self, request: AllocateRequest, by_key: Rows) -> None:
+        self._request, self._by_key = request, by_key
+        quantiles, measured = request.forecast.quantiles[by_key], _measured(request)
+        transform = ScoreTransform.of(measured, quantiles, request.metrics)
+        self._predicted = predicted = SplitNormal.of(quantiles, transform)
+        self._incumbents = incumbents = Incumbents.of(request.metrics, measured, predicted, transform)
+        self._chance = (request.forecast.success[by_key] + 1e-100) * incumbents.chance(predicted)
+        self._regions = incumbents.regions(MAX_FRONT, min(MAX_BOXES, _MAX_EDGES // len(request.metrics)))
+
+    def ranking(self, risk: float, diversity: float) -> Rows:
+        """Every row: the batch in the order of picking, and then the rest, best first."""
+        request, by_key, chance = self._request, self._by_key, self._chance
+        predicted = self._predicted.widened(risk * _spread_factors(self._predicted, request.options.columns))
+        ranked = _ranked(predicted, chance, self._incumbents, self._regions)
+        if diversity and (request.pending or request.batch > 1) and request.batch <= _GREEDY_POOL:
+            pending = request.pending[-MAX_PENDING:]
+            pool = np.sort(ranked[: _GREEDY_POOL + request.batch + _POOL_PER_PENDING * len(pending)])
+            options = request.options.take(by_key[pool])
+            variance = PosteriorVariance(options, _best_observed(request), pending, diversity)
+            order = _pick_greedily(predicted.take(pool), chance[pool], self._regions, variance, request.batch)
+            ranked[: len(pool)] = pool[order]
+        return by_key[ranked]
 
 
 def _spread_factors(predicted: SplitNormal, columns: Sequence[Column]) -> Numbers:
@@ -80,15 +95,21 @@ def _pick_greedily(
     batch: int,
 ) -> Rows:
     """Every row of the pool, in the order in which it is picked."""
+
+    def narrowed() -> SplitNormal:
+        return predicted.widened(np.sqrt(variance.remaining())[:, None])
+
     picks: list[int] = []
-    scores = _score(regions, predicted, chance)
+    scores = _score(regions, narrowed() if variance.has_pending else predicted, chance)
     for _ in range(min(batch - 1, MAX_CONDITIONED)):
         picks.append(row := int(scores.argmax()))
         if chance[row] > 0.5:
             regions = [region.without_dominated_by(predicted.median[row]) for region in regions]
-        scores = _score(regions, predicted.widened(np.sqrt(variance.pick(row))[:, None]), chance)
+        variance.add_pick(row)
+        scores = _score(regions, narrowed(), chance)
         scores[picks] = -1
-    return np.concatenate([picks, np.argsort(-scores, kind="stable")[: len(scores) - len(picks)]])
+    rest = np.argsort(-scores, kind="stable")[: len(scores) - len(picks)]
+    return np.concatenate([np.array(picks, np.intp), rest])
 
 
 def _measured(request: AllocateRequest) -> Numbers:
