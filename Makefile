@@ -12,7 +12,7 @@ demo: $(VENV)/.installed
 	trialfleet init build/demo
 	cd build/demo && env -u TRIALFLEET_BROKER -u TRIALFLEET_LEDGER trialfleet run study.toml
 
-# The image takes minutes to build, and the first tests do not need it.
+# The test image takes minutes to build and the first tests do not need it, so both start at once.
 test:
 	@$(MAKE) --no-print-directory --jobs 2 test-image pytest
 

@@ -18,7 +18,7 @@ x-trialfleet: &trialfleet
 x-broker: &broker
   TRIALFLEET_BROKER: redis://:${REDIS_PASSWORD:?run make fleet}@redis:6379/0
 
-# Workers know the broker and nothing else. Keys for models and evaluators go in workers.env.
+# Workers are given the broker's URL and not the ledger's. Keys for models and evaluators go in workers.env.
 x-worker: &worker
   <<: *trialfleet
   environment: *broker

@@ -1,6 +1,6 @@
 .PHONY: fleet scale fleet-down fleet-test
 
-# `make fleet BASE=IMAGE` chooses the base image. A BASE that the shell happens to have does not.
+# `make fleet BASE=IMAGE` chooses the base image. A variable BASE in the environment is ignored.
 ifeq ($(origin BASE),environment)
 unexport BASE
 endif
@@ -14,7 +14,7 @@ scale: $(VENV)/.compose
 fleet-down: $(VENV)/.compose
 	@$(BIN)/python infra/fleet.py down
 
-# The compose fleet for real, on images built here. It needs root, for a network namespace of its own.
+# Tests the compose fleet on images built here. It needs root, for a network namespace of its own.
 fleet-test: system $(VENV)/.dev $(VENV)/.compose
 	$(BIN)/pytest tests/operating/compose_check.py $(ARGS)
 

@@ -44,7 +44,7 @@ def up(workers: int | None) -> None:
     if not ENV.exists():
         write_env()
     check_ports()
-    remember("FLEET_IMAGE", build())
+    save_setting("FLEET_IMAGE", build())
     workers = int(setting("EVALUATE_WORKERS")) if workers is None else workers
     resize(workers)
     print(READY.format(workers=workers, port=setting("FLOWER_PORT")))
@@ -60,18 +60,20 @@ def scale(workers: int | None) -> None:
 
 
 def down() -> None:
-    """Workers go first, so that Redis and the coordinator are there to take their last results."""
+    """Stop the workers first, so that Redis and the coordinator can still record their last results."""
     if not ENV.exists():
         return print("No fleet has been started from this folder.")
-    retire([name for pool in POOLS for name in containers(pool)])
-    retire(containers("coordinator") + containers("flower") + containers("redis") + containers("postgres"))
+    stop_and_remove([name for pool in POOLS for name in containers(pool)])
+    stop_and_remove(
+        containers("coordinator") + containers("flower") + containers("redis") + containers("postgres")
+    )
     for network in podman("network", "ls", "--quiet", "--filter", label("project", PROJECT)).split():
         podman("network", "rm", network)
     return print(f"The fleet is down. Its ledger stays in the volume {PROJECT}_ledger.")
 
 
 def write_env() -> None:
-    """podman-compose reads this file, and a shell can source it."""
+    """Write infra/.env, in a form that both podman-compose and a shell can read."""
     if subprocess.run(["podman", "volume", "exists", f"{PROJECT}_ledger"]).returncode == 0:
         sys.exit(
             f"error: the volume {PROJECT}_ledger holds a ledger whose password was in another infra/.env. "
@@ -86,7 +88,7 @@ def setting(name: str) -> str:
     return dotenv_values(ENV).get(name) or ""
 
 
-def remember(name: str, value: object) -> None:
+def save_setting(name: str, value: object) -> None:
     set_key(ENV, name, str(value), quote_mode="never")
 
 
@@ -101,9 +103,9 @@ def check_ports() -> None:
 
 
 def build() -> str:
-    """Return the image's id. Containers are replaced when it changes, which a tag would hide."""
+    """Return the image's id. Unlike a tag, it changes with the image, so containers get replaced."""
     if base := os.environ.get("BASE"):
-        remember("BASE", base)
+        save_setting("BASE", base)
     chosen = ["--build-arg", f"BASE={setting('BASE')}"] if setting("BASE") else []
     tag = f"localhost/{PROJECT}"
     command = ["podman", "build", *chosen, "--tag", tag, "--file", "infra/Containerfile", "."]
@@ -112,19 +114,19 @@ def build() -> str:
 
 
 def resize(workers: int, *arguments: str) -> None:
-    """podman-compose adds containers, but leaves those beyond a smaller number running."""
-    remember("EVALUATE_WORKERS", workers)
-    retire([name for name in containers("evaluate") if int(name.rpartition("_")[2]) > workers])
+    """podman-compose adds containers when scaling up, but does not remove any when scaling down."""
+    save_setting("EVALUATE_WORKERS", workers)
+    stop_and_remove([name for name in containers("evaluate") if int(name.rpartition("_")[2]) > workers])
     compose("up", "--detach", "--scale", f"evaluate={workers}", *arguments)
     deadline = time.monotonic() + START_SECONDS
-    while missing := absent(workers):
+    while missing := first_missing_service(workers):
         if time.monotonic() > deadline:
             subprocess.run(["podman", "logs", "--tail", "20", name := f"{PROJECT}_{missing}_1"])
             sys.exit(f"error: {missing} did not start; above is the end of `podman logs {name}`")
         time.sleep(1)
 
 
-def absent(workers: int) -> str | None:
+def first_missing_service(workers: int) -> str | None:
     """The first service that does not answer yet, as a user's `status` sees it."""
     urls = {name: setting(name) for name in ("TRIALFLEET_BROKER", "TRIALFLEET_LEDGER")}
     done = subprocess.run(
@@ -150,8 +152,8 @@ def flower_answers() -> bool:
     return False
 
 
-def retire(names: list[str]) -> None:
-    """`podman stop` takes only a few containers at a time, and the rest would go on taking tasks."""
+def stop_and_remove(names: list[str]) -> None:
+    """One `podman stop` stops only a few containers at a time, while the rest would go on taking tasks."""
     if names:
         print(f"Stopping {', '.join(names)}; running tasks may finish first.", flush=True)
         command = ["podman", "stop", "--time", str(DRAIN_SECONDS)]
@@ -174,7 +176,7 @@ def podman(*arguments: str) -> str:
 
 
 def compose(*arguments: str) -> None:
-    """The file wins over the shell, where a name such as REDIS_PASSWORD may mean another server."""
+    """Values in .env override the shell's, where a name such as REDIS_PASSWORD may be for another server."""
     env = {name: value for name, value in os.environ.items() if name not in dotenv_values(ENV)}
     command = [str(BIN / "podman-compose"), "--project-name", PROJECT, "--file", "compose.yaml", *arguments]
     subprocess.run(command, cwd=INFRA, env=env, stdout=subprocess.DEVNULL, check=True)

@@ -46,7 +46,7 @@ def test_each_halt_has_a_key_of_its_own_that_every_try_and_every_sender_repeats(
 
 
 @pytest.mark.parametrize(("answer", "tries"), [(500, 7), (404, 1), (302, 1), (307, 1)])
-def test_only_what_may_pass_is_tried_again_and_no_redirect_is_followed(desk, receiver, caplog, answer, tries):
+def test_only_a_transient_error_is_retried_and_no_redirect_is_followed(desk, receiver, caplog, answer, tries):
     receiver.answers = [answer]
     desk.run("--notify", f"{receiver.url}/{SECRET}", design=TINY)
     assert [post.path for post in receiver.posts] == [f"/{SECRET}"] * tries
@@ -69,8 +69,14 @@ def test_a_run_exits_while_a_receiver_still_hangs(desk, receiver, caplog, monkey
     monkeypatch.setattr(notify, "TRY_SECONDS", 3600)
     receiver.answers = [HANG, 200]
     assert desk.run("--notify", receiver.url, design=TINY)["state"] == "finished"
-    assert "was not taken within" in caplog.text
+    assert "was not delivered within" in caplog.text
     wait_for(lambda: receiver.posts)
+
+
+def test_the_url_reaches_no_log_even_at_the_lowest_level(desk, receiver, caplog):
+    caplog.set_level("DEBUG")
+    desk.run("--notify", f"{receiver.url}/{SECRET}", design=TINY)
+    assert receiver.posts and SECRET not in caplog.text
 
 
 def test_a_login_in_the_url_is_sent_as_basic_authentication(desk, receiver):

@@ -63,7 +63,7 @@ def test_an_old_ledger_that_cannot_be_written_is_read_as_it_is(ledger, ledger_ur
 def test_a_migration_that_waits_for_a_backup_does_not_block_a_running_coordinator(postgres):
     with Ledger(url := postgres.new_database()) as ledger, ThreadPoolExecutor(1) as pool:
         make_format_1(ledger)
-        with ledger.db.engine.connect() as backup:
+        with ledger.db.writing() as backup:
             backup.execute(sa.text("SELECT id FROM runs"))
             opening = pool.submit(Ledger, url)
             waiting = sa.select(sa.text("1 FROM pg_locks WHERE NOT granted"))

@@ -10,6 +10,7 @@ import sqlalchemy as sa
 from alembic.autogenerate import compare_metadata
 from alembic.migration import MigrationContext
 
+import trialfleet
 from support.servers import free_port
 from trialfleet.ledger import schema
 
@@ -80,3 +81,28 @@ def test_a_database_whose_tables_clash_with_ours_is_refused(desk, postgres):
 def test_a_ledger_that_cannot_be_used_is_named_without_its_password(desk, url, code):
     error = desk.call("status", "--ledger", url.format(port=free_port()), code=code).err
     assert "***" in error and "hunter2" not in error
+
+
+@pytest.mark.parametrize("path", ["ledger.db", "new folder/50%20?#.db", "./a:b.db", "~/home.db"])
+def test_a_plain_path_names_a_sqlite_ledger_in_the_flag_the_variable_and_the_api(desk, path, monkeypatch):
+    desk.env["HOME"] = str(desk.folder)
+    run = desk.call("submit", desk.study(), "--ledger", path).out.strip()
+    assert (desk.folder / path.removeprefix("~/")).is_file()
+    desk.set(ledger=path)
+    assert desk.call("status", "small", "--json").json["run"] == run
+    monkeypatch.setenv("HOME", str(desk.folder))
+    monkeypatch.chdir(desk.folder)
+    opened = [trialfleet.open_run("small", ledger=given) for given in (path, Path(path))]
+    monkeypatch.chdir("/")
+    assert [(one.id, one.state) for one in opened] == [(run, "queued")] * 2
+
+
+@pytest.mark.parametrize(
+    "location", ["", ".", ":memory:", "postgresql:/db", "me:hunter2@host/db", "host=db password=hunter2"]
+)
+def test_a_folder_or_a_mistyped_url_is_not_taken_for_a_files_name(desk, location):
+    study = desk.study()
+    before = set(desk.folder.iterdir())
+    error = desk.call("submit", study, "--ledger", location, code=2).err
+    assert "ledger.db" in error and "hunter2" not in error
+    assert set(desk.folder.iterdir()) == before

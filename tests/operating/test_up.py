@@ -15,8 +15,8 @@ from operating.web import ask
 from support.desk import Process
 from support.servers import free_port, wait_for
 from trialfleet.fleet.local_fleet import LocalFleet, private_broker
-from trialfleet.fleet.parts import Part
-from trialfleet.fleet.settings import Settings, advertised
+from trialfleet.fleet.services import Service
+from trialfleet.fleet.settings import Settings, folder_defaults
 from trialfleet_core.errors import TrialfleetError
 
 
@@ -149,20 +149,20 @@ def test_a_port_in_use_is_named_with_its_flag(desk):
 
 def test_a_wrong_ledger_is_refused_before_anything_starts(desk):
     said = desk.call("up", "--flower-port", 0, "--ledger", "mysql://me:hunter2@127.0.0.1/db", code=2).err
-    assert "is not a URL" in said
+    assert "is neither a path" in said
     assert "hunter2" not in said
     assert not (desk.folder / ".trialfleet/redis.conf").exists()
 
 
-def test_a_part_that_keeps_dying_ends_the_fleet_unless_it_is_flower():
+def test_a_service_that_keeps_dying_ends_the_fleet_unless_it_is_flower():
     def say(line):
         said.append(line)
         if "goes on without it" in line:
-            fleet._parts["coordinator"] = Part("coordinator", ["false"], os.environ, print)
+            fleet._services["coordinator"] = Service("coordinator", ["false"], os.environ, print)
 
     said = []
     fleet = LocalFleet(Settings.given(broker=private_broker()), 0, [], say)
-    fleet._parts["flower"] = Part("flower", ["false"], os.environ, print)
+    fleet._services["flower"] = Service("flower", ["false"], os.environ, print)
     with pytest.raises(TrialfleetError, match="coordinator exited with code 1, and keeps dying"):
         fleet.keep_alive()
     assert said.count("warning: coordinator exited with code 1; starting it again") == 4
@@ -173,7 +173,7 @@ def test_flags_and_variables_come_before_the_fleet_in_this_folder(tmp_path, monk
         monkeypatch.delenv(f"TRIALFLEET_{name}", raising=False)
     with chdir(tmp_path):
         fleet = Settings.given("sqlite:///fleet.db", private_broker(), 3)
-        with advertised(fleet):
+        with folder_defaults(fleet):
             assert Settings.given() == fleet
             monkeypatch.setenv("TRIALFLEET_LEDGER", "sqlite:///variable.db")
             assert (Settings.given().ledger, Settings.given().broker) == (

@@ -96,13 +96,16 @@ class PostgresServer:
     def kill(self):
         self.run("pg_ctl", "stop", "-w", "-m", "immediate")
 
-    def new_database(self):
+    def execute(self, *statements, database="postgres"):
+        url = f"postgresql://test@127.0.0.1:{self.port}/{database}"
+        with psycopg.connect(url, autocommit=True) as connection:
+            for statement in statements:
+                connection.execute(statement)
+
+    def new_database(self, options=""):
         """The URL of an empty database."""
         name = f"ledger{next(self.names)}"
-        with psycopg.connect(
-            f"postgresql://test@127.0.0.1:{self.port}/postgres", autocommit=True
-        ) as connection:
-            connection.execute(f"CREATE DATABASE {name}")
+        self.execute(f"CREATE DATABASE {name} {options}")
         return f"postgresql://test@127.0.0.1:{self.port}/{name}"
 
     __enter__ = start

@@ -185,14 +185,14 @@ def _checked(study: object) -> Study:
 
 
 def _settings(ledger: Location, broker: str | None) -> Settings:
-    url = f"sqlite:///{os.fspath(ledger)}" if isinstance(ledger, os.PathLike) else ledger
-    settings = Settings.given(url, broker)
+    location = os.path.abspath(os.path.expanduser(ledger)) if isinstance(ledger, os.PathLike) else ledger
+    settings = Settings.given(location, broker)
     return settings.model_copy(update={"broker": settings.broker or None})
 
 
 def _pinned(settings: Settings, store: Ledger) -> Settings:
     """Settings that still name this ledger after the program has changed its folder."""
-    return settings.model_copy(update={"ledger": f"sqlite:///{store.db.path}"}) if store.db.path else settings
+    return settings.model_copy(update={"ledger": str(store.db.path)}) if store.db.path else settings
 
 
 def _slots(workers: int | None, function: Function | None) -> int | None:

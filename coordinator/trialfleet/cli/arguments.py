@@ -12,27 +12,35 @@ if TYPE_CHECKING:
 
 StudyPath = Annotated[Path, typer.Argument(metavar="STUDY", help="The study's TOML file.")]
 RunName = Annotated[
-    str, typer.Argument(metavar="RUN", help="A run's id, or a study's name for its latest run.")
+    str,
+    typer.Argument(
+        metavar="RUN", help="A run's id, or a study's name for the run that was last run or resumed."
+    ),
 ]
 LedgerUrl = Annotated[
     str | None,
     typer.Option(
-        "--ledger", metavar="URL", help="SQLite or PostgreSQL. Default: TRIALFLEET_LEDGER, or .trialfleet/."
+        "--ledger",
+        metavar="PATH|URL",
+        help="A SQLite file, or a PostgreSQL URL. Default: TRIALFLEET_LEDGER, or .trialfleet/ledger.db.",
     ),
 ]
 BrokerUrl = Annotated[
-    str | None, typer.Option("--broker", metavar="URL", help="Redis. Default: TRIALFLEET_BROKER.")
+    str | None, typer.Option("--broker", metavar="URL", help="A Redis URL. Default: TRIALFLEET_BROKER.")
 ]
 LeaseSeconds = Annotated[
     float | None,
     typer.Option(
-        "--lease-seconds", help="Silence that counts as death. Default: TRIALFLEET_LEASE_SECONDS, or 10."
+        "--lease-seconds",
+        help="How long a silent process counts as alive. Default: TRIALFLEET_LEASE_SECONDS, or 10.",
     ),
 ]
 AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
 Workers = Annotated[
     int | None,
-    typer.Option("--workers", min=1, max=1024, help="Embedded slots. Default: one for each core, up to 8."),
+    typer.Option(
+        "--workers", min=1, max=1024, help="Tasks at once, with no broker. Default: one per core, up to 8."
+    ),
 ]
 
 

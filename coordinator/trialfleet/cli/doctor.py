@@ -1,8 +1,7 @@
-"""`doctor`."""
+"""The `doctor` command."""
 
 import shutil
-from collections.abc import Callable
-from typing import TYPE_CHECKING
+from typing import NamedTuple
 
 import typer
 
@@ -10,56 +9,69 @@ from trialfleet.cli.arguments import BrokerUrl, LedgerUrl
 from trialfleet.cli.terminal import Exit, show, show_table
 from trialfleet_core.errors import TrialfleetError
 
-if TYPE_CHECKING:
-    from trialfleet.fleet.settings import Settings
+
+class _Check(NamedTuple):
+    name: str
+    ok: bool
+    detail: str
+    remedy: str | None = None
 
 
 def doctor(ledger: LedgerUrl = None, broker: BrokerUrl = None) -> None:
-    """Say what works on this machine, and how to mend the rest.
+    """Check what works on this machine, and say how to fix the rest.
 
-    Exits 1 only if the ledger or the broker that is set does not work: every sandbox is optional.
+    It tries on the ledger and the broker what a run would do, and records nothing. The exit code is 1
+    only if one of those two does not work, since every sandbox is optional.
     """
     from trialfleet.fleet.settings import Settings
     from trialfleet_workers.sandboxes import diagnose
 
     settings = Settings.given(ledger, broker)
-    needed = [_tried("ledger", _ledger, settings), _tried("broker", _broker, settings)]
-    server = shutil.which("redis-server")
-    optional = [("redis-server", bool(server), server or "not installed; only `trialfleet up` needs it")]
-    findings = diagnose()
-    optional += [(finding.name, finding.ok, finding.detail) for finding in findings]
-    show_table(("ok" if ok else "no", name, detail) for name, ok, detail in needed + optional)
-    remedies = [f"{finding.name}: {finding.remedy}" for finding in findings if finding.remedy]
-    remedies += [] if server else ["redis-server: apt-get install redis-server"]
-    if remedies:
-        show("\nTo mend:\n  " + "\n  ".join(remedies))
-    raise typer.Exit(Exit.DONE if all(ok for _, ok, _ in needed) else Exit.FAILED)
+    required = [_ledger(settings.ledger), *_broker(settings.broker)]
+    checks = [*required, _redis_server(), *(_Check(f.name, f.ok, f.detail, f.remedy) for f in diagnose())]
+    show_table(("ok" if check.ok else "no", check.name, check.detail) for check in checks)
+    if remedies := [f"{check.name}: {check.remedy}" for check in checks if check.remedy]:
+        show("\nTo fix:\n  " + "\n  ".join(remedies))
+    raise typer.Exit(Exit.DONE if all(check.ok for check in required) else Exit.FAILED)
 
 
-def _tried(name: str, check: Callable[["Settings"], str], settings: "Settings") -> tuple[str, bool, str]:
-    try:
-        return name, True, check(settings)
-    except TrialfleetError as error:
-        return name, False, str(error)
-
-
-def _ledger(settings: "Settings") -> str:
+def _ledger(location: str) -> _Check:
     from trialfleet.ledger.database import NoLedger
+    from trialfleet.ledger.diagnosis import check_creatable, check_writable, remedy_for
     from trialfleet.ledger.store import Ledger
 
     try:
-        with Ledger(settings.ledger, create=False) as ledger:
-            return ledger.db.name
-    except NoLedger:
-        return "none yet; the first run creates it"
+        try:
+            with Ledger(location, create=False) as ledger:
+                check_writable(ledger.db)
+                return _Check("ledger", True, ledger.db.name)
+        except NoLedger:
+            check_creatable(location)
+            return _Check("ledger", True, "none yet; the first run creates it")
+    except TrialfleetError as error:
+        return _Check("ledger", False, str(error), remedy_for(error))
 
 
-def _broker(settings: "Settings") -> str:
+def _broker(url: str | None) -> list[_Check]:
+    if not url:
+        return [_Check("broker", True, "none is set, so runs are embedded")]
     from trialfleet.results.text import count
-    from trialfleet.scheduler.running import connect
-    from trialfleet_broker.urls import masked
+    from trialfleet_broker.diagnosis import diagnose
+    from trialfleet_broker.redis import RedisBroker
 
-    if not settings.broker:
-        return "none is set, so runs are embedded"
-    workers = sum(bool(member.queues) for member in connect(settings.broker).members())
-    return f"{masked(settings.broker)}, with {count(workers, 'worker')}"
+    try:
+        problems = diagnose(broker := RedisBroker(url))
+        checks = [_Check("broker", not one.serious, one.detail, one.remedy) for one in problems]
+        if all(check.ok for check in checks):
+            workers = sum(bool(member.queues) for member in broker.members())
+            checks.insert(0, _Check("broker", True, f"{broker.name}, with {count(workers, 'worker')}"))
+        return checks
+    except TrialfleetError as error:
+        return [_Check("broker", False, str(error))]
+
+
+def _redis_server() -> _Check:
+    if path := shutil.which("redis-server"):
+        return _Check("redis-server", True, path)
+    detail = "not installed; only `trialfleet up` needs it"
+    return _Check("redis-server", False, detail, "apt-get install redis-server")

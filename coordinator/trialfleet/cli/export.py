@@ -1,4 +1,4 @@
-"""`export`."""
+"""The `export` command."""
 
 import io
 import json
@@ -24,9 +24,11 @@ class Format(StrEnum):
 
 def export(
     run: RunName,
-    receipts: Annotated[bool, typer.Option("--receipts", help="The receipts, not the evaluations.")] = False,
+    receipts: Annotated[
+        bool, typer.Option("--receipts", help="Write the receipts instead of the evaluations.")
+    ] = False,
     bundle: Annotated[
-        bool, typer.Option("--bundle", help="The whole record, as a zip file that `verify` can check.")
+        bool, typer.Option("--bundle", help="Write the whole record as a zip file that `verify` can check.")
     ] = False,
     format: Annotated[Format | None, typer.Option(help="Default: by the file's name, or else csv.")] = None,
     output: Annotated[Path | None, typer.Option("--output", "-o", help="Default: standard output.")] = None,
@@ -66,7 +68,7 @@ def _bundle(run: str, output: Path, ledger: str | None) -> None:
 
 @contextmanager
 def destination(output: Path | None) -> Iterator[BinaryIO]:
-    """A file, or else standard output. On a terminal, a cell's control characters are shown, not obeyed."""
+    """Open the file, or else standard output. On a terminal, control characters are written as escapes."""
     if output:
         with output.open("wb") as out:
             yield out

@@ -1,4 +1,4 @@
-"""`worker` and `coordinator`."""
+"""The `worker` and `coordinator` commands."""
 
 import logging
 import signal
@@ -33,17 +33,18 @@ class Pool(StrEnum):
 
 def worker(
     pool: Annotated[
-        list[Pool] | None, typer.Option(help="A pool to serve; repeat it. Default: all three.")
+        list[Pool] | None, typer.Option(help="A pool to serve; may be repeated. Default: all three.")
     ] = None,
     queue: Annotated[
         list[str] | None, typer.Option(metavar="NAME", help="Take evaluations from this named queue instead.")
     ] = None,
     concurrency: Annotated[
-        int | None, typer.Option(min=1, max=1024, help="Slots. Default: one for each core, up to 8.")
+        int | None,
+        typer.Option(min=1, max=1024, help="Tasks at once (slots). Default: one for each core, up to 8."),
     ] = None,
     allow: Annotated[
         list[str] | None,
-        typer.Option(metavar="KIND", help="An isolation to accept; repeat it. Default: all."),
+        typer.Option(metavar="KIND", help="A kind of sandbox to accept; may be repeated. Default: all."),
     ] = None,
     gpus: Annotated[
         str | None, typer.Option(metavar="0,1,...", help="One slot for each of these GPUs.")
@@ -51,7 +52,8 @@ def worker(
     broker: BrokerUrl = None,
     lease_seconds: LeaseSeconds = None,
 ) -> None:
-    """Do tasks from the broker. SIGTERM lets running ones finish."""
+    """Run tasks from the broker. On SIGTERM, running tasks finish first."""
+    from trialfleet.fleet.open_files import make_room
     from trialfleet.fleet.settings import Settings, default_slots
     from trialfleet_workers.plugins.registry import find
     from trialfleet_workers.runtime.worker import WorkerSettings, serve
@@ -62,8 +64,11 @@ def worker(
         find("sandbox", kind)
     slots = concurrency or len(devices) or default_slots()
     if devices and slots > len(devices):
-        say(f"warning: {len(devices)} slots, not {slots}: each needs a GPU. To share one, name it twice")
+        say(
+            f"warning: using {len(devices)} slots, not {slots}, one for each GPU; to share one, list it twice"
+        )
         slots = len(devices)
+    make_room(slots)
     queues = _queues(pool or list(Pool), _split(queue))
     redis = await_broker(settings.require_broker())
     say(f"Worker ready on {redis.name}: {slots} slot{'s' * (slots != 1)} for {', '.join(queues)}")
@@ -88,7 +93,7 @@ def _queues(pools: list[Pool], names: list[str]) -> list[str]:
 
 
 def await_broker(url: str) -> "RedisBroker":
-    """A service may start before its broker does. A wrong password or certificate is an error at once."""
+    """Wait for the broker, which may start later. A wrong password or certificate is an error at once."""
     from trialfleet_broker.redis import RedisBroker
 
     broker, said = RedisBroker(url), False
@@ -118,7 +123,8 @@ def coordinator(
 ) -> None:
     """Drive submitted runs. Start several for failover.
 
-    Workers are embedded in this process unless a broker is set. SIGTERM hands its runs over.
+    Workers are embedded in this process unless a broker is set. On SIGTERM, it hands its runs over to
+    other coordinators.
     """
     from trialfleet.fleet.settings import Settings
     from trialfleet.integrations.webhook import Notifier
@@ -154,7 +160,7 @@ def _metrics(store: "Ledger", broker: "Broker", host: str, port: int | None) -> 
         return
     try:
         from trialfleet.integrations.prometheus import served_metrics
-    except ImportError:
+    except ModuleNotFoundError:
         raise BadInput(f"--metrics-port {NEEDS_EXTRA}") from None
     with served_metrics(store, broker, host, port) as listener:
         yield [listener]

@@ -1,4 +1,4 @@
-"""`flower`."""
+"""The `flower` command."""
 
 from typing import Annotated
 
@@ -12,9 +12,9 @@ PORT = 5555
 
 def flower(
     address: Annotated[
-        str, typer.Option(metavar="HOST", help="Where to listen. Any but loopback needs --auth.")
+        str, typer.Option(metavar="HOST", help="Where to listen. Any address but loopback needs --auth.")
     ] = "127.0.0.1",
-    port: Annotated[int, typer.Option(min=0, max=65535, help="0 takes any that is free.")] = PORT,
+    port: Annotated[int, typer.Option(min=0, max=65535, help="0 means any free port.")] = PORT,
     auth: Annotated[
         str | None,
         typer.Option(

@@ -11,6 +11,8 @@ from typing import Annotated
 import typer
 
 from trialfleet.cli.terminal import Exit, say
+from trialfleet.cli.tracebacks import open_files_explained
+from trialfleet.fleet import open_files
 from trialfleet_core.errors import BadInput, TrialfleetError
 
 # Each command is the function of that name in the module named beside it.
@@ -66,17 +68,34 @@ def _options(
 
 
 def main() -> None:
-    gc.set_threshold(50_000)  # a run keeps many small objects, which the default would scan again and again
-    atexit.register(gc.freeze)  # collecting every module at exit takes a sixth of a short command's time
+    # A run keeps many small objects, which the garbage collector would by default scan again and again.
+    gc.set_threshold(50_000)
+    # The garbage collection at exit would take a sixth of a short command's time.
+    atexit.register(gc.freeze)
     if isinstance(sys.stdout, TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
-        app(prog_name="trialfleet")
-    except TrialfleetError as error:
-        say(f"error: {error}")
-        sys.exit(Exit.BAD_INPUT if isinstance(error, BadInput) else Exit.FAILED)
-    except BrokenPipeError:  # the reader, such as `head`, has what it wanted
+        with open_files_explained():
+            open_files.make_room()
+            app(prog_name="trialfleet")
+    except BrokenPipeError:  # the reader, such as `head`, has stopped reading
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-    except OSError as error:
-        say(f"error: {error.filename}: {error.strerror}" if error.filename else f"error: {error}")
-        sys.exit(Exit.BAD_INPUT if error.filename else Exit.FAILED)
+    except Exception as error:
+        message, code = _described(error)
+        say(f"error: {message}")
+        sys.exit(code)
+
+
+def _described(error: Exception) -> tuple[str, Exit]:
+    """The message and exit code for an expected error. Any other is a bug, and is raised again."""
+    if why := open_files.explanation(error):
+        return why, Exit.FAILED
+    if isinstance(error, TrialfleetError):
+        return str(error), Exit.BAD_INPUT if isinstance(error, BadInput) else Exit.FAILED
+    if not isinstance(error, OSError):
+        raise error
+    return (
+        (f"{error.filename}: {error.strerror}", Exit.BAD_INPUT)
+        if error.filename
+        else (str(error), Exit.FAILED)
+    )

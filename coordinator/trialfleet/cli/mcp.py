@@ -1,4 +1,4 @@
-"""`mcp`."""
+"""The `mcp` command."""
 
 import signal
 import threading
@@ -17,13 +17,13 @@ def mcp(
     lease_seconds: LeaseSeconds = None,
     notify: NotifyUrl = None,
 ) -> None:
-    """Serve an agent by the Model Context Protocol, on standard input and output.
+    """Let an agent run studies through the Model Context Protocol, on standard input and output.
 
     Unless a broker is set, this process also coordinates, with embedded workers.
     """
     try:
         from trialfleet.integrations.mcp.server import serving
-    except ImportError:
+    except ModuleNotFoundError:
         raise BadInput('mcp needs more packages: pip install "trialfleet[mcp]"') from None
     from trialfleet.fleet.settings import Settings
     from trialfleet.integrations.webhook import Notifier
@@ -33,7 +33,7 @@ def mcp(
 
     settings, notifier = Settings.given(ledger, broker, lease_seconds), Notifier(notify)
     if settings.broker and notifier.wanted:
-        say(f"warning: this command posts no notice, as a broker is set; {NOT_STORED}")
+        say(f"warning: this command posts no notice, because a broker is set; {NOT_STORED}")
     stop = threading.Event()
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, lambda *_: stop.set())

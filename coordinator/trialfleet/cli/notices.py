@@ -30,7 +30,7 @@ NOT_STORED = (
 
 @contextmanager
 def noticed(notifier: "Notifier", store: "Ledger", run: str) -> Iterator[None]:
-    """Post the run's state when the block ends, by an interrupt too, and wait briefly for the receiver."""
+    """Post the run's state when the block ends, even on an interrupt, and wait briefly for delivery."""
     with notifier:
         try:
             yield

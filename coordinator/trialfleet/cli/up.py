@@ -1,4 +1,4 @@
-"""`up`."""
+"""The `up` command."""
 
 import os
 import signal
@@ -29,13 +29,13 @@ def up(
     when it is started again.
     """
     from trialfleet.fleet.local_fleet import LocalFleet, find_redis, private_broker
-    from trialfleet.fleet.settings import Settings, advertised, default_slots
+    from trialfleet.fleet.settings import Settings, default_slots, folder_defaults
     from trialfleet.results.text import count
     from trialfleet_broker.urls import masked
 
     redis, slots, signals = find_redis(), workers or default_slots(), _stop_requests()
     settings = Settings.given(ledger, private_broker(), lease_seconds)
-    with advertised(settings):
+    with folder_defaults(settings):
         port = _flower_port(flower_port)
         if os.environ.get("TRIALFLEET_BROKER"):
             say("warning: this fleet has its own Redis; unset TRIALFLEET_BROKER in the terminals that use it")
@@ -52,7 +52,7 @@ def up(
 
 
 def _stop_requests() -> list[int]:
-    """A list to which each signal that asks us to stop is added."""
+    """Return a list to which each SIGINT and SIGTERM is appended from now on."""
     received: list[int] = []
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, lambda number, _: received.append(number))
@@ -60,12 +60,12 @@ def _stop_requests() -> list[int]:
 
 
 def _flower_port(given: int | None) -> int:
-    from trialfleet.fleet.ports import LOOPBACK, free_port, refusal
+    from trialfleet.fleet.ports import LOOPBACK, free_port, listen_error
 
     try:
         return free_port(PORT if given is None else given)
     except OSError as error:
         if given is not None:
-            raise refusal(LOOPBACK, given, "--flower-port", error) from None
-        say(f"warning: port {PORT} is in use, so Flower takes another")
+            raise listen_error(LOOPBACK, given, "--flower-port", error) from None
+        say(f"warning: port {PORT} is in use, so Flower uses another")
         return free_port()

@@ -1,1 +1,1 @@
-"""Operating a fleet: a whole one on this machine, and Flower for any."""
+"""Operating a fleet: settings, a complete fleet on this machine, and Flower."""

@@ -1,4 +1,4 @@
-"""Flower for a fleet: read-only, and without a login closed to other machines and other sites' pages."""
+"""Serving Flower, read-only. Unless it has a login, other machines and other web sites cannot reach it."""
 
 import ast
 import asyncio
@@ -18,13 +18,13 @@ from flower.urls import settings
 from flower.views.monitor import Metrics
 from tornado import httputil, ioloop, web
 
-from trialfleet.fleet.ports import refusal
+from trialfleet.fleet.ports import listen_error
 from trialfleet_broker.redis import RedisBroker
 from trialfleet_core.errors import BadInput
 
 _OPTIONS = {
     "read_only": True,  # only a coordinator may send, retry or stop a task
-    "enable_events": False,  # workers always send them
+    "enable_events": False,  # workers always send events, so Flower need not ask them to
     "max_tasks": 10_000,
     "purge_offline_workers": 600,
     "tasks_columns": "uuid,kwargs,state,received,runtime,worker",
@@ -52,18 +52,18 @@ def serve(broker: RedisBroker, address: str, port: int, auth: str | None, say: C
     """Serve until SIGINT or SIGTERM."""
     check_access(address, auth)
     given = {"address": address, "port": port, "basic_auth": [auth] if auth else []}
-    for name, value in {**_OPTIONS, **given, "format_task": _brief}.items():
+    for name, value in {**_OPTIONS, **given, "format_task": _shorten_task}.items():
         setattr(options, name, value)
     os.environ["FLOWER_UNAUTHENTICATED_API"] = str(auth is None)
     logging.getLogger("tornado.access").disabled = True
     logging.getLogger("flower.inspector").setLevel(logging.ERROR)  # it warns whenever there is no worker
-    broker.app.conf.broker_use_ssl = _tls(broker)
+    broker.app.conf.broker_use_ssl = _tls_options(broker)
     asyncio.set_event_loop(loop := asyncio.new_event_loop())
-    app = _Dashboard(options, broker.app, **settings)
+    app = _FlowerApp(options, broker.app, **settings)
     try:
         port = app.start_http_server()
     except OSError as error:
-        raise refusal(address, port, "--port", error) from None
+        raise listen_error(address, port, "--port", error) from None
     for number in (signal.SIGINT, signal.SIGTERM):
         loop.add_signal_handler(number, app.stop)
     host = f"[{address}]" if ":" in address else address or socket.gethostname()
@@ -71,35 +71,35 @@ def serve(broker: RedisBroker, address: str, port: int, auth: str | None, say: C
     app.start()
 
 
-def _brief(task: Any) -> Any:
-    """A task's run, phase and arm in few enough characters that Flower's column does not cut them off."""
+def _shorten_task(task: Any) -> Any:
+    """Show a task's phase, arm and run briefly enough that Flower's column does not cut them off."""
     if task.kwargs and (task.name or "").startswith("trialfleet."):
         shown = ast.literal_eval(task.kwargs)
         task.kwargs = " / ".join(shown[key] for key in ("phase", "arm", "run") if shown[key])
     return task
 
 
-def _tls(broker: RedisBroker) -> Any:
+def _tls_options(broker: RedisBroker) -> Any:
     """Flower reads queue depths with a client of its own, which ignores the TLS options in a URL."""
     with broker.app.connection() as connection:
         return connection.ssl
 
 
-class _Dashboard(Flower):  # type: ignore[misc]
+class _FlowerApp(Flower):  # type: ignore[misc]
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         self.add_handlers(".*", [("/metrics", _Metrics)])
         self.add_transform(_SameOrigin)
-        ioloop.PeriodicCallback(self._meet_workers, 1000).start()
+        ioloop.PeriodicCallback(self._inspect_new_workers, 1000).start()
 
     def find_handler(self, request: httputil.HTTPServerRequest, **kwargs: Any) -> Any:
-        """A web page can reach loopback under its own name, by pointing that name at 127.0.0.1."""
+        """Refuse other host names, since a web site can point its own name at 127.0.0.1 (DNS rebinding)."""
         if not (self.options.basic_auth or _is_loopback(urlsplit(f"//{request.host}").hostname or "")):
             return self.get_handler_delegate(request, web.ErrorHandler, {"status_code": 403})
         return super().find_handler(request, **kwargs)
 
-    async def _meet_workers(self) -> None:
-        """Flower asks only at its start, so its API would omit later workers and their queues."""
+    async def _inspect_new_workers(self) -> None:
+        """Flower inspects workers only when it starts, so its API would omit those that join later."""
         alive = {name for name, worker in self.events.state.workers.items() if worker.alive}
         if any("active_queues" not in self.workers.get(name, ()) for name in alive):
             await self.update_workers()
@@ -111,7 +111,7 @@ class _Metrics(Metrics):  # type: ignore[misc]
 
 
 class _SameOrigin(web.OutputTransform):
-    """Without a login, Flower invites every site's scripts to read its answers."""
+    """Removes the CORS header with which Flower, when it has no login, lets any web site read its replies."""
 
     def transform_first_chunk(
         self, status_code: int, headers: httputil.HTTPHeaders, chunk: bytes, finishing: bool

@@ -1,4 +1,4 @@
-"""A whole fleet on this machine: starting its parts, keeping them alive, and stopping them in order."""
+"""A whole fleet on this machine: starting its services, keeping them alive, and stopping them in order."""
 
 import os
 import re
@@ -11,8 +11,8 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from urllib.parse import urlsplit
 
-from trialfleet.fleet.parts import Part
 from trialfleet.fleet.ports import LOOPBACK, accepts, free_port
+from trialfleet.fleet.services import Service
 from trialfleet.fleet.settings import HOME, Settings, default_slots, write_secret
 from trialfleet.ledger.store import Ledger
 from trialfleet_broker.redis import RedisBroker
@@ -24,7 +24,7 @@ GRACE_SECONDS = 5
 
 _POLL_SECONDS = 0.1
 _REDIS_FILE = HOME / "redis.conf"
-_ROUTINE = re.compile(r"(Worker|Coordinator|Flower) ready\b|worker: Warm shutdown|$")
+_ROUTINE_LINES = re.compile(r"(Worker|Coordinator|Flower) ready\b|worker: Warm shutdown|$")
 
 
 def find_redis() -> str:
@@ -44,50 +44,50 @@ class LocalFleet:
     def __init__(
         self, settings: Settings, flower_port: int, signals: Sequence[int], say: Callable[[str], None]
     ) -> None:
-        """`signals` grows by one with each request to stop: the first is heeded, the second hurries it."""
+        """Each stop signal is appended to `signals`. The first stops the fleet, and the second kills it."""
         self._settings, self._flower_port, self._signals, self._say = settings, flower_port, signals, say
         self._url = settings.require_broker()
-        self._parts: dict[str, Part] = {}
+        self._services: dict[str, Service] = {}
         self._redis_log: deque[str] = deque(maxlen=5)
 
     @contextmanager
     def started(self, redis: str, slots: int) -> Iterator[None]:
-        """Enter once every part answers, or a stop is requested."""
-        with Ledger(self._settings.ledger):  # so that a wrong one is our error, before anything starts
+        """Start the fleet, and enter the block when every service answers or a stop is requested."""
+        with Ledger(self._settings.ledger):  # report an unusable ledger before anything starts
             pass
         try:
             self._start_redis(redis)
             self._start_services(slots)
             broker = RedisBroker(self._url)
-            self._await(lambda: _complete(broker) and accepts(self._flower_port))
+            self._await(lambda: _all_joined(broker) and accepts(self._flower_port))
             yield
         finally:
             self._stop()
 
     def keep_alive(self) -> None:
-        """Start again whatever dies, until a stop is requested or a part proves hopeless."""
+        """Restart services that die, until a stop is requested or an essential one keeps dying."""
         while not self._signals:
-            for part in [part for part in self._parts.values() if not part.alive]:
-                self._revive(part)
+            for service in [service for service in self._services.values() if not service.alive]:
+                self._restart(service)
             time.sleep(_POLL_SECONDS)
 
-    def _revive(self, part: Part) -> None:
-        death = self._bury(part)
-        if not part.keeps_dying:
+    def _restart(self, service: Service) -> None:
+        death = self._reap(service)
+        if not service.keeps_dying:
             self._say(f"warning: {death}; starting it again")
-            part.start()
-        elif part.name == "flower":
+            service.start()
+        elif service.name == "flower":
             self._say(f"warning: {death}, and keeps dying; the fleet goes on without it")
-            del self._parts[part.name]
+            del self._services[service.name]
         else:
             raise TrialfleetError(f"{death}, and keeps dying. Runs continue at the next `trialfleet up`")
 
     def _start_redis(self, program: str) -> None:
-        """It keeps nothing on disk: the ledger is enough to continue any run."""
+        """Redis saves nothing to disk, because the ledger is enough to continue any run."""
         url = urlsplit(self._url)
         lines = [f"bind {LOOPBACK}", f"port {url.port}", f"requirepass {url.password}", 'save ""']
         write_secret(_REDIS_FILE, "\n".join([*lines, f"dir {HOME}", "loglevel warning", ""]))
-        self._parts["redis"] = Part("redis", [program, str(_REDIS_FILE)], os.environ, self._relay)
+        self._services["redis"] = Service("redis", [program, str(_REDIS_FILE)], os.environ, self._relay)
         self._await(lambda: accepts(url.port or 0))
 
     def _start_services(self, slots: int) -> None:
@@ -98,50 +98,54 @@ class LocalFleet:
         self._start("flower", ["flower", "--port", str(self._flower_port)])
 
     def _start(self, name: str, arguments: list[str], **extra: str) -> None:
-        """URLs hold passwords, so they travel in the environment, which other users cannot read."""
+        """URLs hold passwords, so they are passed in the environment, which other users cannot read."""
         env = {key: value for key, value in os.environ.items() if key != "TRIALFLEET_LEDGER"} | extra
         env |= {"TRIALFLEET_BROKER": self._url, "TRIALFLEET_LEASE_SECONDS": str(self._settings.lease_seconds)}
         # Without -P, a file such as random.py in the user's folder would take the place of a library.
         command = [sys.executable, "-P", "-m", "trialfleet", *arguments]
-        self._parts[name] = Part(name, command, env, self._relay)
+        self._services[name] = Service(name, command, env, self._relay)
 
     def _relay(self, name: str, line: str) -> None:
-        """Redis logs much that is routine, so its last lines are kept for when it dies."""
+        """Show a service's output. Most of Redis's is routine, so its last lines are shown if it dies."""
         if name == "redis":
             self._redis_log.append(line)
-        elif not _ROUTINE.match(line):
+        elif not _ROUTINE_LINES.match(line):
             self._say(f"{name} | {line}")
 
-    def _bury(self, part: Part) -> str:
-        ending = part.bury()
-        while part.name == "redis" and self._redis_log:
+    def _reap(self, service: Service) -> str:
+        ending = service.reap()
+        while service.name == "redis" and self._redis_log:
             self._say(f"redis | {self._redis_log.popleft()}")
-        return f"{part.name} {ending}"
+        return f"{service.name} {ending}"
 
     def _await(self, ready: Callable[[], bool]) -> None:
         while not (self._signals or ready()):
-            for part in self._parts.values():
-                if not part.alive:
-                    raise TrialfleetError(f"{self._bury(part)} while the fleet was starting")
+            for service in self._services.values():
+                if not service.alive:
+                    raise TrialfleetError(f"{self._reap(service)} while the fleet was starting")
             time.sleep(_POLL_SECONDS)
 
     def _stop(self) -> None:
-        """Workers go before the coordinator, which records their last results, and Redis after both."""
+        """Stop the workers, then the coordinator, which records their last results, and then Redis."""
         for stage in (("flower", *POOLS), ("coordinator",), ("redis",)):
-            self._end([self._parts[name] for name in stage if name in self._parts])
+            self._end([self._services[name] for name in stage if name in self._services])
         _REDIS_FILE.unlink(missing_ok=True)
 
-    def _end(self, parts: Sequence[Part]) -> None:
+    def _end(self, services: Sequence[Service]) -> None:
         deadline = time.monotonic() + GRACE_SECONDS
-        for part in parts:
-            part.terminate()
-        while any(part.alive for part in parts) and time.monotonic() < deadline and len(self._signals) < 2:
+        for service in services:
+            service.terminate()
+        while (
+            any(service.alive for service in services)
+            and time.monotonic() < deadline
+            and len(self._signals) < 2
+        ):
             time.sleep(_POLL_SECONDS)
-        for part in parts:
-            part.kill()
+        for service in services:
+            service.kill()
 
 
-def _complete(broker: RedisBroker) -> bool:
+def _all_joined(broker: RedisBroker) -> bool:
     with suppress(Unreachable):
         return {tuple(member.queues) for member in broker.members()} >= {(), *((pool,) for pool in POOLS)}
     return False

@@ -1,4 +1,4 @@
-"""Listening sockets, and what to say when one cannot be had."""
+"""Finding free ports, and explaining why a port cannot be listened on."""
 
 import errno
 import os
@@ -10,7 +10,7 @@ from trialfleet_core.errors import BadInput
 LOOPBACK = "127.0.0.1"
 
 
-def refusal(address: str, port: int, flag: str, error: OSError) -> BadInput:
+def listen_error(address: str, port: int, flag: str, error: OSError) -> BadInput:
     if error.errno == errno.EADDRINUSE:
         return BadInput(f"port {port} is in use on {address}; choose another with {flag}")
     cause = error.strerror if isinstance(error, socket.gaierror) else os.strerror(error.errno or 0)
@@ -18,7 +18,7 @@ def refusal(address: str, port: int, flag: str, error: OSError) -> BadInput:
 
 
 def free_port(wanted: int = 0) -> int:
-    """A port of loopback that was free a moment ago: the one wanted, or any. Raises `OSError`."""
+    """Return `wanted`, or any port if that is 0, if it is free on loopback. Raises `OSError`."""
     with socket.create_server((LOOPBACK, wanted)) as probe:
         return int(probe.getsockname()[1])
 

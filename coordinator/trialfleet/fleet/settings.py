@@ -58,8 +58,8 @@ def default_slots() -> int:
 
 
 @contextmanager
-def advertised(settings: Settings) -> Iterator[None]:
-    """Make these settings the defaults in this folder while the block, and this process, last."""
+def folder_defaults(settings: Settings) -> Iterator[None]:
+    """Make these settings the defaults in this folder until the block ends or this process dies."""
     HOME.mkdir(exist_ok=True)
     lock = FileLock(_FLEET_LOCK)
     try:
@@ -77,18 +77,19 @@ def advertised(settings: Settings) -> Iterator[None]:
 
 
 def write_secret(path: Path, text: str) -> None:
-    """Only this user can ever read the file, and nobody sees it half written."""
+    """Write the file atomically, and so that only this user can read it."""
     with NamedTemporaryFile("w", encoding="utf-8", dir=path.parent, delete=False) as file:
         file.write(text)
     os.replace(file.name, path)
 
 
 def _local_fleet() -> dict[str, Any]:
+    """The settings of the fleet that `up` is running in this folder, if there is one."""
     with suppress(OSError):
         if _FLEET.exists():
             try:
                 with FileLock(_FLEET_LOCK, blocking=False):
-                    _FLEET.unlink()  # its fleet was killed
+                    _FLEET.unlink()  # nobody holds the lock, so the fleet that wrote the file is dead
             except Timeout:
                 return dict(json.loads(_FLEET.read_bytes()))
     return {}

@@ -20,11 +20,11 @@ _BUCKET_SECONDS = (0.01, 0.1, 0.5, 1, 5, 15, 60, 300, 900, 3600, 4 * 3600, 24 * 
 
 @contextmanager
 def served_metrics(ledger: Ledger, broker: Broker, host: str, port: int) -> Iterator[Listener]:
-    """Serve `/metrics` until the block ends. The listener is for the writes of this coordinator's runs."""
+    """Serve `/metrics` until the block ends. Give the listener each write of this coordinator's runs."""
     registry = CollectorRegistry()
     ProcessCollector(registry=registry)
-    registry.register(_Fleet(ledger, broker))
-    work = _Work(registry)
+    registry.register(_FleetGauges(ledger, broker))
+    work = _WorkCounters(registry)
     try:
         server, _ = start_http_server(port, host, registry)
     except (OSError, UnicodeError) as error:
@@ -38,8 +38,8 @@ def served_metrics(ledger: Ledger, broker: Broker, host: str, port: int) -> Iter
         server.server_close()
 
 
-class _Work:
-    """What this coordinator has committed. Only a run's owner counts, so sums over coordinators are right."""
+class _WorkCounters:
+    """Counts what this coordinator commits. A run has one owner, so sums over coordinators are right."""
 
     def __init__(self, registry: CollectorRegistry) -> None:
         def counter(name: str, meaning: str, *labels: str) -> Counter:
@@ -51,7 +51,7 @@ class _Work:
             )
 
         self._receipts = counter("receipts", "Phases committed.")
-        self._results = counter("results", "Task results recorded, reused ones too.")
+        self._results = counter("results", "Task results recorded, including reused ones.")
         self._attempts = counter("attempts", "Attempts that ended.", "pool", "fate")
         self._task_errors = counter("setbacks", "Tasks that an attempt gave no result for.", "pool", "kind")
         self._evaluations = counter("evaluations", "Evaluations that workers reported having started.")
@@ -83,7 +83,7 @@ class _Work:
             self._usd.inc(float(spent.usd))
 
 
-class _Fleet(Collector):
+class _FleetGauges(Collector):
     """The state of the ledger and the broker, read at each scrape."""
 
     def __init__(self, ledger: Ledger, broker: Broker) -> None:

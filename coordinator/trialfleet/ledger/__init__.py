@@ -1,1 +1,1 @@
-"""The SQL ledger: the only truth about every run."""
+"""The SQL ledger, which is the only durable record of every run."""

@@ -1,5 +1,6 @@
-"""Connecting to SQLite or PostgreSQL, migrating, and trying a transaction again when the database falters."""
+"""A ledger's database: opening and migrating it, and retrying transactions after transient errors."""
 
+import math
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -13,42 +14,54 @@ import sqlalchemy as sa
 from filelock import FileLock
 from sqlalchemy.dialects import postgresql, sqlite
 
-from trialfleet.ledger import schema
+from trialfleet.ledger import disk, schema
+from trialfleet.ledger.engines import create_engine, parse_location
 from trialfleet_broker.urls import masked
 from trialfleet_core.errors import BadInput, Unreachable
 
 T = TypeVar("T")
 
-PATIENCE_SECONDS = 60
-"""How long a database that has answered before may stay silent before an operation gives up."""
+RETRY_SECONDS = 60
+"""How long an operation is retried after transient errors, once the database has been opened."""
+_PROBE_SECONDS = 2
+"""How long the answer of `disk_is_full` is reused, since callers poll several times a second."""
 
 _MIGRATION_LOCK = 0x747269616C  # any number that other users of the database are unlikely to lock
 _LOCK_TIMEOUT = "55P03"  # PostgreSQL's error code
 
+# In SQLite, a transaction that starts with a read cannot wait for the write lock later.
+_BEGIN_SQLITE = "BEGIN IMMEDIATE"
+# Without the timeout, a client that froze or vanished in a transaction would keep a run's row locked.
+_BEGIN_POSTGRESQL = f"BEGIN; SET LOCAL idle_in_transaction_session_timeout = '{RETRY_SECONDS // 2}s'"
+
 
 class NoLedger(BadInput):
-    """A command that only reads was pointed at a SQLite file that is not there."""
+    """A command that does not create ledgers was given a SQLite file that does not exist."""
 
 
 class Database:
-    def __init__(self, url: str, create: bool) -> None:
-        self.name = masked(url)
-        self._url = _parse(url)
-        self.is_sqlite = self._url.get_backend_name() == "sqlite"
-        self.path = Path(self._url.database or "").absolute() if self.is_sqlite else None
+    def __init__(self, location: str, create: bool) -> None:
+        self.name = masked(location)
+        url = parse_location(location)
+        self.is_sqlite = url.get_backend_name() == "sqlite"
+        self.path = Path(url.database or "").absolute() if self.is_sqlite else None
+        if self.path and self.path.is_dir():
+            inside = self.path / "ledger.db"
+            raise BadInput(f"the ledger {self.name} is a folder; name a file, such as {inside}")
         if self.path and not (create or self.path.exists()):
             raise NoLedger(f"there is no ledger at {self.path}; run a study here first, or set --ledger")
-        self.engine = _sqlite_engine(self._url) if self.is_sqlite else _postgresql_engine(self._url)
+        self.engine = create_engine(url)
         self.format = schema.FORMAT
         """An older format only if this process was unable to migrate the ledger, and so can only read it."""
         self._migration_error: Unreachable | None = None
+        self._probed_at, self._was_full = -math.inf, False
         try:
-            with self._migration_lock():
+            with self._opening_lock():
                 self.uuid = self._open(create)
         except (sa.exc.DBAPIError, OSError) as error:
             self.engine.dispose()
             if getattr(getattr(error, "orig", None), "sqlite_errorname", None) == "SQLITE_NOTADB":
-                raise self._foreign("it is not a SQLite file") from None
+                raise self._not_a_ledger("it is not a SQLite file") from None
             raise self._unreachable(error) from None
         except BadInput:
             self.engine.dispose()
@@ -65,13 +78,13 @@ class Database:
         return sa.select(*columns)
 
     def insert_new(self, table: sa.Table) -> sa.Insert:
-        """An insert that leaves a row with the same key as it is."""
+        """An insert that does nothing where a row with the same key exists."""
         return (sqlite.insert(table) if self.is_sqlite else postgresql.insert(table)).on_conflict_do_nothing()
 
     def insert_many(
         self, connection: sa.Connection, table: sa.Table, rows: Sequence[tuple[object, ...]]
     ) -> None:
-        """Insert whole rows of plain values by the driver's fastest way. Results come by the thousand."""
+        """Insert thousands of whole rows quickly. It bypasses `SafeText`, so pass only ids and digests."""
         names = ", ".join(f'"{column.name}"' for column in table.c)
         if self.is_sqlite:
             marks = ", ".join("?" * len(table.c))
@@ -86,43 +99,74 @@ class Database:
     @contextmanager
     def writing(self) -> Iterator[sa.Connection]:
         with self.engine.begin() as connection:
-            if self.is_sqlite:  # a transaction that reads first cannot wait for the write lock later
-                connection.exec_driver_sql("BEGIN IMMEDIATE")
+            connection.exec_driver_sql(_BEGIN_SQLITE if self.is_sqlite else _BEGIN_POSTGRESQL)
             yield connection
 
     def write(self, work: Callable[[sa.Connection], T]) -> T:
-        """Run `work` in a transaction. It may run again after its commit, if the answer was lost."""
+        """Run `work` in a transaction. If the reply to the commit is lost, `work` runs a second time."""
         if self._migration_error:
             raise self._migration_error
-        return self._patiently(self.writing, work)
+        return self._with_retries(self.writing, work)
 
     def read(self, query: sa.Select[Any] | sa.Select[*tuple[Any, ...]], **values: object) -> list[Any]:
-        return self._patiently(self.engine.connect, lambda opened: list(opened.execute(query, values).all()))
+        return self._with_retries(self.engine.connect, lambda one: list(one.execute(query, values).all()))
 
-    def _patiently(
+    def disk_is_full(self) -> bool:
+        """Find out by a test write that changes nothing and waits for no other writer.
+
+        A coordinator cannot record that the disk is full, so a reader has to check for itself.
+        """
+        if time.monotonic() - self._probed_at > _PROBE_SECONDS:
+            self._was_full = disk.is_full(self.path.parent) if self.path else self._server_is_full()
+            self._probed_at = time.monotonic()
+        return self._was_full
+
+    def _server_is_full(self) -> bool:
+        """Try what a coordinator does to renew a run, with a longer row, and roll it back."""
+        runs = schema.runs
+        active = sa.select(runs.c.id).where(runs.c.state.in_(["queued", "running"])).limit(1)
+        unlocked = runs.c.id.in_(active.with_for_update(skip_locked=True))
+        try:
+            with self.writing() as connection:
+                connection.execute(sa.update(runs).where(unlocked).values(waiting=self.name))
+                connection.rollback()
+        except sa.exc.DBAPIError as error:
+            return disk.means_full(error, None)
+        return False
+
+    def _with_retries(
         self, connect: Callable[[], AbstractContextManager[sa.Connection]], work: Callable[[sa.Connection], T]
     ) -> T:
-        deadline = time.monotonic() + PATIENCE_SECONDS
+        deadline = time.monotonic() + RETRY_SECONDS
         while True:
             try:
                 with connect() as connection:
                     return work(connection)
             except sa.exc.DBAPIError as error:
-                if not self._passing(error) or time.monotonic() > deadline:
+                if not self._is_transient(error) or time.monotonic() > deadline:
                     raise self._unreachable(error) from None
                 time.sleep(0.1)
 
-    def _passing(self, error: sa.exc.DBAPIError) -> bool:
+    def _is_transient(self, error: sa.exc.DBAPIError) -> bool:
+        """A full disk does not count: the caller must hear of it at once, so that it can tell the user."""
         if self.is_sqlite:
             return "locked" in str(error.orig)
-        return error.connection_invalidated or isinstance(error, sa.exc.OperationalError)
+        lost = error.connection_invalidated or isinstance(error, sa.exc.OperationalError)
+        return lost and not disk.means_full(error, None)
 
     def _unreachable(self, error: Exception) -> Unreachable:
+        if disk.means_full(error, self.path):
+            return disk.LedgerFull(self.name)
         cause = str(getattr(error, "orig", error)).strip().partition("\n")[0]
+        if self.path and "unable to open" in cause:  # SQLite does not say why
+            try:
+                disk.write_probe_file(self.path.parent)
+            except OSError as reason:
+                cause += f" ({reason.strerror})"
         return Unreachable(f"cannot use the ledger at {self.name}: {cause}")
 
-    def _migration_lock(self) -> AbstractContextManager[object]:
-        """SQLite cannot wait its turn to switch a new file to WAL, so openers queue outside it."""
+    def _opening_lock(self) -> AbstractContextManager[object]:
+        """SQLite fails rather than waits if two processes switch a new file to WAL, so they take turns."""
         if self.path is None:
             return nullcontext()
         self.path.parent.mkdir(parents=True, exist_ok=True)
@@ -130,19 +174,17 @@ class Database:
             self.path.parent.name == ".trialfleet"
             and not (ignore := self.path.with_name(".gitignore")).exists()
         ):
-            ignore.write_text("*\n")  # it often lies in a working tree
+            ignore.write_text("*\n")  # the folder is often inside a Git working tree
         return FileLock(f"{self.path}.lock")
 
     def _open(self, create: bool) -> str:
         """Return the ledger's UUID. Only a ledger that is new or old is locked for writing, to migrate it."""
         with self.engine.connect() as connection:
-            found = self._format(connection)
+            found = self._stored_format(connection)
             if self.is_sqlite:
-                connection.exec_driver_sql("PRAGMA journal_mode=WAL")  # the file remembers it
+                connection.exec_driver_sql("PRAGMA journal_mode=WAL")  # the mode is stored in the file
             if found == schema.FORMAT:
-                return _meta(connection)["uuid"]
-        if found not in (None, *schema.FORMATS):
-            raise self._too_new(found)
+                return _uuid(connection)
         try:
             self._migrate()
         except sa.exc.DBAPIError as error:
@@ -151,97 +193,51 @@ class Database:
             # A user who may only read, such as an auditor, must still be able to read an older ledger.
             self.format, self._migration_error = found, self._unreachable(error)
         with self.engine.connect() as connection:
-            return _meta(connection)["uuid"]
+            return _uuid(connection)
 
     def _migrate(self) -> None:
-        deadline = time.monotonic() + PATIENCE_SECONDS
+        from alembic import command
+        from alembic.config import Config
+
+        def upgrade(connection: sa.Connection) -> None:
+            if not self.is_sqlite:
+                connection.execute(sa.select(sa.func.pg_advisory_xact_lock(_MIGRATION_LOCK)))
+                # Every query of a running coordinator queues behind an ALTER TABLE that waits for its lock.
+                connection.exec_driver_sql("SET LOCAL lock_timeout = '500ms'")
+            if self._stored_format(connection) != schema.FORMAT:  # another process may have been first
+                config = Config(attributes={"connection": connection})
+                config.set_main_option("script_location", "trialfleet.ledger:migrations")
+                command.upgrade(config, "head")
+                connection.execute(self.insert_new(schema.meta), {"key": "uuid", "value": uuid4().hex})
+
+        deadline = time.monotonic() + RETRY_SECONDS
         while True:
             try:
                 with self.writing() as connection:
-                    if not self.is_sqlite:
-                        connection.execute(sa.select(sa.func.pg_advisory_xact_lock(_MIGRATION_LOCK)))
-                        # Every query of a running coordinator queues behind a waiting ALTER TABLE.
-                        connection.execute(sa.text("SET LOCAL lock_timeout = '500ms'"))
-                    if (found := self._format(connection)) != schema.FORMAT:
-                        self._upgrade(connection, found)
-                    return
+                    return upgrade(connection)
             except sa.exc.DBAPIError as error:
                 if getattr(error.orig, "sqlstate", None) != _LOCK_TIMEOUT or time.monotonic() > deadline:
                     raise
                 time.sleep(0.5)
 
-    def _format(self, connection: sa.Connection) -> str | None:
-        """`None` if there is no ledger yet, and room for one. A server's database may hold other tables."""
+    def _stored_format(self, connection: sa.Connection) -> str | None:
+        """`None` if there is no ledger yet and one can be created. PostgreSQL may hold other tables too."""
         tables = set(sa.inspect(connection).get_table_names())
         if {"alembic_version", "receipts"} <= tables:
-            return str(connection.scalar(sa.text("SELECT version_num FROM alembic_version")))
+            found = str(connection.scalar(sa.text("SELECT version_num FROM alembic_version")))
+            if found in schema.FORMATS:
+                return found
+            raise BadInput(
+                f"the ledger at {self.name} has format {found}, from a newer release than this trialfleet "
+                f"{version('trialfleet')}, which reads formats up to {schema.FORMAT}; upgrade trialfleet"
+            )
         if others := tables if self.is_sqlite else tables & {"alembic_version", *schema.metadata.tables}:
-            raise self._foreign(f'it has another program\'s table "{min(others)}"')
+            raise self._not_a_ledger(f'it has another program\'s table "{min(others)}"')
         return None
 
-    def _foreign(self, why: str) -> BadInput:
+    def _not_a_ledger(self, why: str) -> BadInput:
         return BadInput(f"{self.name} is not a ledger: {why}; set --ledger to a ledger, or to a new place")
 
-    def _too_new(self, found: str) -> BadInput:
-        return BadInput(
-            f"the ledger at {self.name} has format {found}, from a newer release than this trialfleet "
-            f"{version('trialfleet')}, which reads formats up to {schema.FORMAT}; upgrade trialfleet"
-        )
 
-    def _upgrade(self, connection: sa.Connection, found: str | None) -> None:
-        from alembic import command
-        from alembic.config import Config
-
-        if found not in (None, *schema.FORMATS):
-            raise self._too_new(found)
-        config = Config(attributes={"connection": connection})
-        config.set_main_option("script_location", "trialfleet.ledger:migrations")
-        command.upgrade(config, "head")
-        connection.execute(self.insert_new(schema.meta), {"key": "uuid", "value": uuid4().hex})
-
-
-def _meta(connection: sa.Connection) -> dict[str, str]:
-    return {row.key: row.value for row in connection.execute(sa.select(schema.meta))}
-
-
-def _parse(url: str) -> sa.URL:
-    try:
-        parsed = sa.make_url(url)
-    except (sa.exc.ArgumentError, ValueError):
-        parsed = sa.make_url("unknown://")
-    backend = parsed.get_backend_name()
-    if backend in ("postgres", "postgresql") and "@" not in (parsed.host or ""):
-        return parsed.set(drivername="postgresql+psycopg")
-    if backend == "sqlite" and parsed.database not in (None, "", ":memory:"):
-        return parsed.set(drivername="sqlite")
-    raise BadInput(
-        f"the ledger {masked(url)} is not a URL such as sqlite:///path/ledger.db or "
-        "postgresql://user:password@host/database (percent-encode any @ in a password)"
-    )
-
-
-def _sqlite_engine(url: sa.URL) -> sa.Engine:
-    engine = sa.create_engine(url, connect_args={"timeout": 30}, max_overflow=-1, hide_parameters=True)
-
-    @sa.event.listens_for(engine, "connect")
-    def configure(connection: Any, _: object) -> None:
-        connection.isolation_level = None  # transactions are begun by hand, in `writing`
-        connection.execute("PRAGMA synchronous=FULL")
-        connection.execute("PRAGMA cache_size=-16000")
-
-    return engine
-
-
-def _postgresql_engine(url: sa.URL) -> sa.Engine:
-    defaults = {"connect_timeout": "5", "keepalives_idle": "10", "tcp_user_timeout": "30000"}
-    url = url.update_query_dict({key: value for key, value in defaults.items() if key not in url.query})
-    engine = sa.create_engine(url, pool_size=8, max_overflow=-1, hide_parameters=True)
-
-    @sa.event.listens_for(engine, "connect")
-    def configure(connection: Any, _: object) -> None:
-        # Otherwise a client that froze or vanished inside a transaction would keep a run's row locked.
-        connection.autocommit = True
-        connection.execute(f"SET idle_in_transaction_session_timeout = '{PATIENCE_SECONDS // 2}s'")
-        connection.autocommit = False
-
-    return engine
+def _uuid(connection: sa.Connection) -> str:
+    return str(connection.scalar(sa.select(schema.meta.c.value).where(schema.meta.c.key == "uuid")))

@@ -1,23 +1,46 @@
-"""Owning a run in the ledger: taking it raises the epoch, and every write is fenced by it."""
+"""Writing as a run's owner.
 
+Taking a run raises its epoch, and every write checks the epoch (a fencing token), so a coordinator
+that has been replaced can no longer change the run.
+"""
+
+import logging
+import math
 import time
 from collections.abc import Callable
-from typing import Any, Self
+from contextlib import suppress
+from typing import Any, Self, TypeVar
+from weakref import WeakKeyDictionary
 
 import sqlalchemy as sa
 
+from trialfleet.ledger.disk import LedgerFull
 from trialfleet.ledger.records import ACTIVE, LedgerWrite, RunRow, State
 from trialfleet.ledger.schema import attempts, inbox, receipts, results, runs
 from trialfleet.ledger.store import Ledger
-from trialfleet_core.errors import TrialfleetError
+from trialfleet_core.errors import TrialfleetError, Unreachable
 
-# A frozen coordinator may hold the row's lock in an open transaction, which would block its successor.
-_EVICT = sa.text(
+T = TypeVar("T")
+
+log = logging.getLogger("trialfleet.ledger")
+
+FULL_DISK_SECONDS = 5
+"""How long a write waits for disk space. After that the owner gives the run up, and takes it again later.
+
+Nothing is lost by that, because reports stay in the broker until they are recorded.
+"""
+_WARNING_SECONDS = 60
+_warned_at = WeakKeyDictionary[Ledger, float]()
+
+# A frozen coordinator may hold the lock on the run's row in an open transaction, which would block the
+# coordinator that takes over. This ends the session that holds the lock.
+_END_LOCK_HOLDER = sa.text(
     "SELECT pg_terminate_backend(pid) FROM pg_stat_activity "
     "WHERE backend_xid = (SELECT xmax FROM runs WHERE id = :run) AND usename = current_user"
 )
-# Another of its transactions may be next in line for the lock, so we wait briefly and then evict again.
-_IMPATIENT = sa.text("SET LOCAL lock_timeout = '250ms'")
+# Another transaction of the frozen coordinator may get the lock next. After this timeout the takeover is
+# retried, which ends that session too.
+_SHORT_LOCK_TIMEOUT = sa.text("SET LOCAL lock_timeout = '250ms'")
 _MINE = (runs.c.id == sa.bindparam("run_id"), runs.c.epoch == sa.bindparam("my_epoch"))
 _FENCE = sa.update(runs).where(
     *_MINE, runs.c.head == sa.bindparam("my_head"), runs.c.writes == sa.bindparam("my_writes")
@@ -28,7 +51,7 @@ _CLOSE = sa.update(attempts).where(
 _INSERT = {table: sa.insert(table) for table in (attempts, receipts)}
 
 Listener = Callable[[LedgerWrite], None]
-"""Told of each write once it is durable. It must not raise, or wait for anything."""
+"""Called with each write after its commit. It must neither raise nor block."""
 
 
 class Fenced(TrialfleetError):
@@ -39,7 +62,7 @@ class Fenced(TrialfleetError):
 
 
 class FencedWriter:
-    """One coordinator's time as the owner of one run."""
+    """Writes to one run for one coordinator, for as long as that coordinator owns it."""
 
     def __init__(self, ledger: Ledger, row: RunRow) -> None:
         self.ledger = ledger
@@ -47,14 +70,15 @@ class FencedWriter:
         self.listeners: list[Listener] = []
         self._head = row.head
         self._writes = row.writes
+        self._waiting: str | None = None
         self._mine = {"run_id": row.id, "my_epoch": row.epoch}
 
     @classmethod
     def take(cls, ledger: Ledger, run: str, owner: str, domain: str, lease_seconds: float) -> Self | None:
-        """Take an active run, given its lease in `domain`.
+        """Become the owner of an active run. The caller must hold the run's lease in `domain`.
 
-        An owner in another domain, embedded perhaps, holds a lease that we cannot see, so it keeps
-        the run until it stops renewing `held_until`.
+        A lease domain is where leases are kept: one Redis, or one folder of file locks. The caller cannot
+        see a lease in another domain, so such an owner keeps the run until it stops renewing `held_until`.
         """
 
         def work(connection: sa.Connection) -> RunRow | None:
@@ -64,8 +88,8 @@ class FencedWriter:
             if connection.scalar(sa.select(runs.c.id).where(*free)) is None:
                 return None
             if not ledger.db.is_sqlite:
-                connection.execute(_IMPATIENT)
-                connection.execute(_EVICT, {"run": run})
+                connection.execute(_SHORT_LOCK_TIMEOUT)
+                connection.execute(_END_LOCK_HOLDER, {"run": run})
             mine = {"owner": owner, "lease_domain": domain, "held_until": now + lease_seconds}
             taken = (
                 sa.update(runs).where(*free).values(epoch=runs.c.epoch + 1, state=State.RUNNING.value, **mine)
@@ -73,11 +97,11 @@ class FencedWriter:
             row: sa.Row[*tuple[Any, ...]] | None = connection.execute(taken.returning(*runs.c)).first()
             return None if row is None else RunRow(*row)
 
-        row = ledger.db.write(work)
+        row = _transact(ledger, work)
         return None if row is None else cls(ledger, row)
 
     def renew(self, domain: str, lease_seconds: float) -> bool:
-        """False once the run has another owner, or none."""
+        """Extend `held_until`. Return false if the run now has another owner, or none."""
         return self._update(lease_domain=domain, held_until=time.time() + lease_seconds)
 
     def release(self) -> None:
@@ -85,7 +109,7 @@ class FencedWriter:
 
     def _update(self, **values: object) -> bool:
         update = sa.update(runs).where(*_MINE, runs.c.owner.is_not(None)).values(**values)
-        return self.ledger.db.write(lambda connection: connection.execute(update, self._mine).rowcount == 1)
+        return _transact(self.ledger, lambda connection: connection.execute(update, self._mine).rowcount == 1)
 
     def write(self, changes: LedgerWrite, after_seq: int) -> None:
         """Record `changes` exactly once, or raise `Fenced`. `after_seq` is the last receipt before them."""
@@ -96,14 +120,26 @@ class FencedWriter:
         def work(connection: sa.Connection) -> None:
             if connection.execute(_FENCE, {**expected, **values}).rowcount == 1:
                 return self._record(connection, changes, after_seq)
-            landed = sa.select(runs.c.id).where(
+            committed = sa.select(runs.c.id).where(
                 *_MINE, runs.c.writes == values["writes"], runs.c.head == head
             )
-            if connection.scalar(landed, self._mine) is None:
+            if connection.scalar(committed, self._mine) is None:
                 raise Fenced(self.row.id)
             return None  # an earlier try was committed, and only its acknowledgement was lost
 
-        self.ledger.db.write(work)
+        self._waiting = changes.run.get("waiting", self._waiting)
+        deadline = time.monotonic() + FULL_DISK_SECONDS
+        while True:
+            try:
+                _transact(self.ledger, work)
+                break
+            except LedgerFull as error:
+                with suppress(Unreachable):  # there may still be room for this small update
+                    self._update(waiting=str(error))
+                if time.monotonic() > deadline:
+                    raise
+                values["waiting"] = self._waiting  # so that the write, when it succeeds, removes the message
+                time.sleep(0.25)
         self._head, self._writes = head, self._writes + 1
         for listener in self.listeners:
             listener(changes)
@@ -129,8 +165,19 @@ class FencedWriter:
             connection.execute(sa.delete(inbox).where(inbox.c.run == run))
         elif state is not None:
             asked = sa.exists().where(inbox.c.run == run)
-            if state == State.FAILED:  # more results cannot mend it, so they wait for a resume
+            if state == State.FAILED:  # results told by hand cannot fix a failed run, so they wait
                 asked = asked.where(inbox.c.kind != "tell")
             connection.execute(
                 sa.update(runs).where(runs.c.id == run, asked).values(state=State.QUEUED.value, reason=None)
             )
+
+
+def _transact(ledger: Ledger, work: Callable[[sa.Connection], T]) -> T:
+    """Write, and log a full disk once a minute. Callers keep trying, and would otherwise do so silently."""
+    try:
+        return ledger.db.write(work)
+    except LedgerFull as error:
+        if time.monotonic() - _warned_at.get(ledger, -math.inf) > _WARNING_SECONDS:
+            _warned_at[ledger] = time.monotonic()
+            log.warning("Waiting: %s. Runs continue as soon as there is room.", error)
+        raise

@@ -1,4 +1,4 @@
-"""What the ledger's rows are read into and written from."""
+"""The ledger's rows as Python values."""
 
 import time
 from dataclasses import dataclass, field
@@ -48,12 +48,21 @@ class RunRow:
     last_run_at: float | None = None
     """When it was last submitted, run or resumed. `None` if only a release before format 0002 did so."""
     progress: Json | None = None
+    ledger_error: str | None = None
+    """Not a column: why no coordinator can write to the ledger, if the reader has found a reason."""
+
+    @property
+    def unattended(self) -> bool:
+        """Whether the run is active, but has no owner or one that has stopped renewing its lease."""
+        return self.state in ACTIVE and (self.owner is None or self.held_until < time.time())
 
     @property
     def held_up(self) -> str | None:
         """Why an active run is making no progress, if there is a known cause."""
         if self.state not in ACTIVE:
             return None
+        if self.ledger_error:
+            return self.ledger_error
         if self.owner is None:
             return "no coordinator has taken it yet"
         if self.held_until < time.time():
@@ -67,7 +76,7 @@ class AttemptState(StrEnum):
     OPEN = "open"
     REPORTED = "reported"
     WITHDRAWN = "withdrawn"  # no worker ever claimed it
-    LOST = "lost"  # its worker or the broker went silent; it may have run, and may still report
+    LOST = "lost"  # its worker or the broker stopped responding; it may have run, and may still report
 
 
 @dataclass
@@ -95,7 +104,7 @@ class Attempt:
         return self.reserved if self.spent is None else self.spent
 
     def ending(self) -> Json:
-        """The columns that change when it ends."""
+        """The columns that are updated when the attempt ends."""
         return {
             "state": self.state.value,
             "spent": self.spent and self.spent.to_json(),
@@ -107,7 +116,7 @@ class Attempt:
         }
 
     def to_row(self) -> Json:
-        """As it stands in the ledger and in a bundle."""
+        """The attempt as it is stored in the ledger and in a bundle."""
         sent = ("number", "phase", "arm", "queue", "tasks", "epoch", "after_seq", "sent_at")
         return (
             {name: getattr(self, name) for name in sent}
@@ -128,7 +137,7 @@ class Attempt:
 
 @dataclass(frozen=True)
 class Request:
-    """Something asked of a run by anyone but its owner: "cancel", "resume" or "tell"."""
+    """A message in a run's inbox, for the coordinator that owns the run: "cancel", "resume" or "tell"."""
 
     id: int
     kind: str
@@ -145,9 +154,9 @@ class LedgerWrite:
     opened: list[Attempt] = field(default_factory=list)
     closed: list[Attempt] = field(default_factory=list)
     applied: list[int] = field(default_factory=list)
-    """Requests to take out of the inbox."""
+    """The ids of the requests to delete from the inbox."""
     run: dict[str, Any] = field(default_factory=dict)
-    """Columns of the run's own row."""
+    """New values for columns of the run's own row."""
 
     def __bool__(self) -> bool:
         return any(vars(self).values())

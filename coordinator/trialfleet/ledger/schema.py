@@ -1,9 +1,12 @@
 """The tables of the current format. Any change here needs a migration."""
 
+from weakref import WeakKeyDictionary
+
 from sqlalchemy import (
     JSON,
     Boolean,
     Column,
+    Dialect,
     Double,
     Index,
     Integer,
@@ -11,36 +14,59 @@ from sqlalchemy import (
     MetaData,
     Table,
     Text,
+    TypeDecorator,
 )
 
 FORMATS = ("0001", "0002")
 FORMAT = FORMATS[-1]
 metadata = MetaData()
 
+
+class SafeText(TypeDecorator[str]):
+    """Text in which each character that the database would refuse is written as a backslash escape.
+
+    Those are NUL, lone surrogates, and characters outside the database's encoding. A program's error
+    message can hold any of them. JSON columns need no such care, because JSON is stored as ASCII.
+    """
+
+    impl = Text
+    cache_ok = True
+    encodings = WeakKeyDictionary[Dialect, str]()
+    """The Python codec of each engine's database, where it may not be UTF-8."""
+
+    @classmethod
+    def escaped(cls, text: str, dialect: Dialect) -> str:
+        encoding = cls.encodings.get(dialect, "utf-8")
+        return text.replace("\0", "\\x00").encode(encoding, "backslashreplace").decode(encoding)
+
+    def process_bind_param(self, value: str | None, dialect: Dialect) -> str | None:
+        return value and self.escaped(value, dialect)
+
+
 meta = Table(
     "meta",
     metadata,
-    Column("key", Text, primary_key=True),
-    Column("value", Text, nullable=False),
+    Column("key", SafeText, primary_key=True),
+    Column("value", SafeText, nullable=False),
 )
 
 runs = Table(
     "runs",
     metadata,
-    Column("id", Text, primary_key=True),
-    Column("name", Text, nullable=False, index=True),
-    Column("plan", Text, nullable=False),
+    Column("id", SafeText, primary_key=True),
+    Column("name", SafeText, nullable=False, index=True),
+    Column("plan", SafeText, nullable=False),
     Column("controls", JSON, key="config", nullable=False),
-    Column("state", Text, nullable=False, index=True),
-    Column("reason", Text),
-    Column("waiting", Text),
+    Column("state", SafeText, nullable=False, index=True),
+    Column("reason", SafeText),
+    Column("waiting", SafeText),
     Column("created_at", Double, nullable=False),
-    # The fence: a write names the epoch, head and count of writes that it expects.
+    # Fencing: a write succeeds only if the epoch, head and count of writes are those that it expects.
     Column("epoch", Integer, nullable=False),
-    Column("head", Text, nullable=False),
+    Column("head", SafeText, nullable=False),
     Column("writes", Integer, nullable=False),
-    Column("owner", Text),
-    Column("lease_domain", Text),
+    Column("owner", SafeText),
+    Column("lease_domain", SafeText),
     Column("held_until", Double, nullable=False),
     # Task errors of attempts up to this number came before the last resume, and no longer count.
     Column("forgiven", Integer, key="retries_reset_after", nullable=False),
@@ -56,56 +82,57 @@ runs = Table(
 receipts = Table(
     "receipts",
     metadata,
-    Column("run", Text, primary_key=True),
+    Column("run", SafeText, primary_key=True),
     Column("seq", Integer, primary_key=True, autoincrement=False),
-    Column("prev", Text),
-    Column("phase", Text, nullable=False),
+    Column("prev", SafeText),
+    Column("phase", SafeText, nullable=False),
     Column("replicate", Integer),
     Column("round", Integer),
-    Column("input", Text, nullable=False),
-    Column("output", Text, nullable=False),
+    Column("input", SafeText, nullable=False),
+    Column("output", SafeText, nullable=False),
     Column("epoch", Integer, nullable=False),
-    Column("at", Text, nullable=False),
-    Column("hash", Text, nullable=False),
+    Column("at", SafeText, nullable=False),
+    Column("hash", SafeText, nullable=False),
 )
 
 payloads = Table(
     "payloads",
     metadata,
-    Column("digest", Text, primary_key=True),
+    Column("digest", SafeText, primary_key=True),
     Column("body", LargeBinary, nullable=False),
 )
 
 results = Table(
     "results",
     metadata,
-    Column("run", Text, primary_key=True),
-    Column("key", Text, primary_key=True),
+    Column("run", SafeText, primary_key=True),
+    Column("key", SafeText, primary_key=True),
     Column("body", LargeBinary, nullable=False),
-    Column("digest", Text, nullable=False),
+    Column("digest", SafeText, nullable=False),
     Column("attempt", Integer),
-    Column("source", Text),
+    Column("source", SafeText),
     Column("second_look", Boolean, nullable=False),
-    # The last receipt that was durable when the result came. The firewall is checked against it.
+    # The last receipt that was committed when the result arrived. `verify` uses it to check that
+    # nothing was measured before its pick was committed.
     Column("after_seq", Integer, nullable=False),
 )
 
 attempts = Table(
     "attempts",
     metadata,
-    Column("run", Text, primary_key=True),
+    Column("run", SafeText, primary_key=True),
     Column("number", Integer, primary_key=True, autoincrement=False),
-    Column("phase", Text, nullable=False),
-    Column("arm", Text),
-    Column("queue", Text, nullable=False),
+    Column("phase", SafeText, nullable=False),
+    Column("arm", SafeText),
+    Column("queue", SafeText, nullable=False),
     Column("tasks", JSON, nullable=False),
     Column("epoch", Integer, nullable=False),
     Column("after_seq", Integer, nullable=False),
     Column("sent_at", Double, nullable=False),
     Column("reserved", JSON, nullable=False),
-    Column("state", Text, nullable=False),
+    Column("state", SafeText, nullable=False),
     Column("spent", JSON),
-    Column("host", Text),
+    Column("host", SafeText),
     Column("started_at", Double),
     Column("ended_at", Double),
     Column("setbacks", JSON, nullable=False),
@@ -116,8 +143,8 @@ inbox = Table(
     "inbox",
     metadata,
     Column("id", Integer, primary_key=True),
-    Column("run", Text, nullable=False),
-    Column("kind", Text, nullable=False),
+    Column("run", SafeText, nullable=False),
+    Column("kind", SafeText, nullable=False),
     Column("body", JSON, nullable=False),
     Index("ix_inbox_run", "run"),
     sqlite_autoincrement=True,

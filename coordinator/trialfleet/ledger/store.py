@@ -2,13 +2,15 @@
 
 import time
 from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import Self, TypeVar
 
 import sqlalchemy as sa
 
 from trialfleet.ledger.database import Database
+from trialfleet.ledger.disk import LedgerFull
 from trialfleet.ledger.records import ACTIVE, Attempt, Request, RunRow, State
-from trialfleet.ledger.schema import attempts, inbox, payloads, receipts, results, runs
+from trialfleet.ledger.schema import SafeText, attempts, inbox, payloads, receipts, results, runs
 from trialfleet_core.designs.registry import design_of
 from trialfleet_core.digests import Json
 from trialfleet_core.errors import BadInput, suggestion
@@ -19,7 +21,7 @@ from trialfleet_core.protocol.tasks import Result
 T = TypeVar("T")
 
 _RESULT = (results.c.key, results.c.body, results.c.digest, results.c.attempt, results.c.source)
-# Built once, because every owner asks several times a second.
+# These queries are built once, because each run's owner runs them several times a second.
 _REQUESTS = (
     sa.select(inbox.c.id, inbox.c.kind, inbox.c.body)
     .where(inbox.c.run == sa.bindparam("run"))
@@ -35,8 +37,9 @@ def chunks(items: Sequence[T], size: int = 500) -> Iterator[Sequence[T]]:
 
 
 class Ledger:
-    def __init__(self, url: str, create: bool = True) -> None:
-        self.db = Database(url, create)
+    def __init__(self, location: str, create: bool = True) -> None:
+        """`location` is the path of a SQLite file, or a SQLite or PostgreSQL URL."""
+        self.db = Database(location, create)
         self.uuid = self.db.uuid
 
     def __enter__(self) -> Self:
@@ -46,7 +49,13 @@ class Ledger:
         self.db.engine.dispose()
 
     def create(self, plan: Plan, config: RunConfig, blobs: Mapping[str, bytes], first: Receipt) -> bool:
-        """Record a run, queued, with its first receipt. False if it was there already."""
+        """Record a run, queued, with its first receipt. Return false if it was there already."""
+        for name in (plan.name, *(arm.name for arm in plan.arms), config.queue or ""):
+            if SafeText.escaped(name, self.db.engine.dialect) != name:
+                raise BadInput(
+                    f'the encoding of the database at {self.db.name} cannot store the name "{name}"; '
+                    "use a name in ASCII, or a database created with ENCODING 'UTF8'"
+                )
         row: Json = {
             "id": plan.run_id,
             "name": plan.name,
@@ -69,15 +78,16 @@ class Ledger:
         return self.db.write(work)
 
     def store(self, connection: sa.Connection, blobs: Mapping[str, bytes]) -> None:
-        """In order of digest, so that two writers of the same payloads cannot deadlock."""
+        """Insert payloads in order of digest, so that two writers of the same payloads cannot deadlock."""
         rows = [{"digest": digest, "body": blobs[digest]} for digest in sorted(blobs)]
         if rows:
             connection.execute(self.db.insert_new(payloads), rows)
 
     def ask(self, run: str, kind: str, body: Json) -> bool:
-        """Leave a request for the run's owner, and queue the run if it is halted. False if it is finished.
+        """Leave a request for the run's owner, and queue the run if it has halted.
 
-        The owner looks at the inbox under the same row lock when it halts, so no request is stranded.
+        Return false if the run is finished. An owner that halts a run checks the inbox under the same
+        row lock that this takes, so no request is missed.
         """
         unfinished = sa.update(runs).where(runs.c.id == run, runs.c.state != State.FINISHED.value)
 
@@ -100,7 +110,7 @@ class Ledger:
         self.db.write(lambda connection: connection.execute(update))
 
     def restore_domain(self, run: str, domain: str | None) -> None:
-        """Whether a run was last embedded decides where it resumes, so cancelling must not change it."""
+        """Put back the lease domain after a cancel: it decides whether `resume` runs the run embedded."""
         unowned = sa.update(runs).where(runs.c.id == run, runs.c.owner.is_(None)).values(lease_domain=domain)
         self.db.write(lambda connection: connection.execute(unowned))
 
@@ -108,13 +118,21 @@ class Ledger:
         return [Request(*row) for row in self.db.read(_REQUESTS, run=run)]
 
     def runs(self, name: str | None = None, active: bool = False) -> list[RunRow]:
-        """Oldest first."""
+        """All runs, or those of one study, or the active ones, in the order of their creation."""
         query = self.db.select(runs).order_by(runs.c.created_at, runs.c.id)
         if name is not None:
             query = query.where(runs.c.name == name)
         if active:
             query = query.where(runs.c.state.in_([state.value for state in ACTIVE]))
-        return [RunRow(*row) for row in self.db.read(query)]
+        rows = [RunRow(*row) for row in self.db.read(query)]
+        # Only coordinators ask for the active runs, and they learn of a full disk from their own writes.
+        return rows if active else [self._diagnosed(row) for row in rows]
+
+    def _diagnosed(self, row: RunRow) -> RunRow:
+        """On a full disk a coordinator can neither take nor renew a run, and so looks absent or dead."""
+        if row.unattended and self.db.disk_is_full():
+            return replace(row, ledger_error=str(LedgerFull(self.db.name)))
+        return row
 
     def runs_by_last_run(self, name: str) -> list[RunRow]:
         """A study's runs, ending with the one that was last submitted, run or resumed."""
@@ -123,7 +141,7 @@ class Ledger:
     def run(self, reference: str) -> RunRow:
         """Find a run by its id, by its study's name (which means the one last run), or by an id's prefix."""
         for row in self.db.read(self.db.select(runs).where(runs.c.id == reference)):
-            return RunRow(*row)
+            return self._diagnosed(RunRow(*row))
         if named := self.runs_by_last_run(reference):
             return named[-1]
         every = self.runs()
@@ -143,11 +161,11 @@ class Ledger:
         return [Receipt(*row) for row in self.db.read(query)]
 
     def payloads(self, digests: Collection[str]) -> dict[str, bytes]:
-        """Those of them that are stored."""
+        """The payloads with these digests. Any that is not stored is left out."""
         return dict(row for some in chunks(list(digests)) for row in self.db.read(_PAYLOADS, digests=some))
 
     def results(self, run: str) -> list[tuple[Result, int]]:
-        """Each result, with the last receipt that was durable when it came."""
+        """Each result, with the number of the last receipt that was committed when it arrived."""
         query = sa.select(*_RESULT, results.c.second_look, results.c.after_seq).where(results.c.run == run)
         return [(Result(*row[:-1]), row[-1]) for row in self.db.read(_as_bytes(query))]
 
@@ -185,6 +203,6 @@ def _after_every_run_of(name: str | sa.ColumnElement[str]) -> sa.ColumnElement[f
 
 
 def _as_bytes(query: sa.Select[*tuple[object, ...]]) -> sa.Select[*tuple[object, ...]]:
-    """SQLite hands back text if someone has edited a body as text, and `verify` must still read it."""
+    """SQLite returns text if someone has edited a body as text, and `verify` must still read it."""
     columns = [sa.cast(c, sa.LargeBinary) if c.name == "body" else c for c in query.selected_columns]
     return query.with_only_columns(*columns)

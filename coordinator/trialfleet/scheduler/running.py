@@ -1,4 +1,4 @@
-"""What people do with runs: submit, drive, wait, cancel and resume. The CLI and the Python API share it."""
+"""Submitting, driving, waiting for and cancelling runs. The CLI, the API and the MCP server share this."""
 
 import math
 import time
@@ -6,14 +6,16 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
 
+from trialfleet.fleet.open_files import make_room
 from trialfleet.fleet.settings import Settings, default_slots
+from trialfleet.ledger.disk import LedgerFull
 from trialfleet.ledger.records import ACTIVE, RunRow, State
 from trialfleet.ledger.store import Ledger
 from trialfleet.planning.differences import differences
 from trialfleet.planning.planner import Planned
 from trialfleet.results.branch import update_branch
 from trialfleet.results.history import History
-from trialfleet.scheduler.owner import Owner
+from trialfleet.scheduler.owner import Owner, process_name
 from trialfleet.scheduler.run_loop import timestamp
 from trialfleet_broker.interface import Broker
 from trialfleet_core.designs.interface import study_commit
@@ -63,7 +65,7 @@ def connect(url: str) -> Broker:
 
 @contextmanager
 def fleet(ledger: Ledger, broker: Broker | None, slots: int | None = None) -> Iterator[Broker]:
-    """The broker given, or else an embedded one with its own workers."""
+    """Yield the broker that is given, or else an embedded broker with its own workers."""
     if broker is not None:
         yield broker
         return
@@ -71,7 +73,8 @@ def fleet(ledger: Ledger, broker: Broker | None, slots: int | None = None) -> It
     from trialfleet_workers.runtime.embedded import embedded_workers
 
     local = LocalBroker(ledger.db.lock_folder)
-    with embedded_workers(local, slots or default_slots()):
+    make_room(slots := slots or default_slots())
+    with embedded_workers(local, slots):
         yield local
 
 
@@ -80,6 +83,7 @@ def drive(
 ) -> RunRow:
     """Coordinate a run until it halts. While it has another owner, follow it, and take over if that one dies.
 
+    While the ledger's disk is full, keep trying.
     On `KeyboardInterrupt` a run that this process owns is paused first.
     """
     owner: Owner | None = None
@@ -88,14 +92,14 @@ def drive(
         while (row := ledger.run(run)).state in ACTIVE:
             watch(row)
             if owner is None or owner.ended.is_set():
-                if owner and owner.error:
+                if owner and owner.error and not isinstance(owner.error, LedgerFull):
                     raise owner.error
                 with suppress(Unreachable):
                     owner = None
                     owner = Owner.take(ledger, broker, run, lease_seconds)
-            if owner is None and row.owner not in (None, followed):
+            if owner is None and row.owner not in (None, followed, process_name()):
                 followed = row.owner
-                say(f"{run} is owned by {row.owner}; following it, and taking over if that is gone.")
+                say(f"{run} is owned by {row.owner}; following it, and taking over if that owner dies.")
             if owner:
                 owner.ended.wait(_POLL_SECONDS)
             else:
@@ -116,7 +120,7 @@ def drive(
 
 
 def wait(ledger: Ledger, run: str, timeout: float | None = None, watch: Watch = _ignore) -> RunRow:
-    """The run once it has halted, or as it is when the time is up."""
+    """Return the run when it has halted, or as it is after `timeout` seconds."""
     deadline = time.monotonic() + (math.inf if timeout is None else timeout)
     while True:
         watch(row := ledger.run(run))
@@ -127,26 +131,26 @@ def wait(ledger: Ledger, run: str, timeout: float | None = None, watch: Watch = 
 
 
 def cancel(ledger: Ledger, settings: Settings, run: str) -> RunRow:
-    """Ask the run's owner to cancel it. If it has none, take it for as long as that needs."""
+    """Ask the run's owner to cancel it. If it has no owner, own it just long enough to cancel it."""
     if (before := ledger.run(run)).state != State.CANCELLED and ledger.ask(run, "cancel", {}):
         from trialfleet_broker.local import LocalBroker
 
         broker: Broker = LocalBroker(ledger.db.lock_folder)  # with no workers, so it can start nothing
         with suppress(Unreachable):
             broker = connect(settings.broker) if settings.broker else broker
-        with suppress(_Answered):
-            drive(ledger, broker, run, settings.lease_seconds, watch=partial(_until_answered, ledger))
+        with suppress(_CancelHandled):
+            drive(ledger, broker, run, settings.lease_seconds, watch=partial(_stop_when_handled, ledger))
         ledger.restore_domain(run, before.lease_domain)
     return ledger.run(run)
 
 
-class _Answered(Exception):
-    """The run was cancelled, or someone resumed it, and then it is not `cancel`'s to drive."""
+class _CancelHandled(Exception):
+    """The request to cancel has left the inbox. If the run was resumed since, `cancel` must not drive it."""
 
 
-def _until_answered(ledger: Ledger, row: RunRow) -> None:
+def _stop_when_handled(ledger: Ledger, row: RunRow) -> None:
     if not any(request.kind == "cancel" for request in ledger.requests(row.id)):
-        raise _Answered
+        raise _CancelHandled
 
 
 def continues_here(row: RunRow, settings: Settings) -> bool:

@@ -13,12 +13,12 @@ PAYLOADS = "payloads/"
 MAX_BYTES = 16 * 2**30
 MAX_MEMBER_BYTES = 2**30
 MAX_INFLATED_BYTES = 2 * 2**20
-"""Larger members are stored as they are, so a small file can never ask for much memory."""
+"""Larger members are not compressed, so a small file can never inflate to fill the RAM."""
 MAX_DIRECTORY_BYTES = 128 * 2**20
 
 
-class _File(io.BufferedReader):
-    """zipfile reads the whole list of members in one call, before any of them can be counted."""
+class _LimitedFile(io.BufferedReader):
+    """Limits the size of the list of members, which zipfile reads in one call before it can be checked."""
 
     listing = True
 
@@ -34,9 +34,9 @@ class Archive:
             raise BadInput("no such file; `trialfleet export RUN --bundle -o FILE` writes a bundle")
         if (size := path.stat().st_size) > MAX_BYTES:
             raise BadInput(f"a bundle is limited to {MAX_BYTES >> 30} GB")
-        self._file = _File(io.FileIO(path))
+        self._file = _LimitedFile(io.FileIO(path))
         try:
-            self._zip = self._listed()
+            self._zip = self._open_zip()
             self._check(size)
         except BaseException:
             self.close()
@@ -48,20 +48,22 @@ class Archive:
 
     def read(self, name: str) -> bytes:
         if name not in self.names:
-            raise Corrupt(f"is not a whole bundle: it lacks {name}")
+            raise Corrupt(f"is not a complete bundle: it lacks {name}")
         try:
-            with self._zip.open(name) as member:  # with a size, no more than that is ever inflated
+            with self._zip.open(name) as member:  # giving `read` a size limits how much is inflated
                 return member.read(self._zip.getinfo(name).file_size + 1)
         except Exception as error:  # damage can surface in zipfile, zlib or struct
             raise Corrupt(f"is damaged: {name} cannot be unpacked ({error!s:.100})") from None
 
-    def _listed(self) -> ZipFile:
+    def _open_zip(self) -> ZipFile:
         try:
             return ZipFile(self._file)
         except BadInput:
             raise
         except Exception:
-            raise Corrupt("is not a bundle, or is damaged or cut short: it is no whole zip file") from None
+            raise Corrupt(
+                "is not a bundle, or is damaged or cut short: it is not a complete zip file"
+            ) from None
         finally:
             self._file.listing = False
 
@@ -77,7 +79,7 @@ class Archive:
                     f"to {MAX_MEMBER_BYTES >> 20} MB, and to {MAX_INFLATED_BYTES >> 20} MB if compressed"
                 )
         if sum(member.file_size for member in members) > MAX_BYTES:
-            raise BadInput(f"a bundle is limited to {MAX_BYTES >> 30} GB, unpacked too")
+            raise BadInput(f"a bundle is limited to {MAX_BYTES >> 30} GB, both packed and unpacked")
         if sum(member.compress_size for member in members) > size:
             raise Corrupt("is damaged: its members overlap, or are larger than the file")
         if len({member.filename for member in members}) < len(members):

@@ -52,7 +52,7 @@ class ResultLine(BaseModel, strict=True):
 
 @contextmanager
 def read_bundle(path: Path) -> Iterator[History]:
-    """The run in a bundle, unchecked. Whatever its contents make the block raise names the file."""
+    """Yield the run in a bundle, unverified. Errors that its contents cause in the block name the file."""
     try:
         with closing(Archive(path)) as archive:
             bundle = _Bundle(archive)
@@ -111,7 +111,7 @@ class _Bundle:
 
 
 def _receipt(line: bytes) -> Receipt:
-    """With exactly its own fields, since any other would be left out of the hash."""
+    """Refuse a line with an unknown field, since the receipt's hash would not cover that field."""
     _RECEIPT.validate_json(line, strict=True)
     return Receipt(**json.loads(line))
 

@@ -16,7 +16,7 @@ from trialfleet_core.protocol.tasks import Result
 
 
 def write_bundle(history: History, path: Path) -> str:
-    """Verify the run, write exactly what that read, and return its head. Sealed files are never read."""
+    """Verify the run, write exactly what verifying read, and return its head. Sealed files are left out."""
     if not path.parent.is_dir() or (path.exists() and not path.is_file()):
         raise BadInput(f"{path}: a bundle must be a regular file in a folder that exists")
     snapshot = _Snapshot(history)
@@ -25,7 +25,7 @@ def write_bundle(history: History, path: Path) -> str:
     try:
         with ZipFile(partial, "w") as out:
             _write(out, history, snapshot, head)
-        with closing(archive.Archive(partial)):  # which refuses one that is past a limit
+        with closing(archive.Archive(partial)):  # opening it checks the limits on a bundle's size
             partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)
@@ -54,18 +54,18 @@ def _lines(records: Iterable[Json]) -> bytes:
 
 
 def _add(out: ZipFile, name: str, body: bytes) -> None:
-    """With no date, so that one record always gives the same file."""
+    """Members carry no date, so that the same run always gives the same bytes."""
     member = ZipInfo(name)
     member.external_attr = 0o644 << 16
     out.writestr(member, body, ZIP_DEFLATED if len(body) <= archive.MAX_INFLATED_BYTES else ZIP_STORED)
 
 
 class _Snapshot:
-    """A run that may still be growing, held still. It notes which payloads are asked for."""
+    """A consistent view of a run that may still be running. It records which payloads are read."""
 
     def __init__(self, history: History) -> None:
         self._history = history
-        self._receipts = history.receipts  # first, so that every result that they bind is read below
+        self._receipts = history.receipts  # read first, so every result that they refer to is read below
         self._results = sorted(history.source.results(history.row.id), key=lambda pair: pair[0].key)
         self.read: set[str] = set()
 

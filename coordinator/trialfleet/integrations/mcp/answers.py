@@ -1,4 +1,4 @@
-"""What the tools answer. An answer lands in a model's context, so each is kept to a stated size."""
+"""What the tools answer. An answer goes into a model's context, so its size is limited."""
 
 import json
 from collections.abc import Sequence
@@ -15,12 +15,12 @@ from trialfleet_core.protocol.outcomes import Outcome
 from trialfleet_core.space.options import Column
 
 MAX_BYTES = 32_000
-"""Of an answer as compact JSON."""
+"""The largest size of an answer, as compact JSON."""
 MAX_ROWS = 200
 _ENVELOPE_BYTES = 1000
 _RUNS_LISTED = 20
 _LEVELS_SHOWN = 5
-# However hard an answer is cut, these spare every digest and every field of our own.
+# Truncation stops at these sizes, so that every digest and every documented field stays whole.
 _FEWEST_CHARACTERS, _FEWEST_KEYS = 64, 24
 
 
@@ -63,7 +63,7 @@ def listing(rows: Sequence[RunRow]) -> Json:
 
 
 def summary(history: History) -> Json:
-    """With the sentences that a person would be shown, since they say what the numbers do not prove."""
+    """The summary, with the sentences that a person is shown, which say what the numbers do not prove."""
     shown = presentation_of(history)
     found = shown.summary
     sentences = shown.best_sentences() if found["evaluations"] else []
@@ -73,7 +73,7 @@ def summary(history: History) -> Json:
 
 
 def page(history: History, best_first: bool, offset: int, limit: int) -> Json:
-    """It ends early when it is full, but never before its first row, so paging always gets on."""
+    """A page ends early at the size limit, but has at least one row, so that paging always advances."""
     lines, metrics = evaluation_lines(history), history.plan.metrics
     if best_first:
         lines.sort(key=lambda line: Outcome(line["status"], line["metrics"]).standing(metrics), reverse=True)
@@ -90,7 +90,7 @@ def page(history: History, best_first: bool, offset: int, limit: int) -> Json:
 
 
 def fitted(answer: Json) -> Json:
-    """As it is if it fits. Otherwise long texts, lists and tables lose their ends, and `cut` is true."""
+    """The answer unchanged if it fits. Otherwise long texts, lists and dicts are cut, and `cut` is true."""
     shown, most = answer, MAX_BYTES
     while _size(shown) > MAX_BYTES - _ENVELOPE_BYTES and most:
         most //= 2

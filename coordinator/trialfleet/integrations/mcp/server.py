@@ -28,20 +28,21 @@ _STOPS = ToolAnnotations(destructive_hint=True, idempotent_hint=True, open_world
 def serving(ledger: Ledger, settings: Settings, stop: threading.Event) -> Iterator[None]:
     """Answer in the background, and set `stop` when the client leaves.
 
-    The SDK cannot be cancelled while it waits for input, so it gets a thread that need not be joined.
+    The SDK cannot be cancelled while it waits for input, so it runs in a daemon thread.
     """
-    claimed = threading.Event()
+    started = threading.Event()
 
     @asynccontextmanager
     async def lifespan(_: MCPServer[None]) -> AsyncIterator[None]:
-        claimed.set()  # the SDK now holds the real standard output, and has pointed ours at standard error
+        # By now the SDK has kept the real standard output for itself, and sends other output to stderr.
+        started.set()
         yield
 
     def serve() -> None:
         try:
             server.run("stdio")
         finally:
-            claimed.set()
+            started.set()
             stop.set()
 
     server = MCPServer(
@@ -53,8 +54,9 @@ def serving(ledger: Ledger, settings: Settings, stop: threading.Event) -> Iterat
     )
     _add_tools(server, Tools(ledger, settings))
     threading.Thread(target=serve, name="trialfleet-mcp", daemon=True).start()
-    claimed.wait()
-    with redirect_stdout(sys.stderr):  # or what a plug-in printed would wait in a buffer, and come out last
+    started.wait()
+    # Otherwise what a plug-in prints would stay in a buffer, and reach the client when the process exits.
+    with redirect_stdout(sys.stderr):
         yield
 
 

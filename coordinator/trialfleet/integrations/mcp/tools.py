@@ -28,12 +28,12 @@ _Name = Annotated[str, Field(max_length=4096, pattern=r"^[^\x00]*$")]
 Study = Annotated[
     _Name, Field(description="The path of a study's TOML file, absolute or from the server's folder.")
 ]
-Run = Annotated[_Name, Field(description="A run's id, or a study's name for its latest run.")]
+Run = Annotated[_Name, Field(description="A run's id, or a study's name for its most recently started run.")]
 
 
 @contextmanager
 def _as_tool_error() -> Iterator[None]:
-    """The SDK withholds the message of any other exception."""
+    """The SDK shows the client the message of a `ToolError` only."""
     try:
         yield
     except (TrialfleetError, OSError) as error:
@@ -71,12 +71,12 @@ class Tools:
         self,
         run: Run,
         seconds: Annotated[
-            float, Field(ge=0, description=f"More than {MAX_WAIT_SECONDS} counts as that.")
+            float, Field(ge=0, description=f"More than {MAX_WAIT_SECONDS} is treated as {MAX_WAIT_SECONDS}.")
         ] = 20,
     ) -> dict[str, Any]:
         """Wait until a run finishes, pauses, fails or is cancelled; `wait` is then "done".
 
-        If the time is up first, `wait` is "pending". That is no error: the run goes on, so call again.
+        If the time is up first, `wait` is "pending". That is not an error: the run goes on, so call again.
         """
         with _as_tool_error():
             row = await run_sync(self._ledger.run, run)
@@ -97,7 +97,8 @@ class Tools:
     ) -> dict[str, Any]:
         """Give a page of a run's evaluations so far: best first by the first metric, or as they were picked.
 
-        The best single measurement flatters a noisy option; `status` has the run's own choice.
+        With noisy measurements the top row is probably too good, since it is the best of many.
+        `status` gives the option that the run itself chose as best.
         """
         with _as_tool_error():
             return answers.page(self._history(run), order == "best", offset, limit)

@@ -1,4 +1,4 @@
-"""Alembic's entry point. The ledger hands it a connection that already holds the migration lock."""
+"""Alembic's entry point. The ledger gives it a connection that already holds the migration lock."""
 
 from alembic import context
 

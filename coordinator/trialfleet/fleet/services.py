@@ -1,4 +1,4 @@
-"""A part of a local fleet: a process that can be started again, and cannot outlive this one."""
+"""One service of a local fleet: a child process that can be restarted, and cannot outlive this process."""
 
 import subprocess
 import threading
@@ -8,9 +8,10 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from signal import Signals
 
-# The part takes the shell's place. Beside it, in its process group, a watcher waits on a pipe that only we
-# hold, and kills the group when that closes. The kernel closes it however we end, `kill -9` included.
-_TIED = """
+# The shell starts a watcher in the background and then becomes the service. The watcher reads a pipe whose
+# other end only this process holds, and kills the service's process group when the pipe closes. The kernel
+# closes it however this process ends, even by `kill -9`.
+_DIE_WITH_PARENT = """
 exec 3<&0 </dev/null
 ( { trap '' INT TERM HUP; read -r _ <&3; kill -s KILL 0; } & )
 exec "$@" 3<&-
@@ -18,7 +19,7 @@ exec "$@" 3<&-
 _DEATHS, _WITHIN_SECONDS = 5, 120
 
 
-class Part:
+class Service:
     def __init__(
         self, name: str, command: Sequence[str], env: Mapping[str, str], relay: Callable[[str, str], None]
     ) -> None:
@@ -28,9 +29,9 @@ class Part:
         self.start()
 
     def start(self) -> None:
-        """In a session of its own, so that Ctrl-C reaches us alone and the parts stop in order."""
+        """Use a new session, so that Ctrl-C reaches only this process, which stops the services in order."""
         self._process = subprocess.Popen(
-            ["/bin/sh", "-c", _TIED, f"trialfleet-{self.name}", *self._command],
+            ["/bin/sh", "-c", _DIE_WITH_PARENT, f"trialfleet-{self.name}", *self._command],
             env=self._env,
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
@@ -43,15 +44,15 @@ class Part:
 
     def _read(self, lines: Iterable[str]) -> None:
         for line in lines:
-            with suppress(OSError):  # a part must not block on its output because our terminal is gone
+            with suppress(OSError):  # keep reading if the terminal is gone, or the service would block
                 self._relay(self.name, line.rstrip())
 
     @property
     def alive(self) -> bool:
         return self._process.poll() is None
 
-    def bury(self) -> str:
-        """Clear away what a dead part left, and say how it ended."""
+    def reap(self) -> str:
+        """Kill the processes that a dead service left behind, and return how it ended."""
         self.kill()
         self._deaths.append(time.monotonic())
         code = self._process.returncode
@@ -67,7 +68,7 @@ class Part:
         self._process.terminate()
 
     def kill(self) -> None:
-        """End its whole process group. The group's output closes when the last of it is gone."""
+        """Kill its whole process group. The output pipe closes when the last process of the group is gone."""
         self._process.kill()
         assert self._process.stdin
         self._process.stdin.close()
