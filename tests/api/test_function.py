@@ -60,6 +60,7 @@ def test_a_tuple_follows_the_metrics_and_the_clock_gives_wall_seconds(tmp_path):
     ("function", "reason"),
     [
         (lambda params: None, '"score" is missing'),
+        (lambda params: {"scor": 1, "model": object()}, 'were "model", "scor"; did you mean "scor"?'),
         (lambda params: float("nan"), "nan, not a finite number"),
         (lambda params: "3", "not a finite number"),
         (lambda params: (1, 2), "returned 2 values for score"),
@@ -70,6 +71,22 @@ def test_a_tuple_follows_the_metrics_and_the_clock_gives_wall_seconds(tmp_path):
 def test_anything_but_finite_metrics_is_a_failure_with_its_reason(function, reason, tmp_path):
     outcome = evaluate(function, tmp_path)
     assert (outcome.status, outcome.metrics) == ("failed", {}) and reason in outcome.reason
+
+
+def test_an_exceptions_reason_has_its_place_and_cause_and_no_secret(tmp_path, monkeypatch):
+    def objective(params):
+        raise RuntimeError("\x1b[31mno\nmodel\x1b[0m") from KeyError("hunter2")
+
+    monkeypatch.setenv("TOKEN", "hunter2")
+    context = context_for(tmp_path, secrets={"TOKEN": True})
+    with registered_function("code", objective):
+        outcome = FunctionEvaluator(code="code").evaluate(
+            EvaluateRequest(Option.of({}), ["score"], 7), context
+        )
+    first, place, cause = outcome.reason.splitlines()
+    assert (first, cause) == ("the function raised RuntimeError: no model", "caused by KeyError: '*******'")
+    assert place.startswith("  in objective, test_function.py, line ")
+    assert b"hunter2" not in context.attachments["stderr"]
 
 
 def test_exit_code_75_is_no_outcome(tmp_path):

@@ -1,17 +1,20 @@
 """What Bubblewrap and Podman keep from a program, and what happens where they cannot be had."""
 
 import os
+import shutil
 import socket
 import subprocess
 import sys
 import threading
 import uuid
+from dataclasses import replace
 
 import pytest
 
 from support.images import base_image
 from trialfleet_core.errors import Fault, FaultKind
 from trialfleet_workers.sandboxes import containers, diagnose, engine, sweep
+from trialfleet_workers.sandboxes import podman as podman_sandbox
 
 
 def podman(*arguments):
@@ -82,9 +85,29 @@ def test_a_sandbox_that_does_not_come_up_is_a_fault_in_its_own_words(jail):
     assert "absent" in ran.message
 
 
-def test_a_limit_that_podman_would_ignore_pauses_the_run(make_box, monkeypatch):
+def test_a_limit_that_podman_accepts_and_ignores_is_found_by_workers_and_doctor(
+    make_box, tmp_path, monkeypatch
+):
+    """The wrapper stands for a Podman that lists the memory controller but never applies it."""
+    box, wrapper = make_box("podman"), tmp_path / "podman"
+    drop_memory = 'for a; do shift; case $a in --memory*) ;; *) set -- "$@" "$a";; esac; done'
+    wrapper.write_text(f'#!/bin/sh\n{drop_memory}\nexec {shutil.which("podman")} "$@"\n')
+    wrapper.chmod(0o755)
+    monkeypatch.setenv("PATH", f"{tmp_path}:{os.environ['PATH']}")
+    monkeypatch.setattr(podman_sandbox, "_enforced", set())
+    (check,) = [one for one in diagnose() if one.name == "podman"]
+    assert (check.ok, check.detail) == (False, "Podman runs here, but cannot enforce memory")
+    ran = box.run("echo ran", limits={"memory_bytes": 2**30})
+    assert (ran.fault, ran.stdout) == (FaultKind.FATAL, "") and "cannot enforce memory" in ran.message
+    wrapper.unlink()
+    assert box.run("echo ran", limits={"memory_bytes": 2**30}).stdout == "ran\n"
+
+
+def test_a_limit_whose_controller_podman_lacks_pauses_the_run(make_box, monkeypatch):
     box = make_box("podman")
-    monkeypatch.setattr(engine, "host", lambda: engine.Host("4", False, frozenset({"cpu"})))
+    host = replace(engine.host(), controllers=frozenset({"cpu"}))
+    monkeypatch.setattr(engine, "host", lambda: host)
+    monkeypatch.setattr(podman_sandbox, "_enforced", set())
     ran = box.run("true", limits={"memory_bytes": 2**30, "cpus": 1})
     assert ran.fault is FaultKind.FATAL
     assert "cannot enforce memory; use cgroup v2" in ran.message

@@ -80,6 +80,9 @@ def test_the_question_is_as_documented_and_the_answer_may_come_in_any_order(fore
         ("f[1]['success'] = float('nan')", "finite"),
         ("f[1]['success'] = 2", "outside 0 to 1"),
         ("raise KeyError('bug')", "KeyError: 'bug'"),
+        ("print('Error: no prior'); sys.exit('cleaning up')", "exited with 1: Error: no prior\n"),
+        ("f[1]['metrics'] = dict(scor=[1, 2, 3])", 'returned were "scor"; did you mean "scor"'),
+        ("sys.exit(print(json.dumps(dict(forecast=f))))", '"forecasts" is missing.*did you mean "forecast"'),
     ],
 )
 def test_an_answer_that_is_wrong_anywhere_is_invalid_as_a_whole(forecast, change, message):

@@ -158,3 +158,9 @@ def test_published_tables_work_as_they_are(shared, file, metric, ignore, count):
     bound = Bound(shared / "raw", {"file": file, "ignore": ignore}, metric=metric)
     assert len(bound.listed) == count
     assert bound.measure(**next(iter(bound.listed)).params) >= 0
+
+
+def test_the_reason_for_a_blank_metric_is_fixed_because_run_ids_depend_on_it(desk):
+    spec = TableFile(file=desk.write("x,y,z\n1,,5\n2,3,4\n"))
+    found = read_results(spec, desk.folder, "memory", [Column("x", "number", (1, 2))], ["y", "z"], [])
+    assert {one.outcome.reason for one in found} == {'the metric "y" is missing', None}

@@ -7,10 +7,9 @@ from dataclasses import dataclass
 from trialfleet.results.history import History
 from trialfleet_core.errors import BadInput, Fault
 from trialfleet_core.protocol.messages import TaskMessage
-from trialfleet_core.protocol.outcomes import Outcome
+from trialfleet_core.protocol.outcomes import WALL_SECONDS, Outcome
 from trialfleet_core.protocol.tasks import Task
 from trialfleet_core.protocol.trees import blobs_of
-from trialfleet_workers.evaluators.program import WALL_SECONDS
 from trialfleet_workers.gateway.recording import RecordedCalls, ReplayContext
 from trialfleet_workers.plugins.context import Slot
 from trialfleet_workers.runtime.actions import TaskCall

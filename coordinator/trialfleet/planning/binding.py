@@ -38,6 +38,7 @@ class Binder:
     blobs: dict[str, bytes] = field(default_factory=dict)
     _costs: dict[bytes, Usage] = field(default_factory=dict)
     _evaluator_only: dict[str, str] = field(default_factory=dict)
+    _has_sealed_files: bool = False
 
     def keep(self, payload: bytes) -> str:
         self.blobs[name := digest(payload)] = payload
@@ -54,6 +55,7 @@ class Binder:
         table = {key: value for key, value in self.study.evaluator.items() if key not in CONTROLS}
         binding = self.bind("evaluator", table, pinning := pinning or self.pinning("evaluator"))
         self._evaluator_only = _evaluator_only_files(pinning)
+        self._has_sealed_files = bool(pinning.sealed)
         self.unseen |= {path.resolve() for path in pinning.answers}
         return binding
 
@@ -84,6 +86,12 @@ class Binder:
         traits = amend(plugin.bind(pinning))
         if isinstance(plugin, Confinement):
             self._check_mounts(plugin, pinning.place)
+            if role == "forecaster" and self._has_sealed_files and not plugin.sandbox.confines:
+                pinning.warnings.append(
+                    f'[{pinning.place}] is not confined (isolation = "{plugin.isolation}"), so it can read '
+                    "the sealed files from the disk, and the final measurements may not be independent of "
+                    'the search; set isolation = "bubblewrap" or "podman" for it'
+                )
         if leaked := sorted(
             self._evaluator_only[name] for name in pinning.blobs if name in self._evaluator_only
         ):

@@ -1,8 +1,10 @@
 """What measuring an option gave, and how outcomes compare."""
 
+import json
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from difflib import get_close_matches
 from numbers import Real
 from typing import Literal, Self
 
@@ -12,6 +14,9 @@ from trialfleet_core.study.spec import Metric
 
 Status = Literal["ok", "failed", "timeout"]
 MAX_NOTES = 4000
+WALL_SECONDS = "wall_seconds"
+"""The metric that the worker measures itself, so that no program returns it."""
+_MAX_KEYS_SHOWN = 20
 
 
 @dataclass(frozen=True)
@@ -29,13 +34,14 @@ class Outcome:
         notes = notes and notes[:MAX_NOTES]
         metrics = {}
         for name in names:
-            value = values.get(name)
-            if value is None:
-                return cls("failed", notes=notes, reason=f'the metric "{name}" is missing')
+            metric = f'the metric "{name}"'
+            if name not in values:
+                keys = (str(key) for key in values if key != WALL_SECONDS)
+                return cls("failed", notes=notes, reason=missing_key(metric, name, keys, names))
+            if (value := values[name]) is None:
+                return cls("failed", notes=notes, reason=f"{metric} is missing: its value is null or None")
             if (number := _finite(value)) is None:
-                return cls(
-                    "failed", notes=notes, reason=f'the metric "{name}" is {value!r:.60}, not a finite number'
-                )
+                return cls("failed", notes=notes, reason=f"{metric} is {value!r:.60}, not a finite number")
             metrics[name] = number
         return cls("ok", metrics, notes)
 
@@ -59,6 +65,24 @@ class Outcome:
     @classmethod
     def from_json(cls, data: Json) -> Self:
         return cls(data["status"], data["metrics"], data.get("notes"), data.get("reason"))
+
+
+def missing_key(what: str, key: str, returned: Iterable[str], expected: Collection[str] = ()) -> str:
+    """Say that a program's reply lacks `key`, which keys it has, and which of them may have been meant."""
+    keys = sorted(returned)
+    if not keys:
+        return f"{what} is missing; no keys were returned"
+    listed = ", ".join(map(_quoted, keys[:_MAX_KEYS_SHOWN]))
+    listed += f" and {len(keys) - _MAX_KEYS_SHOWN:,} more" if len(keys) > _MAX_KEYS_SHOWN else ""
+    spare = {other[:100].casefold(): other for other in keys[:1000] if other not in expected}
+    wanted = key.casefold()
+    near = get_close_matches(wanted, spare, n=1) or [one for one in spare if wanted in one]
+    hint = f"; did you mean {_quoted(spare[near[0]])}?" if near else ""
+    return f"{what} is missing; the keys returned were {listed}{hint}"
+
+
+def _quoted(key: str) -> str:
+    return json.dumps(key if len(key) <= 50 else f"{key[:47]}...", ensure_ascii=False)
 
 
 def _finite(value: object) -> float | None:

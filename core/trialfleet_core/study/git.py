@@ -12,7 +12,7 @@ from pathlib import Path, PurePosixPath
 from typing import NamedTuple
 
 from trialfleet_core.errors import BadInput
-from trialfleet_core.study.pinned import MAX_FILE_BYTES, MAX_FILES, MAX_TOTAL_BYTES, Manifest, Pinned
+from trialfleet_core.study.pinned import Manifest, Pinned, check_sizes
 
 _REMOTE = re.compile(r"[a-z]+://.+|[\w.-]+@[\w.-]+:.+")
 _CREDENTIALS = re.compile(r"https?://[^/]*@|[a-z]+://[^/]*:[^/]*@")
@@ -77,7 +77,7 @@ def read_tree(
         targets = dict(zip(links, _contents(path, [entries[name] for name in links], key), strict=True))
         followed = {name: _follow(name, entries, targets) for name in entries}
         files = {name: entry for name, entry in followed.items() if entry}
-        _check_size(files, key)
+        check_sizes({name: entry.size for name, entry in files.items()}, key)
         contents = _contents(path, list(files.values()), key)
     manifest = {
         name: Pinned(digest=keep(data), executable=entry.mode == _EXECUTABLE)
@@ -127,15 +127,6 @@ def _follow(name: str, entries: dict[str, _TreeEntry], targets: dict[str, bytes]
             return entry if entry and entry.mode != _SUBMODULE else None
         name = os.path.normpath(PurePosixPath(name).parent / os.fsdecode(targets[name]))
     return None
-
-
-def _check_size(files: dict[str, _TreeEntry], key: str) -> None:
-    sizes = [entry.size for entry in files.values()]
-    if len(sizes) > MAX_FILES or max(sizes, default=0) > MAX_FILE_BYTES or sum(sizes) > MAX_TOTAL_BYTES:
-        raise BadInput(
-            f"{key}: the commit has {len(sizes):,} files of {sum(sizes) >> 20} MB, and the limits are "
-            f"{MAX_FILES:,} files, {MAX_FILE_BYTES >> 20} MB each and {MAX_TOTAL_BYTES >> 20} MB together"
-        )
 
 
 def _contents(path: Path, entries: Sequence[_TreeEntry], key: str) -> list[bytes]:

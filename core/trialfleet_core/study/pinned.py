@@ -1,7 +1,8 @@
 """Pinned files: those that a study names by pattern, and that a run stores by digest."""
 
+import math
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path, PurePath
 
 from typing_extensions import TypedDict  # pydantic needs this one before Python 3.12
@@ -45,20 +46,40 @@ def match_files(folder: Path, patterns: Sequence[str], key: str) -> dict[str, Pa
 def pin_files(paths: dict[str, Path], keep: Callable[[bytes], str], key: str) -> Manifest:
     """Pass the contents of each file to `keep`, which stores them and returns their digest."""
     try:
-        sizes = {name: path.stat().st_size for name, path in paths.items()}
-        largest = max(sizes, key=sizes.__getitem__, default="")
-        if sizes.get(largest, 0) > MAX_FILE_BYTES or sum(sizes.values()) > MAX_TOTAL_BYTES:
-            raise BadInput(
-                f"{key}: pinned files are limited to {MAX_FILE_BYTES >> 20} MB each and "
-                f"{MAX_TOTAL_BYTES >> 20} MB together, and {largest} alone has {sizes[largest] >> 20} MB; "
-                "put large data under mounts"
-            )
+        check_sizes({name: path.stat().st_size for name, path in paths.items()}, key)
         return {
             name: Pinned(digest=keep(path.read_bytes()), executable=bool(path.stat().st_mode & 0o100))
             for name, path in paths.items()
         }
     except OSError as error:
         raise BadInput(f"{key}: cannot read {error.filename}: {error.strerror}") from None
+
+
+def check_sizes(sizes: Mapping[str, int], key: str) -> None:
+    """Refuse files, given as their sizes by name, that are too many or too large to pin."""
+    largest = max(sizes, key=sizes.__getitem__, default="")
+    total = sum(sizes.values())
+    if len(sizes) > MAX_FILES:
+        problem = f"there are {len(sizes):,} files, and at most {MAX_FILES:,} can be pinned"
+    elif total > MAX_TOTAL_BYTES:
+        problem = (
+            f"the files total {_megabytes(total)}, and pinned files are limited to "
+            f"{_megabytes(MAX_TOTAL_BYTES)} together and {_megabytes(MAX_FILE_BYTES)} each; "
+            f'the largest of the {len(sizes):,} is "{largest}", with {_megabytes(sizes[largest])}'
+        )
+    elif sizes.get(largest, 0) > MAX_FILE_BYTES:
+        problem = (
+            f'"{largest}" has {_megabytes(sizes[largest])}, '
+            f"and pinned files are limited to {_megabytes(MAX_FILE_BYTES)} each"
+        )
+    else:
+        return
+    raise BadInput(f"{key}: {problem}; put large data under mounts")
+
+
+def _megabytes(size: int) -> str:
+    """Round up, so that a size just over a limit does not read as equal to it."""
+    return f"{math.ceil(size / 2**20):,} MB"
 
 
 def _expand(folder: Path, pattern: str) -> Iterator[Path]:

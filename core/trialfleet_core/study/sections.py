@@ -53,11 +53,14 @@ def _explain(error: ErrorDetails, place: Sequence[str]) -> str:
         return f'{_name(path[:-1])} needs the key "{path[-1]}"'
     if error["type"] == "value_error":
         return f"{_name(path)} {error['ctx']['error']}"
+    if error["type"] == "too_long":
+        count, limit = len(error["input"]), error["ctx"]["max_length"]
+        return f"{_name(path)} has {count:,} entries, but the limit is {limit:,}"
     expected = error["msg"].partition("should ")[2].replace(" after validation", "")
     expected = expected or f"be something else: {error['msg']}"
-    return (
-        f"{_name(path)} is {error['input']!r:.80}, but should {_EXPECTED_TYPES.get(error['type'], expected)}"
-    )
+    given = repr(error["input"])
+    given = given if len(given) <= 80 else f"{given[:77]}..."
+    return f"{_name(path)} is {given}, but should {_EXPECTED_TYPES.get(error['type'], expected)}"
 
 
 def _name(path: Sequence[str]) -> str:

@@ -9,6 +9,7 @@ import numpy as np
 
 from trialfleet_core.errors import BadInput, suggestion
 from trialfleet_core.space.options import fold
+from trialfleet_core.study import lfs
 from trialfleet_core.study.spec import TableFile
 from trialfleet_core.tables.cells import Cells
 from trialfleet_core.tables.delimited import delimited_rows, find_separator
@@ -61,6 +62,8 @@ def _check_file(path: Path, file: str, place: str) -> None:
         raise BadInput(f"{file}: is {'a folder' if path.is_dir() else 'not a regular file'}; name a table")
     if path.stat().st_size > MAX_FILE_BYTES:
         raise BadInput(f"{file}: a table is limited to {MAX_FILE_BYTES >> 20} MB; remove what is not needed")
+    if path.stat().st_size < lfs.MAX_POINTER_BYTES and lfs.is_pointer(path.read_bytes()):
+        raise BadInput(f"{file}: is a Git LFS pointer, not a table; {lfs.FETCH_REMEDY}")
 
 
 def _parse(path: Path, spec: TableFile, place: str) -> tuple[Layout, str | None]:

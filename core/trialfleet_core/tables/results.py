@@ -37,12 +37,17 @@ def read_results(
     """Read every row as an observation, typed to match `columns`. The result's order ignores the file's."""
     results = results_in(read_table(spec, folder, place, warnings), columns, metrics, warnings)
     return [
-        Observation(
-            option,
-            Outcome.measured({m: v for m, v in zip(metrics, row, strict=True) if not isnan(v)}, metrics),
-        )
+        Observation(option, row_outcome(metrics, [None if isnan(value) else value for value in row]))
         for option, row in zip(results.options, results.measured.tolist(), strict=True)
     ]
+
+
+def row_outcome(metrics: Sequence[str], row: Sequence[float | None]) -> Outcome:
+    """The outcome of one row. Earlier results are pinned with this reason, so run ids depend on its text."""
+    values = dict(zip(metrics, row, strict=True))
+    if blank := [name for name in metrics if values[name] is None]:
+        return Outcome("failed", reason=f'the metric "{blank[0]}" is missing')
+    return Outcome.measured(values, metrics)
 
 
 def results_in(

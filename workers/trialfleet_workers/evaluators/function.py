@@ -6,19 +6,19 @@ import json
 import os
 import time
 import traceback
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
 from trialfleet_core.errors import BadInput, Fault, FaultKind
-from trialfleet_core.protocol.outcomes import Outcome
+from trialfleet_core.protocol.outcomes import WALL_SECONDS, Outcome
 from trialfleet_core.protocol.plan import Traits
-from trialfleet_workers.evaluators.program import WALL_SECONDS
 from trialfleet_workers.evaluators.python_child import call_function, to_builtin
 from trialfleet_workers.plugins.context import Context
 from trialfleet_workers.plugins.interfaces import EvaluateRequest, Evaluator
 from trialfleet_workers.plugins.pinning import Pinning
-from trialfleet_workers.sandboxes.output import Output
+from trialfleet_workers.sandboxes.excerpts import MAX_HEADLINE_LENGTH, shortened
+from trialfleet_workers.sandboxes.output import Mask, Output
 
 Function = Callable[..., Any]
 
@@ -26,6 +26,7 @@ FUNCTION_UNAVAILABLE = (
     "the evaluator is a function inside a Python program, and no other process can call it; "
     "continue with trialfleet.run(study) in that program, with no broker"
 )
+_FRAMES_SHOWN = 3
 _registered: dict[object, tuple[str, Function]] = {}
 
 
@@ -56,27 +57,30 @@ class FunctionEvaluator(Evaluator):
     def evaluate(self, request: EvaluateRequest, context: Context) -> Outcome:
         if (function := self._function()) is None:
             raise Fault(FUNCTION_UNAVAILABLE, FaultKind.FATAL)
+        mask = Mask(os.environ.get(name, "") for name in context.secrets)
         started = time.perf_counter()
         try:
             returned = call_function(function, {"params": dict(request.option.params), "seed": request.seed})
             if inspect.iscoroutine(returned):
                 returned = asyncio.run(returned)
-            return _outcome(returned, request.metrics, time.perf_counter() - started)
+            return _outcome(returned, request.metrics, time.perf_counter() - started, mask)
         except Fault:
             raise
         except KeyboardInterrupt:
             raise Fault("interrupted; run the study again to continue", FaultKind.FATAL) from None
         except BaseException as error:
-            return _failure(error, context)
+            return _failure(error, context, mask)
 
     def _function(self) -> Function | None:
         return dict(_registered.copy().values()).get(self.code)
 
 
-def _outcome(returned: Any, metrics: Sequence[str], seconds: float) -> Outcome:
+def _outcome(returned: Any, metrics: Sequence[str], seconds: float, mask: Mask) -> Outcome:
     """Convert the return value through JSON, to read it exactly as the `python` evaluator does."""
     if hasattr(returned, "keys"):
-        returned = {name: returned[name] for name in returned.keys() if name in (*metrics, "notes")}  # noqa: SIM118
+        # The other keys are only there to be listed if a metric is missing. Their values may be huge.
+        keys, wanted = [key for key in returned.keys() if isinstance(key, str)], (*metrics, "notes")  # noqa: SIM118
+        returned = {mask.text(key): None for key in keys} | {k: returned[k] for k in keys if k in wanted}
     values = json.loads(json.dumps(returned, default=to_builtin, skipkeys=True))
     if not isinstance(values, dict):
         numbers = values if isinstance(values, list) else [values]
@@ -88,17 +92,32 @@ def _outcome(returned: Any, metrics: Sequence[str], seconds: float) -> Outcome:
     notes = values.get("notes")
     if not isinstance(notes, str | None):
         notes = json.dumps(notes, ensure_ascii=False)
-    return Outcome.measured(values | {WALL_SECONDS: seconds}, metrics, notes)
+    values |= {key: mask.text(value) for key, value in values.items() if isinstance(value, str)}
+    return Outcome.measured(values | {WALL_SECONDS: seconds}, metrics, notes and mask.text(notes))
 
 
-def _failure(error: BaseException, context: Context) -> Outcome:
+def _failure(error: BaseException, context: Context, mask: Mask) -> Outcome:
     if isinstance(error, SystemExit) and error.code == os.EX_TEMPFAIL:
         raise Fault(f"the function exited with {os.EX_TEMPFAIL}, to be tried again")
     report = traceback.TracebackException.from_exception(error)
     ours = (__file__, call_function.__code__.co_filename)
     report.stack[:] = [frame for frame in report.stack if frame.filename not in ours]
-    log = Output()
-    log.feed("".join(report.format()).encode(errors="replace"))
-    context.attachments["stderr"] = log.kept()
-    cause = " ".join("".join(report.format_exception_only()).split())
-    return Outcome("failed", reason=f"the function raised {cause:.300}")
+    context.attachments["stderr"] = _captured(report.format(), mask).kept()
+    lines = [f"the function raised {_describe(report, mask)}"]
+    for frame in report.stack[-_FRAMES_SHOWN:]:
+        lines.append(f"  in {frame.name:.80}, {os.path.basename(frame.filename):.80}, line {frame.lineno}")
+    if cause := report.__cause__ or (None if report.__suppress_context__ else report.__context__):
+        lines.append(f"caused by {_describe(cause, mask)}")
+    return Outcome("failed", reason="\n".join(lines))
+
+
+def _describe(report: traceback.TracebackException, mask: Mask) -> str:
+    """The exception's type and message, on one line."""
+    text = _captured(report.format_exception_only(), mask).text()
+    return shortened(" ".join(text.split()), MAX_HEADLINE_LENGTH)
+
+
+def _captured(lines: Iterable[str], mask: Mask) -> Output:
+    output = Output(mask)
+    output.feed("".join(lines).encode(errors="replace"))
+    return output

@@ -10,11 +10,12 @@ from pydantic import Field, field_validator
 
 from trialfleet_core.digests import Json, digest
 from trialfleet_core.errors import BadInput, suggestion
-from trialfleet_core.protocol.outcomes import Outcome
+from trialfleet_core.protocol.outcomes import WALL_SECONDS, Outcome
 from trialfleet_core.protocol.plan import Traits
 from trialfleet_core.protocol.trees import changed
 from trialfleet_core.protocol.usage import Usage
 from trialfleet_core.study.git import read_tree
+from trialfleet_core.study.lfs import pointer_warnings
 from trialfleet_core.study.pinned import Manifest
 from trialfleet_core.study.sections import Section
 from trialfleet_core.study.spec import Names
@@ -24,10 +25,14 @@ from trialfleet_workers.plugins.interfaces import EvaluateRequest, Evaluator
 from trialfleet_workers.plugins.pinning import Pinning
 from trialfleet_workers.programs.program import Invocation, Program
 from trialfleet_workers.programs.results import InvalidReply, ProgramResult
+from trialfleet_workers.sandboxes.excerpts import Rank
 from trialfleet_workers.sandboxes.interface import Cause
 
-WALL_SECONDS = "wall_seconds"
 _EMPTY = digest(b"")  # An empty file, such as __init__.py, reveals nothing even if it is sealed.
+_GIT_REMEDY = "a commit holds only the pointer, so put the real file under files or mounts"
+_EVOLVE_REMEDY = (
+    "a commit holds only the pointer, so put the real file under mounts, or commit it without LFS"
+)
 
 
 class Git(Section):
@@ -97,10 +102,15 @@ class ProgramEvaluator(Program, Evaluator):
             reply = {}
         found = result.stderr.matches | result.stdout.matches
         if unmatched := [name for name in self.patterns if name not in found]:
-            return Outcome("failed", reason=f'no line of output matches the pattern for "{unmatched[0]}"')
+            message = f'no line of output matches the pattern for "{unmatched[0]}"'
+            return Outcome("failed", reason=result.explain(message, Rank.SUSPECT))
         values = reply | {name: _number(text) for name, text in found.items()}
         values[WALL_SECONDS] = result.ending.seconds
-        safe = {name: _masked_metric(values.get(name), result) for name in request.metrics}
+        if result.sealed and (absent := [name for name in request.metrics if name not in values]):
+            return Outcome("failed", reason=f'the metric "{absent[0]}" is missing')
+        # The other keys are only there to be listed if a metric is missing.
+        safe: Json = {result.mask.text(key): None for key in values if key not in request.metrics}
+        safe |= {name: _masked_metric(values[name], result) for name in request.metrics if name in values}
         notes = None if result.sealed or reply.get("notes") is None else _text(reply["notes"], result)
         return Outcome.measured(safe, request.metrics, notes)
 
@@ -115,7 +125,11 @@ class ProgramEvaluator(Program, Evaluator):
         self._check_patterns(pinning)
         if self.sealed:
             self._seal(pinning)
-        manifest = self._committed(pinning) | super().pin(pinning) | pinning.starting_tree()
+        committed, listed, start = self._committed(pinning), super().pin(pinning), pinning.starting_tree()
+        manifest = committed | listed | start
+        from_git = {name: file for name, file in committed.items() if name not in listed}
+        pinning.warnings += pointer_warnings(from_git, pinning.blobs, f"[{pinning.place}] git", _GIT_REMEDY)
+        pinning.warnings += pointer_warnings(start, pinning.blobs, "[evolve] repo", _EVOLVE_REMEDY)
         sealed_names = {file["digest"]: name for name, file in pinning.sealed.items()}
         for name, file in manifest.items():
             if file["digest"] in sealed_names and file["digest"] != _EMPTY:

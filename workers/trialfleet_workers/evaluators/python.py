@@ -102,12 +102,12 @@ class InterpretedEvaluator(ProgramEvaluator):
         as_pinned = invocation.files is None and not invocation.written
         if as_pinned and result.stdout.last_line == b'{"unloadable": true}':
             remedy = "list the modules that it imports in files, or install them for its interpreter"
-            raise cannot_start(self.target, result.quoting("importing it failed"), remedy)
+            raise cannot_start(self.target, result.explain_briefly("importing it failed"), remedy)
         return self.outcome(result, request)
 
     def reply(self, result: ProgramResult, request: EvaluateRequest) -> Json:
         if not result.stdout.last_line:
-            raise InvalidReply("the function ended the process without returning")
+            raise InvalidReply(result.explain("the function ended the process without returning"))
         returned = result.reply().get("returned")
         if isinstance(returned, dict):
             return returned

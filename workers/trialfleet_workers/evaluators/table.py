@@ -15,7 +15,7 @@ from trialfleet_core.space.options import Catalogue, Option, Params, fold
 from trialfleet_core.study.spec import TableFile
 from trialfleet_core.tables.descriptors import own_columns
 from trialfleet_core.tables.reader import Table, read_table
-from trialfleet_core.tables.results import Results, results_in
+from trialfleet_core.tables.results import Results, results_in, row_outcome
 from trialfleet_workers.plugins.context import Context
 from trialfleet_workers.plugins.interfaces import EvaluateRequest, Evaluator
 from trialfleet_workers.plugins.pinning import Pinning
@@ -52,8 +52,8 @@ class TableEvaluator(Evaluator, TableFile):
         metrics, measurements = context.parsed(context.data["table"], _decode)
         if (rows := measurements.get(request.option.id)) is None:
             raise Fault(f"{self.file}: has no row for {_describe(request.option.params)}", FaultKind.FATAL)
-        row = rows[request.seed % len(rows)]
-        return Outcome.measured(dict(zip(metrics, row, strict=True)), request.metrics)
+        row = dict(zip(metrics, rows[request.seed % len(rows)], strict=True))
+        return row_outcome(request.metrics, [row.get(name) for name in request.metrics])
 
     def _spec(self, pinning: Pinning) -> TableFile:
         """The keys for reading the table. If [options] names the same file, its keys are the defaults."""

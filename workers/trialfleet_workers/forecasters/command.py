@@ -9,13 +9,16 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError
 from trialfleet_core.digests import Json
 from trialfleet_core.errors import Fault, FaultKind
 from trialfleet_core.protocol.forecasts import Forecast
+from trialfleet_core.protocol.outcomes import missing_key
 from trialfleet_workers.plugins.context import Context
 from trialfleet_workers.plugins.interfaces import Forecaster, ForecastRequest
 from trialfleet_workers.programs.program import Command, Invocation, Program
 from trialfleet_workers.programs.results import InvalidReply
-from trialfleet_workers.sandboxes.output import MAX_LINE_BYTES
+from trialfleet_workers.sandboxes.excerpts import shortened
+from trialfleet_workers.sandboxes.output import MAX_LINE_BYTES, Mask
 
 _BYTES_PER_METRIC = 256
+_MAX_REASON_LENGTH = 2000
 
 
 class _OptionForecast(BaseModel):
@@ -47,10 +50,13 @@ class CommandForecaster(Program, Forecaster):
         try:
             if result.failure:
                 raise InvalidReply(result.failure)
-            entries = _in_order(_entries(result.reply()), [one["option"] for one in program_input["options"]])
-            forecast = _arrays(entries, [metric.name for metric in request.metrics])
+            entries = _in_order(
+                _entries(result.reply(), result.mask), [one["option"] for one in program_input["options"]]
+            )
+            forecast = _arrays(entries, [metric.name for metric in request.metrics], result.mask)
         except InvalidReply as problem:
-            raise Fault(f"no forecast: {result.mask.text(str(problem)):.500}", FaultKind.INVALID) from None
+            reason = shortened(result.mask.text(str(problem)), _MAX_REASON_LENGTH)
+            raise Fault(f"no forecast: {reason}", FaultKind.INVALID) from None
         forecast.check(len(request.options), len(request.metrics))
         return forecast
 
@@ -68,12 +74,16 @@ def _program_input(request: ForecastRequest) -> Json:
     }
 
 
-def _entries(reply: Json) -> list[_OptionForecast]:
+def _entries(reply: Json, mask: Mask) -> list[_OptionForecast]:
     try:
         return _Reply.model_validate(reply).forecasts
     except ValidationError as error:
         first = error.errors()[0]
-        raise InvalidReply(f"{'.'.join(map(str, first['loc']))}: {first['msg']}") from None
+        place = ".".join(map(str, first["loc"]))
+        if first["type"] == "missing":
+            keys = map(mask.text, first["input"])
+            raise InvalidReply(missing_key(f'"{place}"', str(first["loc"][-1]), keys)) from None
+        raise InvalidReply(f"{place}: {first['msg'].replace(' after validation', '')}") from None
 
 
 def _in_order(entries: list[_OptionForecast], ids: list[str]) -> list[_OptionForecast]:
@@ -89,9 +99,11 @@ def _in_order(entries: list[_OptionForecast], ids: list[str]) -> list[_OptionFor
     return [entry for entry in found.values() if entry]
 
 
-def _arrays(entries: list[_OptionForecast], names: list[str]) -> Forecast:
-    try:
-        quantiles = [[entry.metrics[name] for name in names] for entry in entries]
-    except KeyError as error:
-        raise InvalidReply(f'an option has no quantiles for the metric "{error.args[0]}"') from None
+def _arrays(entries: list[_OptionForecast], names: list[str], mask: Mask) -> Forecast:
+    for entry in entries:
+        for name in names:
+            if name not in entry.metrics:
+                keys = map(mask.text, entry.metrics)
+                raise InvalidReply(missing_key(f'the metric "{name}" of an option', name, keys, names))
+    quantiles = [[entry.metrics[name] for name in names] for entry in entries]
     return Forecast(np.array([entry.success for entry in entries]), np.array(quantiles))

@@ -8,6 +8,7 @@ from trialfleet_core.digests import digest
 from trialfleet_core.errors import BadInput
 from trialfleet_core.protocol.trees import matches
 from trialfleet_core.space.options import Catalogue, Column
+from trialfleet_core.study.lfs import pointer_warnings
 from trialfleet_core.study.pinned import Manifest, match_files, pin_files
 from trialfleet_core.study.spec import StudySpec
 
@@ -56,7 +57,9 @@ class Pinning:
         if self.study_file and self.study_file.name not in patterns:
             paths.pop(self.study_file.name, None)
         unsealed = {name: path for name, path in paths.items() if name not in self.sealed}
-        return pin_files(unsealed, self.keep, f"[{self.place}] {key}")
+        manifest = pin_files(unsealed, self.keep, f"[{self.place}] {key}")
+        self.warnings += pointer_warnings(manifest, self.blobs, f"[{self.place}] {key}")
+        return manifest
 
     def starting_tree(self) -> Manifest:
         """Pin the starting tree of an evolved repository, if there is one, except its sealed files."""
@@ -78,6 +81,7 @@ class Pinning:
             inside = self.start and path.is_relative_to(self.start.root) and path.relative_to(self.start.root)
             paths[inside.as_posix() if inside else name] = path
         self.sealed |= pin_files(paths, self._keep_sealed, key)
+        self.warnings += pointer_warnings(self.sealed, self.sealed_blobs, key)
         committed = self.start.files if self.start else {}
         if gone := [name for name in committed if matches(name, patterns) and name not in paths]:
             raise BadInput(f'{key}: "{gone[0]}" is committed but not on disk, so it would not be sealed')

@@ -23,6 +23,7 @@ from trialfleet_workers.plugins.pinning import Pinning
 from trialfleet_workers.programs.confinement import Confinement
 from trialfleet_workers.programs.results import ProgramResult
 from trialfleet_workers.sandboxes.interface import Cause, Launch
+from trialfleet_workers.sandboxes.launcher import WORK
 from trialfleet_workers.sandboxes.output import MAX_LINE_BYTES, Mask, Output
 from trialfleet_workers.sandboxes.workspace import File, Workspace, workspace_in
 
@@ -159,7 +160,10 @@ class Program(Confinement, Plugin):
             for name, output in (("stdout", launch.stdout), ("stderr", launch.stderr)):
                 if output.size and not invocation.sealed:
                     context.attachments[name] = output.kept()
-        return ProgramResult(ending, launch.limits, launch.stdout, launch.stderr, mask, invocation.sealed)
+        folder = WORK if self.sandbox.confines else str(workspace.work)
+        return ProgramResult(
+            ending, launch.limits, launch.stdout, launch.stderr, mask, invocation.sealed, folder
+        )
 
     def _warn_of_unpinned(self, manifest: Manifest, pinning: Pinning) -> None:
         for argument in self.arguments():
@@ -182,7 +186,9 @@ def _raise_if_retryable(result: ProgramResult, invocation: Invocation, context: 
     cause, number = result.ending.cause, result.ending.number
     if cause is Cause.EXIT and number == RETRY_EXIT_CODE:
         raise Fault(
-            result.quoting(f"the program exited with {RETRY_EXIT_CODE}, which asks for another attempt")
+            result.explain_briefly(
+                f"the program exited with {RETRY_EXIT_CODE}, which asks for another attempt"
+            )
         )
     if cause is Cause.SIGNAL and number in (signal.SIGKILL, signal.SIGTERM):
         if invocation.files is not None and context.attempt >= MAX_KILLED_ATTEMPTS:

@@ -1,4 +1,4 @@
-"""Podman on this machine: what it can enforce, and which images it has."""
+"""Podman on this machine: how it is set up, and which images it has."""
 
 import os
 import shutil
@@ -14,6 +14,7 @@ from threading import Event
 from typing import Any
 
 from trialfleet_core.digests import Json
+from trialfleet_workers.sandboxes.excerpts import excerpt
 from trialfleet_workers.sandboxes.faults import Unavailable
 from trialfleet_workers.sandboxes.interface import Launch
 from trialfleet_workers.sandboxes.output import Output
@@ -30,7 +31,8 @@ class Host:
     version: str
     rootless: bool
     controllers: frozenset[str]
-    """The cgroup controllers that really limit a container."""
+    """The cgroup controllers that Podman lists. It may still ignore a limit that uses one."""
+    cgroup_v2: bool = True
 
 
 def executable() -> str:
@@ -47,7 +49,7 @@ def host() -> Host:
     rootless = bool(facts["security"]["rootless"])
     ignores_limits = rootless and facts["cgroupVersion"] == "v1"
     controllers = () if ignores_limits else facts.get("cgroupControllers") or ()
-    return Host(info["version"]["Version"], rootless, frozenset(controllers))
+    return Host(info["version"]["Version"], rootless, frozenset(controllers), facts["cgroupVersion"] == "v2")
 
 
 def cdi_gpus() -> list[str]:
@@ -93,8 +95,9 @@ def _pull(name: str, stop: Event) -> None:
         launch = Launch([executable(), "pull", "--quiet", "--", name], workspace, stop=stop)
         report = supervise(ProcessSpec(launch.command, dict(os.environ), "/", _PULL_SECONDS), launch)
     if report.status != 0:
+        why = excerpt(launch.stderr).headline
         raise Unavailable(
-            f'the image "{name}" is not on this worker and cannot be pulled ({launch.stderr.last_words()})',
+            f'the image "{name}" is not on this worker and cannot be pulled ({why})',
             "check its full name, or put it there with podman pull, build or load",
         )
 
@@ -116,7 +119,7 @@ def _client() -> Iterator[Any]:
         except (APIError, OSError) as error:
             log.seek(0)
             (sandbox_output := Output()).feed(log.read())
-            why = sandbox_output.last_words() if service.poll() else f"{error!s:.300}"
+            why = excerpt(sandbox_output).headline if service.poll() else f"{error!s:.300}"
             raise Unavailable(
                 f"Podman does not work: {why}", "fix its setup so that `podman info` succeeds"
             ) from None

@@ -12,6 +12,7 @@ from collections.abc import Iterator
 from glob import glob
 
 from trialfleet_core.errors import Fault, FaultKind
+from trialfleet_workers.sandboxes.excerpts import excerpt
 from trialfleet_workers.sandboxes.faults import Unavailable, cannot_start
 from trialfleet_workers.sandboxes.interface import Cause, Ending, Launch
 from trialfleet_workers.sandboxes.output import Output
@@ -79,9 +80,8 @@ def require_start(
         raise Fault(f"{sandbox} did not start within {START_SECONDS} s, or exceeded a limit while starting")
     if report.status is not None and report.status < 0:
         raise Fault(f"{sandbox} was killed from outside by signal {-report.status}")
-    why = (
-        os.strerror(report.errno) if report.errno else sandbox_output.last_words() or f"exit {report.status}"
-    )
+    printed = excerpt(sandbox_output).headline or f"exit {report.status}"
+    why = os.strerror(report.errno) if report.errno else printed
     raise Unavailable(f"{sandbox} could not make a sandbox: {why}", remedy, kind)
 
 

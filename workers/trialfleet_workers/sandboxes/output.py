@@ -10,6 +10,11 @@ MAX_LINE_BYTES = 16 * 2**20
 KEPT_BYTES = 32 * 2**10
 SHORTEST_SECRET = 4  # Masking a value such as "1" would ruin a log and hide nothing.
 
+_CONTROL = re.compile(
+    r"\x1b(?:\[[0-?]*[ -/]*[@-~]|\][^\x07\x1b\n]*(?:\x07|\x1b\\)|\(B)"  # These are terminal escape sequences.
+    r"|[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f\u2028\u2029]"
+)
+
 
 class Mask:
     """Replaces each secret with asterisks of the same length, also where JSON or Python has escaped it."""
@@ -77,9 +82,10 @@ class Output:
         gap = f"\n[... {self.size - 2 * KEPT_BYTES:,} bytes left out ...]\n".encode()
         return self._mask.data(self._head)[:KEPT_BYTES] + gap + self._mask.data(self._tail)[-KEPT_BYTES:]
 
-    def last_words(self) -> str:
-        """The last line, masked and short enough for a message."""
-        return (self.kept().decode(errors="replace").strip().splitlines() or [""])[-1].strip()[:300]
+    def text(self) -> str:
+        """`kept` as text, without colour codes and other control characters, apart from line ends."""
+        # Masking is repeated, because a colour code in the middle of a secret hides it the first time.
+        return self._mask.text(_CONTROL.sub("", self.kept().decode(errors="replace")))
 
     def _scan(self, lines: bytes) -> None:
         if filled := lines.rstrip():

@@ -8,13 +8,15 @@ import io
 import math
 import os
 import uuid
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from functools import cache
 from threading import Event
 
 from trialfleet_core.digests import Json
 from trialfleet_core.errors import FaultKind
 from trialfleet_workers.sandboxes import containers, engine, launcher
+from trialfleet_workers.sandboxes.cgroup_probes import PROBES, Probe
 from trialfleet_workers.sandboxes.faults import Unavailable
 from trialfleet_workers.sandboxes.interface import (
     DEFAULT_DISK_BYTES,
@@ -28,16 +30,21 @@ from trialfleet_workers.sandboxes.interface import (
 from trialfleet_workers.sandboxes.output import Output
 from trialfleet_workers.sandboxes.supervisor_client import supervise
 from trialfleet_workers.sandboxes.supervisor_messages import ProcessSpec
+from trialfleet_workers.sandboxes.workspace import scratch_workspace
 
-_CONTROLLERS = {"memory": "memory", "cpus": "cpu", "max_processes": "pids"}
+_SHELL_FOLDERS = ("/bin", "/lib", "/lib64", "/usr")
 _LIMITS_REMEDY = (
-    "use cgroup v2 with the memory, cpu and pids controllers delegated to this user, or run as root"
+    'use cgroup v2 with cgroup_manager = "systemd" and the memory, cpu and pids controllers delegated to '
+    "this user, or run as root"
 )
 _START_REMEDY = "the image needs /bin/sh; see also what `trialfleet doctor` says on the worker"
 _MISSING_COMMAND_REMEDY = (
     'install it in the image, or list it in files, make it executable and write "./NAME"'
 )
 _TIMEOUT_MARGIN_SECONDS = 60
+
+_enforced: set[str] = set()
+"""The study keys of the limits whose probes have passed in this process."""
 
 
 @cache
@@ -54,50 +61,74 @@ class Podman(Sandbox):
         return engine.resolve(str(image), stop)
 
     def run(self, launch: Launch) -> Ending:
-        podman, host, limits = engine.executable(), engine.host(), launch.limits
-        _require_limits(limits, host)
+        engine.executable()  # This raises at once if Podman is not installed.
         _sweep_once()
-        image = engine.fetch(launch.prepared, launch.stop)
-        if not host.rootless:
-            launcher.chown_to_nobody(launch)
-        name = f"trialfleet-{uuid.uuid4().hex}"
-        flags = [*_confinement(launch, host), *_limits(limits, host), *_mounts_and_environment(launch)]
-        inspect = [[podman, "inspect", "--format={{.State.OOMKilled}}", name]] if limits.memory_bytes else []
-        # conmon writes this file in the client's folder after an out-of-memory kill. On cgroup v1 nothing
-        # else records the kill.
-        oom_file = launch.workspace.root / "oom"
-        spec = ProcessSpec(
-            [podman, "run", f"--name={name}", *flags, image, *launcher.shell_arguments(launch)],
-            dict(os.environ),
-            str(launch.workspace.root),
-            limits.seconds,
-            uses_launcher=True,
-            folder=str(launch.workspace.root),
-            disk_bytes=limits.disk_bytes or DEFAULT_DISK_BYTES,
-            oom_file=str(oom_file) if limits.memory_bytes else None,
-            cleanup=[*inspect, containers.remove_command(podman, name)],
-        )
-        report = supervise(spec, launch, sandbox_output := Output())
-        # Exit code 125 is an error of Podman itself, such as a busy database, and may be temporary. An error
-        # of the container runtime is permanent.
-        kind = FaultKind.TRANSIENT if report.status == 125 else FaultKind.FATAL
-        launcher.require_start("Podman", report, sandbox_output, _START_REMEDY, kind)
-        if limits.memory_bytes and (report.cleanup_output[0].strip() == "true" or oom_file.exists()):
-            return Ending(Cause.MEMORY, report.seconds)
-        return launcher.ending("Podman", report, launch, _MISSING_COMMAND_REMEDY)
+        image, limits = engine.fetch(launch.prepared, launch.stop), launch.limits
+        asked = {"memory": limits.memory_bytes, "cpus": limits.cpus, "max_processes": limits.processes}
+        _require_limits([key for key, value in asked.items() if value], image, launch.stop)
+        return _run_container(launch, [image])
 
     def examine(self) -> str:
         host = engine.host()
-        _require_limits(Limits(memory_bytes=1, processes=1, cpus=1), host)
-        return f"version {host.version}{', rootless' if host.rootless else ''}, and can enforce every limit"
+        _require_limits(list(PROBES), None, Event())
+        rootless = ", rootless" if host.rootless else ""
+        return f"version {host.version}{rootless}; test containers got their limits: {', '.join(PROBES)}"
 
 
-def _require_limits(limits: Limits, host: engine.Host) -> None:
-    asked = {"memory": limits.memory_bytes, "cpus": limits.cpus, "max_processes": limits.processes}
-    if lacking := [
-        key for key, value in asked.items() if value and _CONTROLLERS[key] not in host.controllers
-    ]:
+def _run_container(launch: Launch, root: Sequence[str]) -> Ending:
+    """`root` holds the arguments that give the container its file system, usually just an image."""
+    podman, host, limits = engine.executable(), engine.host(), launch.limits
+    if not host.rootless:
+        launcher.chown_to_nobody(launch)
+    name = f"trialfleet-{uuid.uuid4().hex}"
+    flags = [*_confinement(launch, host), *_limits(limits, host), *_mounts_and_environment(launch)]
+    inspect = [[podman, "inspect", "--format={{.State.OOMKilled}}", name]] if limits.memory_bytes else []
+    # conmon writes this file in the client's folder after an out-of-memory kill. On cgroup v1 nothing else
+    # records the kill.
+    oom_file = launch.workspace.root / "oom"
+    spec = ProcessSpec(
+        [podman, "run", f"--name={name}", *flags, *root, *launcher.shell_arguments(launch)],
+        dict(os.environ),
+        str(launch.workspace.root),
+        limits.seconds,
+        uses_launcher=True,
+        folder=str(launch.workspace.root),
+        disk_bytes=limits.disk_bytes or DEFAULT_DISK_BYTES,
+        oom_file=str(oom_file) if limits.memory_bytes else None,
+        cleanup=[*inspect, containers.remove_command(podman, name)],
+    )
+    report = supervise(spec, launch, sandbox_output := Output())
+    # Exit code 125 is an error of Podman itself, such as a busy database, and may be temporary. An error of
+    # the container runtime is permanent.
+    kind = FaultKind.TRANSIENT if report.status == 125 else FaultKind.FATAL
+    launcher.require_start("Podman", report, sandbox_output, _START_REMEDY, kind)
+    if limits.memory_bytes and (report.cleanup_output[0].strip() == "true" or oom_file.exists()):
+        return Ending(Cause.MEMORY, report.seconds)
+    return launcher.ending("Podman", report, launch, _MISSING_COMMAND_REMEDY)
+
+
+def _require_limits(keys: Sequence[str], image: str | None, stop: Event) -> None:
+    """Only a success is remembered, so that a run can be resumed as soon as the machine is fixed."""
+    _enforced.update(key for key in keys if key not in _enforced and _is_enforced(PROBES[key], image, stop))
+    if lacking := [key for key in keys if key not in _enforced]:
         raise Unavailable(f"Podman runs here, but cannot enforce {', '.join(lacking)}", _LIMITS_REMEDY)
+
+
+def _is_enforced(probe: Probe, image: str | None, stop: Event) -> bool:
+    """Without an image, the container is an empty folder with this machine's shell and libraries mounted."""
+    host = engine.host()
+    if probe.controller not in host.controllers:
+        return False
+    with scratch_workspace() as workspace:
+        launch = Launch(probe.command, workspace, limits=probe.limits, stop=stop)
+        root = [image] if image else ["--rootfs", str(workspace.root / "rootfs")]
+        if not image:
+            os.mkdir(root[1])
+            os.chmod(root[1], 0o755)
+            launch = replace(launch, mounts=list(filter(os.path.exists, _SHELL_FOLDERS)))
+        # A private namespace puts the container's own cgroup at /sys/fs/cgroup, as cgroup v1 always does.
+        _run_container(launch, ["--cgroupns=private", *root] if host.cgroup_v2 else root)
+    return probe.passed(launch.stdout.text())
 
 
 def _confinement(launch: Launch, host: engine.Host) -> list[str]:
