@@ -5,7 +5,7 @@ import subprocess
 
 import pytest
 
-from support.model_server import ModelServer, completion, error
+from support.model_server import ModelServer, Reply, completion, error
 from support.repos import by_turn, candidates, evolving, git
 
 SECRET = "s3cret-" + "0123456789" * 22
@@ -91,6 +91,15 @@ def test_unreadable_replies_are_retried_and_paid_for_and_cost_at_most_one_candid
     assert (crash["decision"], keep["decision"]) == ("crash", "keep") and "no proposal" in crash["why"]
     assert (summary["spent"]["model_calls"], summary["spent"]["tokens"]) == (6, server.tokens)
     assert len({request["seed"] for request in server.requests[:3]}) == 3
+
+
+def test_errors_of_the_server_or_the_account_never_become_a_crashed_candidate(desk, server):
+    login_page = Reply(200, b"<html>Sign in</html>")
+    no_budget = error(422, "Budget has been exceeded!", type="budget_exceeded", code="422")
+    server.script = in_turn("No.", "No.", login_page, no_budget, edit(("knobs.txt", "1", "2")))
+    study = with_llm(desk, server, design={"rounds": 1})
+    assert "no credit" in desk.run(**study, code=3)["reason"]
+    assert [line["decision"] for line in candidates(desk, desk.run(**study)["run"])] == ["keep"]
 
 
 def test_the_budget_pauses_the_run_and_raising_it_buys_no_proposal_again(desk, server):

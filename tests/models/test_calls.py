@@ -16,7 +16,7 @@ from trialfleet_core.digests import digest, encode
 from trialfleet_core.errors import BadInput, Fault, FaultKind
 from trialfleet_core.protocol.usage import Usage
 from trialfleet_workers.models.calls import CallLog
-from trialfleet_workers.models.failures import retry_seconds
+from trialfleet_workers.models.server_errors import retry_seconds
 from trialfleet_workers.models.settings import DEFAULT_URL, TEMPLATE_TOKENS, ModelSettings
 
 KEY = "sk-test/0123456789abcdef"
@@ -40,7 +40,7 @@ def call(url, context, **keys):
 
 
 def worst(url):
-    return settings_for(url).max_usage(settings_for(url).request(HELLO, 7))
+    return settings_for(url).max_usage(settings_for(url).request(HELLO, 7)).as_estimate()
 
 
 def test_a_call_is_recorded_with_its_exact_cost(server, context):
@@ -119,10 +119,11 @@ def test_a_refusal_counts_as_one_call_and_costs_nothing(server, context, reply, 
         (Reply(502, b"<html>\xff\x1b[2J"), FaultKind.TRANSIENT),
         (error(200, "provider is down"), FaultKind.TRANSIENT),
         (DROP, FaultKind.TRANSIENT),
-        (Reply(200, b""), FaultKind.INVALID),
-        (Reply(200, {"choices": []}), FaultKind.INVALID),
-        (Reply(200, b'{"choices": [{"x": 1e999}]}'), FaultKind.INVALID),
-        (Reply(200, b"[" * 100_000), FaultKind.INVALID),
+        (Reply(200, b""), FaultKind.TRANSIENT),
+        (Reply(200, {"choices": []}), FaultKind.TRANSIENT),
+        (Reply(200, {"choices": {"a": 1}}), FaultKind.TRANSIENT),
+        (Reply(200, b'{"choices": [{"x": 1e999}]}'), FaultKind.TRANSIENT),
+        (Reply(200, b"[" * 100_000), FaultKind.TRANSIENT),
     ],
 )
 def test_a_failure_that_may_have_been_charged_keeps_the_worst_case(server, context, reply, kind):
@@ -132,7 +133,7 @@ def test_a_failure_that_may_have_been_charged_keeps_the_worst_case(server, conte
     assert str(fault).isprintable()
 
 
-def test_a_hang_is_a_passing_fault(server, context):
+def test_a_hang_is_a_transient_fault(server, context):
     server.script = lambda request: HANG
     fault = call(server.url, context, timeout=1).fault
     assert (fault.kind, context.spent) == (FaultKind.TRANSIENT, worst(server.url))
@@ -188,6 +189,15 @@ def test_a_key_that_the_server_echoes_is_kept_nowhere(server, context, monkeypat
     assert KEY[-16:] not in f"{made} {made.fault} {context} {caplog.text}"
 
 
+@pytest.mark.parametrize("path", ["", "/", "/chat/completions"])
+def test_an_azure_address_keeps_its_api_version_and_gets_the_key(server, context, monkeypatch, path):
+    monkeypatch.setenv("MY_KEY", KEY)
+    server.script = lambda request: "hi"
+    assert call(f"{server.url}{path}?api-version=2024-10-21", context, api_key_env="MY_KEY").fault is None
+    assert server.paths == ["/v1/chat/completions?api-version=2024-10-21"]
+    assert server.headers[0]["api-key"] == KEY
+
+
 def test_a_local_server_needs_no_key_and_can_be_denied_one(server, context, monkeypatch):
     server.script = lambda request: "hi"
     assert call(server.url, context).fault is None
@@ -218,6 +228,7 @@ def test_the_default_server_is_the_one_that_the_environment_names_or_needs_a_key
     [
         {"base_url": "http://me:secret@127.0.0.1/v1"},
         {"base_url": "http://127.0.0.1/v1?key=secret"},
+        {"base_url": "http://127.0.0.1/v1?api-version=1&key=secret"},
         {"base_url": "127.0.0.1:8000/secret"},
         {"base_url": "http://127.0.0.1:secret/v1"},
         {"api_key_env": "sk-secret"},

@@ -9,6 +9,8 @@ import tomllib
 from datetime import date, timedelta
 from pathlib import Path
 
+import pytest
+
 from support.desk import toml
 from support.model_server import error
 
@@ -40,7 +42,8 @@ def test_prompts_and_models_are_chosen_under_a_dollar_and_an_outage_buys_nothing
     assert summary["best"]["metrics"]["accuracy"] == 1
     assert len(server.requests) == summary["spent"]["model_calls"] == 8 * summary["evaluations"] + 1
     measured = sum(line["metrics"]["usd"] for line in desk.export(summary["run"]))
-    assert 0 < measured < float(summary["spent"]["usd"]) < study["budget"]["usd"]
+    assert measured == pytest.approx(float(summary["spent"]["usd"]))
+    assert 0 < measured < study["budget"]["usd"]
     assert "none diverged" in desk.call("replay", "prompts").out
     assert len(server.requests) == summary["spent"]["model_calls"]
 

@@ -27,6 +27,10 @@ def greedy(request, content):
     return completion(request, content, usage=usage)
 
 
+def counted(summary, amount):
+    return sum(float(summary[kind][amount]) for kind in ("spent", "reserved", "unaccounted"))
+
+
 def recorded_requests(fleet, run):
     with fleet.history(run) as history:
         logs = [calls for r in history.results.values() if (calls := r.value.get("blobs", {}).get("calls"))]
@@ -65,11 +69,12 @@ def test_kills_and_retries_never_take_the_server_past_a_budget_or_buy_a_recorded
 
     paused = sitting(3, model_calls=20)
     assert "model_calls" in paused["reason"] and paused["best"]
-    assert 12 <= len(server.requests) <= paused["spent"]["model_calls"] <= 20
+    assert 12 <= len(server.requests) <= counted(paused, "model_calls") <= 20
+    assert paused["spent"]["model_calls"] < len(server.requests) and paused["unaccounted"]["model_calls"] >= 4
     paused = sitting(3, tokens=200_000)
-    assert 110_000 < server.tokens <= paused["spent"]["tokens"] <= 200_000
+    assert 110_000 < server.tokens <= counted(paused, "tokens") <= 200_000
     paused = sitting(3, usd=3)
-    assert 2 < server.usd(PRICE) <= float(paused["spent"]["usd"]) <= 3
+    assert 2 < server.usd(PRICE) <= counted(paused, "usd") <= 3
     finished = sitting(0)
     assert (finished["run"], finished["evaluations"]) == (paused["run"], 5 * (8 + 2 * 3 * 2))
 

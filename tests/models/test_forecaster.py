@@ -1,4 +1,6 @@
 import json
+import re
+from contextlib import suppress
 from dataclasses import replace
 
 import numpy as np
@@ -7,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from jsonschema import validate
 
-from support.model_server import completion, learner, prompt_of
+from support.model_server import after, completion, error, learner, prompt_of
 from support.plugins import context_for, pinning_for
 from trialfleet_core.digests import shuffled
 from trialfleet_core.errors import BadInput, Fault, FaultKind
@@ -104,7 +106,39 @@ def test_a_reply_without_usage_costs_exactly_what_was_reserved(server, tmp_path)
     model = model_on(server, price={"input": 3, "output": 15})
     for method, request in ((model.reflect, REFLECT), (model.forecast, FORECAST)):
         method(request, context := context_for(tmp_path, attempt=2))
-        assert context.spent == model.worst_case(request, context_for(tmp_path))
+        assert context.spent == model.worst_case(request, context_for(tmp_path)).as_estimate()
+
+
+def test_a_schema_that_a_server_refuses_is_sent_again_without_length_limits(server, tmp_path, monkeypatch):
+    def claude(request):
+        if re.search("(max|min)(Items|Length)", json.dumps(request["response_format"])):
+            return error(400, "output_format.schema: For 'array' type, property 'maxItems' is not supported")
+        return replies.pop(0) if replies else learner(request)
+
+    def attempt(earlier):
+        """Each attempt runs as if on a worker that has not met the server before."""
+        monkeypatch.setattr("trialfleet_workers.models.structured._refuse_length_limits", set())
+        context = after(earlier, context_for(tmp_path))
+        with suppress(Fault):
+            cards.extend(model_on(server).reflect(REFLECT, context))
+        assert context.spent.model_calls == 1
+        return context
+
+    server.script, replies, cards = claude, ["Sorry."], []
+    attempt(attempt(attempt(None)))
+    assert len(cards) == 2 and len(server.requests) == 3
+    assert server.requests[0]["messages"] == server.requests[2]["messages"]
+
+
+def test_a_server_that_refuses_every_schema_pauses_and_names_the_setting(server, tmp_path):
+    server.script = lambda request: error(400, "This response_format type is unavailable now")
+    kinds = []
+    for _ in range(2):
+        with pytest.raises(Fault) as raised:
+            model_on(server, model="no-schemas").reflect(REFLECT, context_for(tmp_path))
+        kinds.append(raised.value.kind)
+    assert kinds == [FaultKind.TRANSIENT, FaultKind.FATAL]
+    assert 'unsupported = ["response_format"]' in str(raised.value)
 
 
 def test_the_seed_changes_only_after_an_invalid_reply(server, tmp_path):

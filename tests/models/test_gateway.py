@@ -14,7 +14,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from support.model_server import HANG, Reply, completion, error, until
+from support.model_server import HANG, Reply, after, completion, error, until
 from support.plugins import context_for, pinning_for
 from trialfleet_core.errors import BadInput, Fault, FaultKind
 from trialfleet_core.protocol.plan import Traits
@@ -152,6 +152,16 @@ def test_a_program_can_lower_the_output_limit_but_not_raise_it(server, bind):
     assert not {"max_tokens", "n", "user"} & set(server.requests[0])
 
 
+def test_reasoning_details_reach_the_program_and_can_be_sent_back(server, bind):
+    details = [{"type": "reasoning.encrypted", "data": "abc", "index": 0}]
+    message = {"role": "assistant", "content": "hi", "refusal": None, "reasoning_details": details}
+    server.script = lambda request: completion(request, "hi", choices=[{"message": message}])
+    with serving(bind(), 1) as gateway:
+        received = chat(gateway).json()["choices"][0]["message"]
+        assert chat(gateway, messages=[received]).status_code == 200
+    assert server.requests[1]["messages"][0]["reasoning_details"] == details
+
+
 def test_malformed_requests_are_refused_and_the_gateway_carries_on(bind):
     with serving(bind(), 1) as gateway, http(gateway) as client:
         for content in (b"", b"[1]", b'{"a": NaN}', b"\xff", b'{"a":' * 10_000):
@@ -218,10 +228,7 @@ def test_an_outage_stops_the_program_and_is_a_fault_whatever_it_made_of_it(serve
 
 def test_replies_that_an_interrupted_attempt_paid_for_are_not_bought_again(server, bind):
     def attempt(earlier, texts):
-        context = bind()
-        if earlier:
-            context.blobs["calls"], context.earlier = earlier.attachments["calls"], "calls"
-            context.needs.add("calls")
+        context = after(earlier, bind())
         with suppress(Fault), serving(context, 1) as gateway:
             for text in texts:
                 chat(gateway, text)
@@ -236,11 +243,20 @@ def test_replies_that_an_interrupted_attempt_paid_for_are_not_bought_again(serve
     assert [record.get("reused") for record in records(third)] == [True, True, None]
 
 
-def test_a_request_that_the_server_rejects_is_the_programs_own_problem(server, bind):
-    server.script = lambda request: error(400, "too long for the context")
-    with serving(bind(), 1) as gateway:
-        rejected = chat(gateway)
-    assert (rejected.status_code, rejected.json()["error"]["message"]) == (400, "too long for the context")
+@pytest.mark.parametrize(
+    ("reply", "status"),
+    [
+        (error(400, "too long for the context"), 400),
+        (error(400, "Only the default temperature is supported", param="temperature"), 400),
+        (error(200, "no", code=403, metadata={"reasons": ["violence"], "flagged_input": "hi"}), 403),
+    ],
+)
+def test_an_objection_to_one_request_reaches_the_program_and_its_replay(server, bind, reply, status):
+    server.script = lambda request: reply
+    for context in (live := bind(), None):
+        with serving(context or replaying(bind, live), 1) as gateway:
+            rejected = chat(gateway, temperature=0)
+        assert (rejected.status_code, rejected.json()) == (status, reply.body)
 
 
 @pytest.mark.parametrize(("timeout", "kind"), [(3, FaultKind.TRANSIENT), (300, FaultKind.STOPPED)])

@@ -1,7 +1,9 @@
 """Whole runs with embedded workers, against the scripted server."""
 
 import json
+import sys
 from collections import Counter
+from itertools import count
 
 import pytest
 
@@ -32,7 +34,7 @@ def test_a_model_helps_only_if_it_uses_its_evidence(desk, server, model, helps):
     desk.call("verify", summary["run"])
 
 
-def test_every_passing_trouble_is_retried_counted_and_paid_for_and_changes_no_result(desk, server):
+def test_every_transient_error_is_retried_counted_and_paid_for_and_changes_no_result(desk, server):
     troubles = [
         lambda request: error(429, headers={"Retry-After": 0.2}),
         lambda request: error(500),
@@ -48,7 +50,8 @@ def test_every_passing_trouble_is_retried_counted_and_paid_for_and_changes_no_re
     summary = desk.run(forecaster=llm(server, timeout=3), design=TINY)
     assert (troubles, summary["result_digest"]) == ([], calm["result_digest"])
     assert (summary["spent"]["model_calls"], summary["spent_by_arm"]["memory"]["invalid_replies"]) == (7, 2)
-    assert summary["spent"]["tokens"] > server.tokens + 3 * 4096
+    assert summary["spent"]["tokens"] == server.tokens and not summary["reserved"]["tokens"]
+    assert summary["unaccounted_by_arm"]["memory"]["output_tokens"] == 3 * 4096
     assert summary["model_changed"] and not calm["model_changed"]
 
 
@@ -71,3 +74,48 @@ def test_a_bad_key_pauses_at_once_and_a_good_one_continues_the_run(desk, server)
     assert "MY_KEY" in paused["reason"] and len(server.requests) == 1
     desk.env["MY_KEY"] = "good-key"
     assert desk.run(**study)["run"] == paused["run"]
+
+
+def test_a_server_that_refuses_length_limits_in_a_schema_still_guides_a_run(desk, server):
+    refusal = error(400, "Invalid schema: 'maxItems' is not permitted.", param="response_format")
+    server.script = lambda request: refusal if "maxItems" in json.dumps(request) else learner(request)
+    summary = desk.run(forecaster=llm(server, model="azure"), design=TINY)
+    assert (summary["state"], summary["spent_by_arm"]["memory"]["invalid_replies"]) == ("finished", 0)
+
+
+CATCHES_ERRORS = """
+import http.client, json, os, socket
+connection = http.client.HTTPConnection("gateway")
+connection.sock = socket.socket(socket.AF_UNIX)
+connection.sock.connect(os.environ["TRIALFLEET_GATEWAY"])
+try:
+    connection.request("POST", "/v1/chat/completions", '{"model": "m", "messages": [{"content": "hi"}]}')
+    score = len(json.load(connection.getresponse())["choices"])
+except Exception:
+    score = 0
+print(json.dumps({"score": score}))
+"""
+
+
+@pytest.mark.parametrize("mode", ["desk", "fleet"])
+def test_a_spending_limit_pauses_the_run_even_if_the_program_prints_a_score(request, server, mode):
+    desk = request.getfixturevalue(mode)
+    if mode == "fleet":
+        desk.worker(slots=1)
+    limit, turns = error(400, "You have reached your specified API usage limits."), count()
+    server.script = lambda request: "hi" if next(turns) < 2 else limit
+    desk.write("score.py", CATCHES_ERRORS)
+    study = {
+        "evaluator": {
+            "kind": "command",
+            "command": [sys.executable, "-S", "score.py"],
+            "files": ["score.py"],
+        },
+        "gateway": {"models": {"m": {"base_url": server.url}}},
+        "design": {"sample": 4, "batch": 1, **TINY},
+    }
+    paused = desk.run(**study, code=3)
+    assert "usage limits" in paused["reason"] and paused["evaluations"] <= 2
+    server.script = lambda request: "hi"
+    lines = desk.export(desk.run(**study)["run"])
+    assert [line["metrics"] for line in lines] == [{"score": 1}] * 5

@@ -55,7 +55,7 @@ class ModelServer(ThreadingHTTPServer):
         super().__init__(("127.0.0.1", 0), _Handler)
         self.script = script or learner
         self.url = f"http://127.0.0.1:{self.server_port}/v1"
-        self.requests, self.headers, self.usages = [], [], []
+        self.requests, self.headers, self.paths, self.usages = [], [], [], []
         self.hangs_ended = 0
         self.closing = threading.Event()
         self.lock = threading.Lock()
@@ -87,7 +87,9 @@ class _Handler(BaseHTTPRequestHandler):
         with server.lock:
             server.requests.append(request)
             server.headers.append(self.headers)
-        reply = server.script(request) if self.path == "/v1/chat/completions" else error(404, "no such path")
+            server.paths.append(self.path)
+        known = self.path.partition("?")[0] == "/v1/chat/completions"
+        reply = server.script(request) if known else error(404, "no such path")
         if reply is HANG:
             while not server.closing.is_set() and not select.select([self.connection], [], [], 0.02)[0]:
                 pass
@@ -116,6 +118,14 @@ def until(condition, seconds=60):
     while not condition():
         assert time.monotonic() < deadline, "the condition never came true"
         time.sleep(0.01)
+
+
+def after(earlier, context):
+    """Make `context` that of the attempt that follows the failed attempt whose context is `earlier`."""
+    if earlier:
+        context.blobs["calls"], context.earlier = earlier.attachments["calls"], "calls"
+        context.needs = {*context.needs, "calls"}
+    return context
 
 
 def prompt_of(request):

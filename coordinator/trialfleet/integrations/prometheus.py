@@ -75,7 +75,7 @@ class _WorkCounters:
         if attempt.started_at and attempt.ended_at:  # by the worker's clock, which may be behind ours
             self._queued.labels(pool).observe(max(attempt.started_at - attempt.sent_at, 0))
             self._worked.labels(pool).observe(max(attempt.ended_at - attempt.started_at, 0))
-        if spent := attempt.spent:
+        if spent := attempt.spent and attempt.spent.measured:
             self._evaluations.inc(spent.evaluations)
             self._calls.inc(spent.model_calls)
             self._tokens.labels("input").inc(spent.input_tokens)

@@ -1,63 +1,128 @@
-"""What a run cost, as fields of its summary and as sentences."""
+"""What a run cost, as fields of its summary and as sentences.
+
+The budget counts three amounts, which are shown apart. *Spent* is what workers and servers reported.
+*Reserved* is the worst case of the attempts that are still open. *Unaccounted* is the worst case of the
+attempts that were lost, and of the calls whose usage the server did not report.
+"""
 
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
-from trialfleet.ledger.records import Attempt
+from trialfleet.ledger.records import Attempt, AttemptState
 from trialfleet.results.text import count
 from trialfleet_core.digests import Json
+from trialfleet_core.protocol.tasks import Result
 from trialfleet_core.protocol.usage import Usage
 
+_KINDS = ("spent", "reserved", "unaccounted")
+_AMOUNTS = ("usd", "input_tokens", "output_tokens", "model_calls", "evaluations", "tokens")
 
-def accounts(attempts: Sequence[Attempt]) -> Json:
-    """What the run itself spent, in all and for each arm, and which models answered."""
-    by_arm: dict[str | None, Usage] = defaultdict(Usage)
-    by_phase: dict[str, Usage] = defaultdict(Usage)
+
+def accounts(attempts: Sequence[Attempt], results: Iterable[Result]) -> Json:
+    """The three amounts in total, by phase and by arm; the evaluations reused; the models that answered."""
     invalid: Counter[str | None] = Counter()
     models: dict[str, dict[str, Any]] = defaultdict(dict)
     for attempt in attempts:
-        by_arm[attempt.arm] += attempt.cost
-        by_phase[attempt.phase] += attempt.cost
         invalid[attempt.arm] += sum(task_error.kind == "invalid" for task_error in attempt.task_errors)
         for asked, served in attempt.models.items():
             models[asked] |= dict.fromkeys(served)
-    phases = sorted(phase for phase, usage in by_phase.items() if usage != Usage())
-    arms = sorted(arm for arm in by_arm if arm and (by_arm[arm].model_calls or invalid[arm]))
-    return {
-        "spent": _fields(sum(by_arm.values(), Usage())),
-        "spent_by_phase": {phase: _fields(by_phase[phase]) for phase in phases},
-        "spent_by_arm": {arm: {**_fields(by_arm[arm]), "invalid_replies": invalid[arm]} for arm in arms},
+    reused = Counter(result.source is not None for result in results if _is_evaluation(result))
+    summary = _costs(attempts, invalid)
+    for arm, fields in summary["spent_by_arm"].items():
+        fields["invalid_replies"] = invalid[arm]
+    return summary | {
+        "evaluations_reused": reused[True],
+        "evaluations_paid": reused[False],
         "models": {asked: list(served) for asked, served in models.items()},
         "model_changed": any(len(served) > 1 for served in models.values()),
     }
 
 
-def _fields(usage: Usage) -> Json:
-    return {**vars(usage), "usd": f"{usage.usd.normalize():f}", "tokens": usage.tokens}
+def _costs(attempts: Sequence[Attempt], invalid: Counter[str | None]) -> Json:
+    """The three amounts list the same phases and arms, so that a reader can add them up."""
+    totals: dict[tuple[str, str, str | None], Usage] = defaultdict(Usage)
+    for attempt in attempts:
+        for kind, usage in _split(attempt):
+            totals[kind, attempt.phase, attempt.arm] += usage
+    phases = sorted({phase for (_, phase, _), usage in totals.items() if usage != Usage()})
+    arms = sorted(
+        {arm for (_, _, arm), usage in totals.items() if arm and (usage.model_calls or invalid[arm])}
+    )
+    fields: Json = {}
+    for kind in _KINDS:
+        rows = [(phase, arm, usage) for (of, phase, arm), usage in totals.items() if of == kind]
+        fields[kind] = _total(usage for _, _, usage in rows)
+        fields[f"{kind}_by_phase"] = {
+            one: _total(u for phase, _, u in rows if phase == one) for one in phases
+        }
+        fields[f"{kind}_by_arm"] = {one: _total(u for _, arm, u in rows if arm == one) for one in arms}
+    return fields
 
 
-def _describe(spent: Json) -> str:
-    money = f", ${spent['usd']}" if float(spent["usd"]) else ""
-    return f"{count(spent['model_calls'], 'model call')}, {count(spent['tokens'], 'token')}{money}"
+def _split(attempt: Attempt) -> Iterator[tuple[str, Usage]]:
+    """The parts add up to what the attempt counts against the budget."""
+    if attempt.spent is None:
+        yield "reserved" if attempt.state is AttemptState.OPEN else "unaccounted", attempt.reserved
+    elif attempt.spent.estimated.tokens:
+        yield "spent", attempt.spent.measured
+        yield "unaccounted", attempt.spent.estimated
+    else:
+        yield "spent", attempt.spent
+
+
+def _total(amounts: Iterable[Usage]) -> Json:
+    usage = sum(amounts, Usage())
+    return {name: getattr(usage, name) for name in _AMOUNTS} | {"usd": f"{usage.usd.normalize():f}"}
+
+
+def _is_evaluation(result: Result) -> bool:
+    try:
+        return {"status", "metrics"} <= result.value.keys()
+    except (AttributeError, ValueError):  # the result was edited, which `verify` reports
+        return False
 
 
 def cost_sentences(summary: Json) -> list[str]:
-    spent, sentences = summary["spent"], []
-    if spent["model_calls"]:
-        sentences.append(f"Spent {_describe(spent)}.")
-        phases = summary["spent_by_phase"]
-        if len(paid := [phase for phase in phases if phases[phase]["model_calls"]]) > 1:
-            sentences.append(
-                f"By phase: {'; '.join(f'{phase} {_describe(phases[phase])}' for phase in paid)}."
-            )
-    if reused := summary["reused"]:
-        sentences.append(
-            f"Reused {count(sum(reused.values()), 'recorded result')} from {', '.join(sorted(reused))}."
-        )
+    sentences = []
+    if summary["spent"]["model_calls"]:
+        sentences.append(f"Spent {_describe(summary['spent'])}.")
+        sentences += _breakdown("By phase", summary["spent_by_phase"])
+    for kind, opening in (
+        ("reserved", "Reserved for attempts in progress"),
+        ("unaccounted", "Unaccounted for, because a worker was lost or a call's usage never came back"),
+    ):
+        if summary[kind]["tokens"] or summary[kind]["model_calls"]:
+            sentences.append(f"{opening}: at most {_describe(summary[kind])}. The budget counts this too.")
+            for part in ("phase", "arm"):
+                sentences += _breakdown(f"{kind.capitalize()} by {part}", summary[f"{kind}_by_{part}"])
+    sentences += _reuse(summary)
     for asked, served in summary["models"].items():
         if len(served) > 1:
             sentences.append(
                 f"Warning: the model served for {asked} changed during the run: {', '.join(served)}."
             )
     return sentences
+
+
+def _describe(amount: Json) -> str:
+    parts = [count(amount["model_calls"], "model call")] if amount["model_calls"] else []
+    parts += [count(amount["tokens"], "token")] if amount["tokens"] else []
+    return ", ".join(parts + ([f"${amount['usd']}"] if float(amount["usd"]) else []))
+
+
+def _breakdown(title: str, amounts: Json) -> list[str]:
+    """A sentence that divides a total, unless all of it is in one part."""
+    parts = [f"{name} {text}" for name, amount in amounts.items() if (text := _describe(amount))]
+    return [f"{title}: {'; '.join(parts)}."] if len(parts) > 1 else []
+
+
+def _reuse(summary: Json) -> list[str]:
+    if not (sources := ", ".join(sorted(summary["reused"]))):
+        return []
+    reused, paid = summary["evaluations_reused"], summary["evaluations_paid"]
+    if reused:
+        return [f"Reused {count(reused, 'evaluation')} from {sources}, and paid for {paid:,}."]
+    return [
+        f"Paid for {count(paid, 'evaluation')}. Only other results, such as forecasts, came from {sources}."
+    ]

@@ -177,5 +177,5 @@ class History:
             "verdict": verdict,
             "head": row.head,
             "reused": self.source.reused(row.id),
-            **accounts(self.attempts),
+            **accounts(self.attempts, self.results.values()),
         }

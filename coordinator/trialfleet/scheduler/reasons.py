@@ -30,7 +30,8 @@ def budget_reason(limit: str, budget: Budget, committed: Usage) -> str:
     if limit == "minutes":
         problem = "is used up"
     else:
-        problem = f"does not cover the next task, with {getattr(committed, limit)} spent"
+        counted = f"{getattr(committed, limit)} spent, reserved or unaccounted for"
+        problem = f"does not cover the next task, with {counted}"
     return f"the budget {limit} = {getattr(budget, limit)} {problem}; raise it and run the study again"
 
 

@@ -1,11 +1,13 @@
 """What attempts reserve and spend."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from decimal import Decimal
 from typing import Self
 
 from trialfleet_core.digests import Json
 from trialfleet_core.study.spec import Budget
+
+_MONEY = ("usd", "estimated_usd")
 
 
 @dataclass(frozen=True)
@@ -17,10 +19,34 @@ class Usage:
     output_tokens: int = 0
     model_calls: int = 0
     evaluations: int = 0
+    # When a server does not report a call's usage, the amounts above include the most that the call can
+    # have used. These say how much of them is such an estimate.
+    estimated_usd: Decimal = Decimal(0)
+    estimated_input_tokens: int = 0
+    estimated_output_tokens: int = 0
 
     @property
     def tokens(self) -> int:
         return self.input_tokens + self.output_tokens
+
+    @property
+    def estimated(self) -> "Usage":
+        return Usage(self.estimated_usd, self.estimated_input_tokens, self.estimated_output_tokens)
+
+    @property
+    def measured(self) -> "Usage":
+        """The part that is known to have been used."""
+        total = Usage(self.usd, self.input_tokens, self.output_tokens, self.model_calls, self.evaluations)
+        return total - self.estimated
+
+    def as_estimate(self) -> "Usage":
+        """The same amount, with its tokens and money marked as estimates. Its count of calls is exact."""
+        return replace(
+            self,
+            estimated_usd=self.usd,
+            estimated_input_tokens=self.input_tokens,
+            estimated_output_tokens=self.output_tokens,
+        )
 
     def __add__(self, other: "Usage") -> "Usage":
         return Usage(*(a + b for a, b in zip(vars(self).values(), vars(other).values(), strict=True)))
@@ -41,8 +67,9 @@ class Usage:
 
     def to_json(self) -> Json:
         """Amounts of zero are left out. Money is written as a string, which keeps it exact."""
-        return {key: f"{value:f}" if key == "usd" else value for key, value in vars(self).items() if value}
+        return {key: f"{value:f}" if key in _MONEY else value for key, value in vars(self).items() if value}
 
     @classmethod
     def from_json(cls, data: Json) -> Self:
-        return cls(**{**data, "usd": Decimal(data.get("usd", 0))})
+        money: Json = {key: Decimal(data.get(key, 0)) for key in _MONEY}
+        return cls(**data | money)

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from trialfleet_core.digests import Json
+from trialfleet_workers.models.calls import earlier_calls
 from trialfleet_workers.plugins.context import Context
 
 EXCERPT_CHARACTERS = 40
@@ -63,7 +64,7 @@ class ReplayContext(Context):
 
 def calls_of_earlier_attempt(context: Context) -> RecordedCalls:
     """The successful calls that an interrupted attempt at the same task has already paid for."""
-    records = json.loads(context.blob(context.earlier)) if context.earlier else []
+    records = earlier_calls(context)
     return RecordedCalls(
         record | {"reused": True} for record in records if "reply" in record and not record["error"]
     )

@@ -29,6 +29,7 @@ _MESSAGE_FORWARDED = (
     "name",
     "reasoning",
     "reasoning_content",
+    "reasoning_details",
     "refusal",
     "role",
     "tool_call_id",

@@ -2,7 +2,7 @@
 
 import threading
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
@@ -121,10 +121,10 @@ class Gateway:
         if record := self._recorded(request):
             self._caps.settle(Usage(), Usage.from_json(record.get("usage", {})))
         else:
-            record = self._call_model(models[name], request)
+            record = self._call_model(models[name], request, parameters.keys())
         return record["status"], record["reply"]
 
-    def _call_model(self, model: ModelSettings, request: Json) -> Json:
+    def _call_model(self, model: ModelSettings, request: Json, chosen: Collection[str]) -> Json:
         max_usage = model.max_usage(request)
         if cap := self._caps.reserve(max_usage):
             return self._refuse_over_cap(request, cap)
@@ -135,12 +135,10 @@ class Gateway:
                 used = Usage.from_json(record["usage"])
                 self._calls.add(record)
                 return record
-            call = self._calls.call(model, request)
+            call = self._calls.call(model, request, chosen)
             used = call.usage
-            if call.fault and not call.rejected:
-                # A response that is not a completion counts as an outage. INVALID is counted against an arm.
-                malformed = call.fault.kind is FaultKind.INVALID
-                self._stop_with(Fault(str(call.fault)) if malformed else call.fault)
+            if call.fault and not call.objection:
+                self._stop_with(call.fault)
                 self._require_open()
         finally:
             self._caps.settle(max_usage, used)

@@ -1,6 +1,8 @@
 """Calls a model once, and records the call and its cost whether or not it succeeds."""
 
+import json
 import threading
+from collections.abc import Collection
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
@@ -10,11 +12,15 @@ from trialfleet_core.digests import Json, digest, encode
 from trialfleet_core.errors import Fault, FaultKind
 from trialfleet_core.protocol.usage import Usage
 from trialfleet_workers.models.client import NoResponse, Response, post
-from trialfleet_workers.models.failures import blames_request, diagnose, error_message, retry_seconds
+from trialfleet_workers.models.failures import diagnose, may_be_charged
+from trialfleet_workers.models.server_errors import read_error, retry_seconds
 from trialfleet_workers.models.settings import ModelSettings
+from trialfleet_workers.models.truncation import token_lower_bound, was_truncated
 from trialfleet_workers.plugins.context import Context
 
 MAX_REPORTED_TOKENS = 10**10
+OUTAGE_WAIT_SECONDS = 20
+"""The coordinator tries a task five times, so three such waits outlast an outage of a minute."""
 
 
 @dataclass(frozen=True)
@@ -28,8 +34,10 @@ class ModelCall:
     status: int | None = None
     reply: Any = None
     fault: Fault | None = None
-    rejected: bool = False
+    objection: bool = False
     """True if the server objected to this one request, and would answer others."""
+    parameter: str = ""
+    """The parameter that the server refused, if it named one."""
 
     @property
     def served(self) -> str | None:
@@ -48,6 +56,8 @@ class ModelCall:
             "usage": self.usage.to_json(),
             "estimated": self.estimated,
             "error": self.fault and str(self.fault),
+            **({"outage": True} if self.fault and self.fault.kind is FaultKind.TRANSIENT else {}),
+            **({"refused_parameter": self.parameter} if self.parameter else {}),
         }
 
 
@@ -74,21 +84,24 @@ class CallLog:
             records = encode(self._records)
             self.context.attachments[self.name] = earlier[:-1] + b"," + records[1:] if earlier else records
 
-    def call(self, settings: ModelSettings, request: Json) -> ModelCall:
-        """Send `request`, made by `settings.request`, exactly once. A failure is returned in `fault`."""
+    def call(self, settings: ModelSettings, request: Json, chosen: Collection[str] = ()) -> ModelCall:
+        """Send `request`, made by `settings.request`, exactly once. A failure is returned in `fault`.
+
+        `chosen` names the parameters that a program set. The others come from the study.
+        """
         try:
             url, key = settings.credentials()
         except Fault as fault:
             return ModelCall(request, Usage(), fault=fault)
         max_usage = settings.max_usage(request)
-        self._spend(max_usage)
+        self._spend(reserved := max_usage.as_estimate())
         # `encode` would sort the keys, but a model writes a schema's properties in the order given.
         answer = post(url, key, to_json(request), settings.timeout, self.context.stop)
         if isinstance(answer, NoResponse):
             call = self._unanswered(answer, request, max_usage)
         else:
-            call = self._answered(answer, request, settings)
-        self._spend(call.usage - max_usage)
+            call = self._answered(answer, request, settings, chosen)
+        self._spend((call.usage.as_estimate() if call.estimated else call.usage) - reserved)
         self.add(call.to_json())
         return call
 
@@ -106,30 +119,59 @@ class CallLog:
             self.context.spent += amount
 
     def _unanswered(self, failure: NoResponse, request: Json, max_usage: Usage) -> ModelCall:
-        fault = Fault(f'the server of the model "{request["model"]}" {failure.reason}')
+        message = f'the server of the model "{request["model"]}" {failure.reason}'
+        fault = Fault(message, retry_seconds=self._outage_wait())
         if self.context.stop.is_set():
             fault = Fault("the model call was cancelled", FaultKind.STOPPED)
-        return ModelCall(
-            request,
-            max_usage if failure.may_have_arrived else Usage(),
-            estimated=failure.may_have_arrived,
+        usage = max_usage if failure.may_have_arrived else Usage()
+        return ModelCall(request, usage, estimated=failure.may_have_arrived, fault=fault)
+
+    def _answered(
+        self, response: Response, request: Json, settings: ModelSettings, chosen: Collection[str]
+    ) -> ModelCall:
+        error, reported = read_error(response), _reported_usage(response.body, settings)
+        known = reported or (Usage(model_calls=1) if error and not may_be_charged(error) else None)
+        usage = known or settings.max_usage(request)
+        call = ModelCall(request, usage, not known, response.status, response.body)
+        if error is None:
+            if reported and was_truncated(request, reported.input_tokens):
+                return replace(call, fault=_truncation_fault(call, by_program=bool(chosen)))
+            return call
+        wait_seconds = retry_seconds(response.headers)
+        diagnosis = diagnose(error, wait_seconds, request, settings, chosen)
+        if diagnosis.kind is FaultKind.TRANSIENT:
+            wait_seconds = max(wait_seconds, self._outage_wait())
+        message = f'the server of the model "{settings.model}" answered {error.status}'
+        message += f" ({error.message})" if error.message and not self.private else ""
+        message += f"; {diagnosis.advice}" if diagnosis.advice else ""
+        fault = Fault(message, diagnosis.kind, wait_seconds)
+        return replace(
+            call,
+            status=error.status,
             fault=fault,
+            objection=diagnosis.objection,
+            parameter=diagnosis.parameter,
         )
 
-    def _answered(self, response: Response, request: Json, settings: ModelSettings) -> ModelCall:
-        refused = Usage(model_calls=1) if 300 <= response.status < 500 else None
-        known = _reported_usage(response.body, settings) or refused
-        call = ModelCall(
-            request, known or settings.max_usage(request), not known, response.status, response.body
-        )
-        if (diagnosis := diagnose(response, settings)) is None:
-            return call
-        kind, advice = diagnosis
-        words = "" if self.private else error_message(response)
-        message = f'the server of the model "{settings.model}" answered {response.status}'
-        message += (f" ({words})" if words else "") + (f"; {advice}" if advice else "")
-        fault = Fault(message, kind, retry_seconds(response.headers))
-        return replace(call, fault=fault, rejected=blames_request(response))
+    def _outage_wait(self) -> float:
+        """One failure is retried promptly. A second in a row shows an outage, which needs time to pass."""
+        return OUTAGE_WAIT_SECONDS if any(r.get("outage") for r in earlier_calls(self.context)) else 0
+
+
+def earlier_calls(context: Context) -> list[Json]:
+    """The records of the calls that the last failed attempt at the same task made."""
+    records: list[Json] = json.loads(context.blob(context.earlier)) if context.earlier else []
+    return records
+
+
+def _truncation_fault(call: ModelCall, by_program: bool) -> Fault:
+    return Fault(
+        f'the server of the model "{call.request["model"]}" cut the prompt: it read '
+        f"{call.usage.input_tokens:,} tokens of at least {token_lower_bound(call.request):,}; raise the "
+        "server's context length (for Ollama, OLLAMA_CONTEXT_LENGTH or the model's num_ctx)"
+        + ("" if by_program else ", or lower context_tokens to that length"),
+        FaultKind.FATAL,
+    )
 
 
 def _reported_usage(reply: Any, settings: ModelSettings) -> Usage | None:

@@ -73,15 +73,23 @@ async def _exchange(url: str, key: str, body: bytes, connect_seconds: float) -> 
 
     http = openai.DefaultAsyncHttpxClient(verify=_certificates(), follow_redirects=False)
     timeout = openai.Timeout(None, connect=connect_seconds)
+    address, _, azure_version = url.partition("?api-version=")
+    options: openai.RequestOptions = {} if key else {"headers": {"Authorization": openai.omit}}
+    if azure_version:
+        options["params"] = {"api-version": azure_version}
+    if azure_version and key:  # Azure's versioned API reads a key from this header
+        options["headers"] = {"api-key": key}
+    # Azure's portal shows a deployment's address with the endpoint's path already in it.
+    base_url = address.removesuffix("/chat/completions")
     async with openai.AsyncOpenAI(
-        base_url=url, api_key=key or "none", max_retries=0, timeout=timeout, http_client=http
+        base_url=base_url, api_key=key or "none", max_retries=0, timeout=timeout, http_client=http
     ) as client:
         try:
             response = await client.post(
                 "/chat/completions",
                 cast_to=httpx2.Response,
                 content=body,
-                options={} if key else {"headers": {"Authorization": openai.omit}},
+                options=options,
             )
         except openai.APIStatusError as error:
             response = error.response

@@ -29,6 +29,7 @@ Rate = Annotated[Decimal, Field(ge=0, le=1_000_000)]
 
 # A long name in mixed case is refused, because it is more likely a pasted API key than a variable's name.
 _VARIABLE = re.compile(r"|[A-Z_][A-Z0-9_]*|[A-Za-z_][A-Za-z0-9_]{0,29}")
+_AZURE_QUERY = re.compile(r"api-version=[A-Za-z0-9.-]{1,40}")
 
 
 class Price(Section):
@@ -128,8 +129,11 @@ def _url_problem(url: str) -> str | None:
         valid = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
     except ValueError:
         valid = False
-    if "@" in url or "?" in url or "#" in url:
-        return "must not hold credentials or a query; put the key in the variable that api_key_env names"
+    if "@" in url or "#" in url or ("?" in url and not _AZURE_QUERY.fullmatch(url.partition("?")[2])):
+        return (
+            "must not hold credentials, or any query but ?api-version=...; put the key in the variable "
+            "that api_key_env names"
+        )
     if not valid or not url.isprintable() or " " in url:
         return 'must be an address such as "http://127.0.0.1:8000/v1"'
     return None

@@ -2,7 +2,7 @@
 
 import json
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from pydantic_core import to_json
@@ -10,7 +10,7 @@ from pydantic_core import to_json
 from trialfleet_core.digests import Json, derive_seed
 from trialfleet_core.errors import Fault, FaultKind
 from trialfleet_core.protocol.usage import Usage
-from trialfleet_workers.models.calls import CallLog
+from trialfleet_workers.models.calls import CallLog, earlier_calls
 from trialfleet_workers.models.settings import ModelSettings
 from trialfleet_workers.plugins.context import Context
 
@@ -18,6 +18,11 @@ MAX_PARSE_FAILURES = 200
 
 _THINKING = re.compile(r"\s*<(think|thinking|reasoning)>")
 _OBJECT = re.compile(r'\{\s*"')
+_LENGTH_LIMITS = ("minItems", "maxItems", "minLength", "maxLength")
+"""Small local models need these schema keywords to end a list or a text. Claude and Azure refuse them."""
+
+_refuse_length_limits: set[tuple[str | None, str]] = set()
+"""The `base_url` and `model` of each server that has refused them, so that this process asks it only once."""
 
 
 @dataclass(frozen=True)
@@ -45,11 +50,39 @@ class StructuredPrompt:
 
     def ask(self, settings: ModelSettings, seed: int, context: Context) -> Json:
         """Make one recorded call. The seed changes after an invalid reply, so that a retry gets another."""
+        prompt = simpler = replace(self, schema=_without_length_limits(self.schema))
+        server = (settings.base_url, settings.model)
+        if server not in _refuse_length_limits and not simpler._follows_refusal(context):
+            prompt = self
         with CallLog(context) as log:
-            call = log.call(settings, self.request(settings, derive_seed(seed, "call", context.attempt)))
+            call = log.call(settings, prompt.request(settings, derive_seed(seed, "call", context.attempt)))
+        if call.parameter == "response_format" and prompt != simpler:
+            # An attempt has reserved only one call, so the simpler schema is left to the next attempt.
+            _refuse_length_limits.add(server)
+            raise Fault(
+                f'the model "{settings.model}" refused the schema; a retry leaves out its length limits'
+            )
         if call.fault:
             raise call.fault
         return read_answer(call.reply["choices"][0], self.name)
+
+    def _follows_refusal(self, context: Context) -> bool:
+        """Whether the last attempt, perhaps on another worker, had its schema refused or sent this one."""
+        return any(
+            record.get("refused_parameter") == "response_format"
+            or record["request"].get("response_format", {}).get("json_schema", {}).get("schema")
+            == self.schema
+            for record in earlier_calls(context)
+        )
+
+
+def _without_length_limits(schema: Json) -> Json:
+    """A property that happens to have a keyword's name is kept, because its value is a schema."""
+    return {
+        key: _without_length_limits(value) if isinstance(value, dict) else value
+        for key, value in schema.items()
+        if isinstance(value, dict) or key not in _LENGTH_LIMITS
+    }
 
 
 def strict_object(**properties: Json) -> Json:
