@@ -32,10 +32,10 @@ CONFINING = ["bubblewrap", *(["bubblewrap-user"] if os.geteuid() == 0 else []), 
 class Box:
     """One kind of sandbox, as one user."""
 
-    def __init__(self, name, yard, library, prepared):
+    def __init__(self, name, open_folder, source_copy, prepared):
         self.kind, _, self.user = name.partition("-")
-        self.yard, self.library, self.prepared = yard, library, prepared
-        self.scratch = yard / "scratch"
+        self.open_folder, self.source_copy, self.prepared = open_folder, source_copy, prepared
+        self.scratch = open_folder / "scratch"
 
     def job(self, command, files=None, limits=None, **fields):
         command = ["sh", "-c", command] if isinstance(command, str) else command
@@ -60,7 +60,7 @@ class Box:
         with tempfile.TemporaryFile() as job:
             pickle.dump(self.job(command, **fields), job)
             job.seek(0)
-            script = [python, "-B", self.library / DRIVER.name]
+            script = [python, "-B", self.source_copy / DRIVER.name]
             return subprocess.Popen(
                 script,
                 stdin=job,
@@ -73,7 +73,7 @@ class Box:
 
 
 @pytest.fixture
-def yard():
+def open_folder():
     """A folder that every user can enter, unlike `tmp_path`."""
     with tempfile.TemporaryDirectory(dir="/tmp") as name:
         os.chmod(name, 0o777)
@@ -81,7 +81,7 @@ def yard():
 
 
 @pytest.fixture(scope="session")
-def library():
+def source_copy():
     """A copy of the source that another user can read."""
     with tempfile.TemporaryDirectory(dir="/tmp") as name:
         for package in (trialfleet_core, trialfleet_workers):
@@ -98,9 +98,9 @@ def resolved_image():
 
 
 @pytest.fixture
-def make_box(request, yard, library):
+def make_box(request, open_folder, source_copy):
     return lambda name: Box(
-        name, yard, library, request.getfixturevalue("resolved_image") if name == "podman" else {}
+        name, open_folder, source_copy, request.getfixturevalue("resolved_image") if name == "podman" else {}
     )
 
 
@@ -110,7 +110,7 @@ def box(request, make_box):
 
 
 @pytest.fixture(params=CONFINING)
-def jail(request, make_box):
+def confined(request, make_box):
     return make_box(request.param)
 
 
@@ -149,7 +149,7 @@ def sleepers():
         process.kill()
 
 
-class Bound:
+class BoundEvaluator:
     """An evaluator that has been bound to a study in `folder`."""
 
     def __init__(self, folder, kind, keys, params, tables):
@@ -190,6 +190,6 @@ def bound(folder):
         if command is not None:
             keys["command"] = ["sh", "-c", command] if isinstance(command, str) else command
         kind = "python" if "function" in keys else "command"
-        return Bound(folder, kind, keys, params or {"x": 2}, tables or {})
+        return BoundEvaluator(folder, kind, keys, params or {"x": 2}, tables or {})
 
     return bind

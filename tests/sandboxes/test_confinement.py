@@ -21,50 +21,50 @@ def podman(*arguments):
     return subprocess.run(["podman", *arguments], capture_output=True, check=True, text=True).stdout.strip()
 
 
-def test_a_listener_on_loopback_is_out_of_reach_unless_the_network_is_asked_for(jail):
+def test_a_listener_on_loopback_is_out_of_reach_unless_the_network_is_asked_for(confined):
     with socket.create_server(("127.0.0.1", 0)) as listener:
         connect = ["python3", "-c", f"import socket; socket.create_connection({listener.getsockname()})"]
-        assert "ConnectionRefusedError" in jail.run(connect).stderr
-        assert jail.run(connect, network=True).ending.number == 0
+        assert "ConnectionRefusedError" in confined.run(connect).stderr
+        assert confined.run(connect, network=True).ending.number == 0
 
 
-def test_a_file_outside_is_unseen_unless_it_is_mounted_and_then_it_is_read_only(jail):
-    (data := jail.yard / "odd, name:x").mkdir()
+def test_a_file_outside_is_unseen_unless_it_is_mounted_and_then_it_is_read_only(confined):
+    (data := confined.open_folder / "odd, name:x").mkdir()
     (data / "file").write_text("data")
     data.chmod(0o777)
     (data / "file").chmod(0o666)
     script = f"cat '{data}/file' && echo changed >'{data}/file'"
-    assert "No such file" in jail.run(script).stderr
-    mounted = jail.run(script, mounts=[str(data)])
+    assert "No such file" in confined.run(script).stderr
+    mounted = confined.run(script, mounts=[str(data)])
     assert mounted.stdout == "data"
     assert "Read-only" in mounted.stderr
 
 
-def test_of_the_workers_environment_only_what_is_passed_gets_in(jail, monkeypatch):
+def test_of_the_workers_environment_only_what_is_passed_gets_in(confined, monkeypatch):
     for name in ("PRIVATE", "no_proxy", "TRIALFLEET_BROKER"):
         monkeypatch.setenv(name, "not-for-you")
     monkeypatch.setenv("SHARED", "for\nyou")
-    seen = jail.run("env; cat /proc/*/environ /proc/*/cmdline", passed=["SHARED"]).stdout
+    seen = confined.run("env; cat /proc/*/environ /proc/*/cmdline", passed=["SHARED"]).stdout
     assert "SHARED=for\nyou" in seen
     assert "not-for-you" not in seen
 
 
-def test_a_program_has_no_capabilities_and_can_write_only_to_its_own_folders(jail):
+def test_a_program_has_no_capabilities_and_can_write_only_to_its_own_folders(confined):
     script = """grep -E '^(CapPrm|CapEff|CapAmb|NoNewPrivs)' /proc/self/status | cut -f2
         for d in / /usr /etc /dev /run /var/tmp /trialfleet /tmp /dev/shm .; do [ -w $d ] && echo $d; done"""
-    assert jail.run(script).stdout.split() == [*["0" * 16] * 3, "1", "/tmp", "/dev/shm", "."]
+    assert confined.run(script).stdout.split() == [*["0" * 16] * 3, "1", "/tmp", "/dev/shm", "."]
 
 
-def test_a_worker_that_is_root_does_not_lend_its_ownership_of_files(jail):
-    (private := jail.yard / "private").write_text("the owner's alone")
+def test_a_worker_that_is_root_does_not_lend_its_ownership_of_files(confined):
+    (private := confined.open_folder / "private").write_text("the owner's alone")
     private.chmod(0o600)
-    ran = jail.run(["cat", str(private)], mounts=[str(private)])
+    ran = confined.run(["cat", str(private)], mounts=[str(private)])
     assert ("Permission denied" in ran.stderr) == (os.geteuid() == 0)
 
 
 @pytest.mark.parametrize("folder", ["/tmp", "/dev/shm"])
-def test_temporary_folders_count_against_the_disk_limit(jail, folder):
-    ran = jail.run(f"head -c 20M /dev/zero >{folder}/big", limits={"disk_bytes": 2**20})
+def test_temporary_folders_count_against_the_disk_limit(confined, folder):
+    ran = confined.run(f"head -c 20M /dev/zero >{folder}/big", limits={"disk_bytes": 2**20})
     assert ran.ending.cause == "disk"
 
 
@@ -78,8 +78,8 @@ def test_a_sandbox_that_is_not_installed_pauses_the_run_and_nothing_runs(bound, 
     assert not (tmp_path / "ran").exists()
 
 
-def test_a_sandbox_that_does_not_come_up_is_a_fault_in_its_own_words(jail):
-    ran = jail.run("true", mounts=[str(jail.yard / "absent")])
+def test_a_sandbox_that_does_not_come_up_is_a_fault_in_its_own_words(confined):
+    ran = confined.run("true", mounts=[str(confined.open_folder / "absent")])
     assert ran.ending is None
     assert "could not make a sandbox" in ran.message
     assert "absent" in ran.message

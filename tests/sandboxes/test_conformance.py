@@ -216,12 +216,12 @@ def test_a_unix_socket_reaches_the_worker_with_the_network_off(box):
 
 
 def test_edits_are_read_back_without_following_links_or_opening_pipes(box):
-    (box.yard / "outside").write_text("private")
+    (box.open_folder / "outside").write_text("private")
     script = f"""echo more >>a; rm b; mkdir d; echo new >d/c; chmod 100 d/c; chmod 0 d
-        ln -s {box.yard}/outside link; ln -s / root; mkfifo pipe"""
+        ln -s {box.open_folder}/outside link; ln -s / root; mkfifo pipe"""
     left = box.run(script, files={"a": File(b"old\n"), "b": File(b"")}).left
     assert left.files == {"a": File(b"old\nmore\n"), "d/c": File(b"new\n", True)}
-    assert left.links == {"link": f"{box.yard}/outside", "root": "/"}
+    assert left.links == {"link": f"{box.open_folder}/outside", "root": "/"}
     assert left.special == ["pipe"]
 
 
