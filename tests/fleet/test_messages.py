@@ -57,3 +57,9 @@ def test_any_arguments_and_any_text_arrive_unchanged(args, text):
     assert repr(AttemptMessage.decode(message.encode())) == repr(message)
     report = replace(REPORT, task_errors=[replace(ERROR, message=text)], models={text: [text]})
     assert Report.decode(report.encode()) == report
+
+
+def test_a_report_has_only_the_amounts_that_are_not_zero_as_in_the_first_release():
+    assert json.loads(REPORT.encode()["report"])["spent"] == json.loads(RELEASED_REPORT)["spent"]
+    estimated = replace(REPORT, spent=SPENT.as_estimate())
+    assert Report.decode(estimated.encode()) == estimated

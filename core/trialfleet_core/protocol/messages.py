@@ -11,7 +11,7 @@ import json
 from dataclasses import dataclass, field
 from typing import Annotated, NamedTuple
 
-from pydantic import BeforeValidator, Field, SkipValidation, TypeAdapter
+from pydantic import BeforeValidator, Field, PlainSerializer, SkipValidation, TypeAdapter
 
 from trialfleet_core.digests import Json
 from trialfleet_core.errors import FaultKind
@@ -110,7 +110,7 @@ class Report:
     ended: float = 0
     results: dict[str, str] = field(default_factory=dict)
     task_errors: Annotated[list[TaskError], Field(alias="setbacks")] = field(default_factory=list)
-    spent: Usage = field(default_factory=Usage)
+    spent: Annotated[Usage, PlainSerializer(Usage.to_json)] = field(default_factory=Usage)
     models: dict[str, list[str]] = field(default_factory=dict)
     """For each model that was asked for, the names that its server reported."""
     blobs: Annotated[dict[str, bytes], Field(exclude=True)] = field(default_factory=dict)
