@@ -72,7 +72,7 @@ def submit(study: Study, *, ledger: Location = None, broker: str | None = None) 
 
 
 def open_run(run: str, *, ledger: Location = None, broker: str | None = None) -> "Run":
-    """The recorded run with this id, or the latest run of the study with this name."""
+    """The recorded run with this id, or the run that was last run of the study with this name."""
     settings = _settings(ledger, broker)
     with Ledger(settings.ledger, create=False) as store:
         return Run(store.run(run).id, _pinned(settings, store))
