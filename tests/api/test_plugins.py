@@ -81,6 +81,18 @@ def test_the_suites_fail_a_faulty_allocator_and_evaluator(monkeypatch):
     assert not passes(TestCommand, "every_metric")
 
 
+def test_the_suites_fail_plug_ins_that_mishandle_pending_picks(monkeypatch):
+    forecast, allocate = GaussianProcess.forecast, ExpectedImprovement.allocate
+
+    def too_many(self, request, context):
+        return Forecast.join([forecast(self, request, context)] * (1 + len(request.pending)))
+
+    monkeypatch.setattr(GaussianProcess, "forecast", too_many)
+    monkeypatch.setattr(ExpectedImprovement, "allocate", lambda s, r, c: allocate(s, r, c)[len(r.pending) :])
+    assert [passes(TestGp, word) for word in ("one_observation", "pending")] == [True, False]
+    assert [passes(TestImprovement, word) for word in ("any_size", "pending")] == [True, False]
+
+
 def test_the_example_installs_by_entry_point_passes_the_suite_and_runs(desk, tmp_path):
     def run(*command, **env):
         done = subprocess.run(command, cwd=desk.folder, env=desk.env | env, capture_output=True, text=True)
@@ -94,5 +106,5 @@ def test_the_example_installs_by_entry_point_passes_the_suite_and_runs(desk, tmp
     install = ["pip", "install", "--offline", "--no-cache", "--no-deps", "--python", sys.executable]
     run(sys.executable, "-m", "uv", *install, "--target", target, ".")
     report = run(sys.executable, "-m", "pytest", "-q", PYTHONPATH=target, PYTEST_DISABLE_PLUGIN_AUTOLOAD="1")
-    assert "11 passed" in report
+    assert "12 passed" in report
     assert run(sys.executable, "search.py", PYTHONPATH=target).endswith(" helps\n")

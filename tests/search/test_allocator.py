@@ -65,6 +65,33 @@ def test_diversity_spends_part_of_a_batch_on_a_second_peak():
     assert max(picked(forecast_of(two_peaks), batch=3)) > 70
 
 
+def test_a_pending_pick_sends_the_next_one_to_a_second_peak():
+    def two_peaks(x):
+        middle = max(4 - abs(x - 20) / 50, 3.8 - abs(x - 80) / 50)
+        return middle - 2, middle, middle + 2
+
+    expected, pending = forecast_of(two_peaks), [Option.of({"x": 20.5})]
+    assert picked(expected, batch=1) == picked(expected, batch=1, pending=pending, diversity=0) == [20]
+    assert picked(expected, batch=1, pending=pending)[0] > 70
+
+
+@pytest.mark.parametrize("count", [8, 64])
+def test_picks_made_one_at_a_time_spread_as_a_batch_does(count):
+    def spacing(picks):
+        points = np.array([list(one.params.values()) for one in picks])
+        return np.sort(np.linalg.norm(points[:, None] - points, axis=2))[:, 1].mean()
+
+    space = grid({name: {"min": 0.0, "max": 1.0} for name in "xyz"})
+    evidence = observe(space.sample(8, 1), lambda x, y, z: np.sin(7 * x) + np.cos(6 * y) * z)
+    options = space.draw(500, 1, [one.option for one in evidence], [])
+    expected, pending = forecast(options, evidence), []
+    for _ in range(count):
+        rows = options.rows_without([one.id for one in pending])
+        pending += allocate(options.take(rows), expected.take(rows), evidence, batch=1, pending=pending)
+    assert spacing(pending) > 0.8 * spacing(allocate(options, expected, evidence, batch=count))
+    assert spacing(pending) > 1.3 * spacing(allocate(options, expected, evidence, batch=count, diversity=0))
+
+
 def test_a_likely_failure_is_passed_over():
     expected = forecast_of(lambda x: (x - 5, x, x + 5), success=lambda x: 0.01 if x > 60 else 1)
     assert picked(expected, batch=1) == [60]

@@ -32,8 +32,8 @@ def forecast(options, evidence, metrics=SCORE, forecaster=None, seed=1):
     return Forecast.decode(made.encode())
 
 
-def allocate(options, expected, evidence=(), metrics=SCORE, batch=5, seed=1, **settings):
-    request = AllocateRequest(options, expected, evidence, metrics, batch, seed)
+def allocate(options, expected, evidence=(), metrics=SCORE, batch=5, seed=1, pending=(), **settings):
+    request = AllocateRequest(options, expected, evidence, metrics, batch, seed, pending)
     rows = ExpectedImprovement(**settings).allocate(request, None)
     assert len(set(rows)) == len(rows) == batch
     return list(options.take(rows))

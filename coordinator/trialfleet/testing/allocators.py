@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from trialfleet.testing.suite import BoundPlugin, Suite, Table, require_repeatable
+from trialfleet.testing.suite import PENDING, BoundPlugin, Suite, Table, require_repeatable
 from trialfleet_core.protocol.forecasts import Forecast
 from trialfleet_core.protocol.outcomes import Observation
 from trialfleet_core.space.options import Catalogue, Option
@@ -20,6 +20,12 @@ class AllocatorSuite(Suite):
             for evidence in ([], bound.evidence(3, lambda _: None), bound.evidence(3, lambda _: 1e6)):
                 for batch in (1, 5, len(bound.options)):
                     _picks(bound, bound.options, lambda params: params["x"], evidence, batch)
+
+    def test_it_picks_a_whole_batch_while_picks_are_pending(self) -> None:
+        with self._bound(metrics={"score": "max", "cost": {"goal": "min", "at_most": -1}}) as bound:
+            for evidence in ([], bound.evidence(3, lambda _: 1e6)):
+                for batch, pending in (1, PENDING), (5, PENDING[:1]), (len(bound.options), PENDING):
+                    _picks(bound, bound.options, lambda params: params["x"], evidence, batch, pending=pending)
 
     def test_it_answers_a_request_alike_every_time_and_in_any_thread(self) -> None:
         with self._bound() as bound:
@@ -47,8 +53,9 @@ def _picks(
     evidence: Sequence[Observation] = (),
     batch: int = 3,
     seed: int = 1,
+    pending: Sequence[Option] = (),
 ) -> list[Option]:
     medians = np.array([[median(option.params)] * len(bound.metrics) for option in options], np.float64)
     forecast = Forecast(np.full(len(options), 0.9), medians[:, :, None] + np.array([-1.0, 0.0, 1.0]))
-    request = AllocateRequest(options, forecast, evidence, bound.metrics, batch, seed)
+    request = AllocateRequest(options, forecast, evidence, bound.metrics, batch, seed, pending)
     return list(options.take(ACTIONS["allocate"].answer(bound.plugin, request, bound.context())["rows"]))

@@ -5,7 +5,7 @@ from typing import ClassVar
 
 import numpy as np
 
-from trialfleet.testing.suite import BoundPlugin, Suite, require_repeatable
+from trialfleet.testing.suite import PENDING, BoundPlugin, Suite, require_repeatable
 from trialfleet_core.protocol.forecasts import Forecast
 from trialfleet_core.protocol.outcomes import Observation, Outcome
 from trialfleet_core.space.options import Catalogue, Option
@@ -46,6 +46,11 @@ class ForecasterSuite(Suite):
         with self._bound() as bound:
             outside = Observation(Option.of({"mode": "z", "x": 99.5}), Outcome("ok", {"score": 1.0}))
             _forecast(bound, [*bound.evidence(4, lambda _: 1), *bound.evidence(4, lambda _: 2), outside])
+
+    def test_it_forecasts_while_picks_are_pending(self) -> None:
+        with self._bound() as bound:
+            _forecast(bound, [], pending=PENDING[:1])
+            _forecast(bound, bound.evidence(1, lambda params: 3), pending=PENDING)
 
     def test_it_forecasts_every_metric(self) -> None:
         with self._bound(metrics={"score": "max", "cost": {"goal": "min", "at_most": 5}}) as bound:
@@ -93,7 +98,11 @@ class ForecasterSuite(Suite):
 
 
 def _forecast(
-    bound: BoundPlugin, evidence: Sequence[Observation], options: Catalogue | None = None, seed: int = 1
+    bound: BoundPlugin,
+    evidence: Sequence[Observation],
+    options: Catalogue | None = None,
+    seed: int = 1,
+    pending: Sequence[Option] = (),
 ) -> Forecast:
     """Ask for a forecast, and assert that it is valid and that the request, which is shared, is unchanged."""
     options = bound.options if options is None else options
@@ -106,7 +115,7 @@ def _forecast(
             Card(**card)
             for card in ACTIONS["reflect"].answer(bound.plugin, request, bound.context())["cards"]
         ]
-    asked = ForecastRequest(options, evidence, bound.metrics, seed, cards)
+    asked = ForecastRequest(options, evidence, bound.metrics, seed, cards, pending)
     forecast: Forecast = bound.plugin.forecast(asked, bound.context())
     forecast.check(len(options), len(bound.metrics))
     assert (options.encode(), repr(evidence)) == before, "the forecaster changed its request"

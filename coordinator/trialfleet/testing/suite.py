@@ -23,6 +23,8 @@ Table = Mapping[str, Any]
 
 GRID: Table = {"grid": {"x": list(range(12)), "mode": ["a", "b", "c"]}}
 SCORE: Table = {"score": "max"}
+PENDING = tuple(Option.of({"x": x + 0.5, "mode": mode}) for x in range(21) for mode in "abz")
+"""Picks in flight. As in a space of ranges, their values are not among the levels of `GRID`."""
 
 
 @dataclass(frozen=True)

@@ -28,6 +28,11 @@ class Forecast:
         """Whether every option has the same forecast."""
         return bool((self.success == self.success[0]).all() and (self.quantiles == self.quantiles[0]).all())
 
+    def take(self, rows: Sequence[int] | NDArray[np.integer]) -> Self:
+        """The forecast of these rows, in this order."""
+        index = np.asarray(rows, dtype=np.intp)
+        return type(self)(self.success[index], self.quantiles[index])
+
     def check(self, options: int, metrics: int) -> None:
         """Raise a `Fault` unless the forecast is complete and finite, with its quantiles in order."""
         if self.success.shape != (options,) or self.quantiles.shape != (options, metrics, 3):

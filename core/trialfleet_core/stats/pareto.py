@@ -14,6 +14,8 @@ def pareto_rows(points: ArrayLike) -> NDArray[np.intp]:
     table = np.asarray(points, dtype=np.float64)
     if not len(table):
         return np.empty(0, np.intp)
+    if table.shape[1] == 1:
+        return np.flatnonzero(table == table.max())
     order = np.lexsort(-table.T[::-1])
     ordered = table[order]
     is_new = np.append(True, (ordered[1:] != ordered[:-1]).any(axis=1))

@@ -13,6 +13,7 @@ from trialfleet_workers.allocators.distribution import Numbers, Rows, ScoreTrans
 from trialfleet_workers.allocators.incumbents import Incumbents
 from trialfleet_workers.allocators.region import UndominatedRegion
 from trialfleet_workers.allocators.variance import PosteriorVariance
+from trialfleet_workers.forecasters.evidence import metric_table
 from trialfleet_workers.plugins.interfaces import AllocateRequest
 
 MAX_CONDITIONED = 24
@@ -35,7 +36,8 @@ class Ranker:
 
     def __init__(self, request: AllocateRequest, by_key: Rows) -> None:
         self._request, self._by_key = request, by_key
-        quantiles, measured = request.forecast.quantiles[by_key], _measured(request)
+        self._measured = measured = metric_table(request.evidence, request.metrics)
+        quantiles = request.forecast.quantiles[by_key]
         transform = ScoreTransform.of(measured, quantiles, request.metrics)
         self._predicted = predicted = SplitNormal.of(quantiles, transform)
         self._incumbents = incumbents = Incumbents.of(request.metrics, measured, predicted, transform)
@@ -51,7 +53,7 @@ class Ranker:
             pending = request.pending[-MAX_PENDING:]
             pool = np.sort(ranked[: _GREEDY_POOL + request.batch + _POOL_PER_PENDING * len(pending)])
             options = request.options.take(by_key[pool])
-            variance = PosteriorVariance(options, _best_observed(request), pending, diversity)
+            variance = PosteriorVariance(options, _best_observed(request, self._measured), pending, diversity)
             order = _pick_greedily(predicted.take(pool), chance[pool], self._regions, variance, request.batch)
             ranked[: len(pool)] = pool[order]
         return by_key[ranked]
@@ -112,14 +114,14 @@ def _pick_greedily(
     return np.concatenate([np.array(picks, np.intp), rest])
 
 
-def _measured(request: AllocateRequest) -> Numbers:
-    names = [metric.name for metric in request.metrics]
-    outcomes = (one.outcome.metrics for one in request.evidence if one.outcome.status == "ok")
-    return np.array([[one[name] for name in names] for one in outcomes], np.float64).reshape(-1, len(names))
-
-
-def _best_observed(request: AllocateRequest) -> Sequence[Option]:
-    evidence = request.evidence
-    if len(evidence) > _MAX_OBSERVED:
-        evidence = sorted(evidence, key=lambda one: one.outcome.standing(request.metrics))[-_MAX_OBSERVED:]
-    return [one.option for one in evidence]
+def _best_observed(request: AllocateRequest, measured: Numbers) -> Sequence[Option]:
+    """The evidence's options, or if they are many the best by `Outcome.standing`, computed here on arrays."""
+    evidence, metrics = request.evidence, request.metrics
+    if len(evidence) <= _MAX_OBSERVED:
+        return [one.option for one in evidence]
+    at_least, at_most = np.array([[one.at_least, one.at_most] for one in metrics], np.float64).T
+    breaks_limit = ((measured < at_least) | (measured > at_most)).any(axis=1)  # an absent limit is NaN
+    succeeded = np.array([one.outcome.status == "ok" for one in evidence])
+    tier, value = np.zeros((2, len(evidence)))
+    tier[succeeded], value[succeeded] = 2 - breaks_limit, metrics[0].sign * measured[:, 0]
+    return [evidence[row].option for row in np.lexsort((value, tier))[-_MAX_OBSERVED:].tolist()]

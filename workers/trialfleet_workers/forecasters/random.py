@@ -4,6 +4,7 @@ import numpy as np
 
 from trialfleet_core.protocol.forecasts import Forecast
 from trialfleet_core.protocol.plan import Traits
+from trialfleet_workers.forecasters.evidence import metric_table
 from trialfleet_workers.plugins.context import Context
 from trialfleet_workers.plugins.interfaces import Forecaster, ForecastRequest
 from trialfleet_workers.plugins.pinning import Pinning
@@ -30,11 +31,11 @@ class Random(Forecaster):
 
 def flat_forecast(request: ForecastRequest) -> Forecast:
     """The same forecast for every option: the evidence's success rate and quantiles."""
-    measured = [one.outcome.metrics for one in request.evidence if one.outcome.status == "ok"]
+    measured = metric_table(request.evidence, request.metrics)
     quantiles = np.tile([-1.0, 0.0, 1.0], (len(request.metrics), 1))
-    if measured:
-        values = np.sort([[one[metric.name] for one in measured] for metric in request.metrics], axis=1)
+    if len(measured):
+        values = np.sort(measured.T, axis=1)
         quantiles = values[:, [len(measured) // 10, len(measured) // 2, len(measured) * 9 // 10]]
     count = len(request.options)
     success = (len(measured) + 1) / (len(request.evidence) + 2)
-    return Forecast(np.full(count, success), np.tile(quantiles.astype(np.float64), (count, 1, 1)))
+    return Forecast(np.full(count, success), np.tile(quantiles, (count, 1, 1)))

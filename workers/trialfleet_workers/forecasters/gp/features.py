@@ -4,13 +4,14 @@ import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache
+from operator import itemgetter
 from typing import Self
 
 import numpy as np
 from numpy.typing import NDArray
 
 from trialfleet_core.space.axes import locate
-from trialfleet_core.space.options import Catalogue, Column, Option, Value, fold, spelling
+from trialfleet_core.space.options import Catalogue, Column, Option, Value, fold
 from trialfleet_core.space.values import is_number
 from trialfleet_workers.forecasters.gp.text import embed
 
@@ -77,10 +78,11 @@ def categorical_weight(features: Sequence[Feature]) -> float:
 
 def _values(options: Catalogue, seen: Sequence[Option]) -> list[list[Value]]:
     names = [column.name for column in options.columns]
+    rows = [one.params for one in seen]
     try:
-        return [[one.params[name] for one in seen] for name in names]
+        return [list(map(itemgetter(name), rows)) for name in names]
     except KeyError:
-        folded = [{fold(name): value for name, value in one.params.items()} for one in seen]
+        folded = [{fold(name): value for name, value in params.items()} for params in rows]
         return [[params.get(name) for params in folded] for name in map(fold, names)]
 
 
@@ -104,15 +106,26 @@ def _column_features(column: Column, codes: Codes, values: Sequence[Value]) -> I
 
 def _coded(column: Column, values: Sequence[Value]) -> tuple[Codes, list[Value]]:
     """Each value's code, and the values that are not among the levels, whose codes follow the levels'."""
-    known = {_key(level): code for code, level in enumerate(column.levels)}
-    unlisted = {_key(value): value for value in values if _key(value) not in known}
-    known |= {key: len(column.levels) + index for index, key in enumerate(unlisted)}
-    return np.array([known[_key(value)] for value in values], np.intp), list(unlisted.values())
+    known = {key: code for code, key in enumerate(_keys(column.levels))}
+    distinct, index = _distinct(values)
+    unlisted = {key: value for key, value in distinct.items() if key not in known}
+    known |= {key: len(column.levels) + position for position, key in enumerate(unlisted)}
+    return np.array([known[key] for key in distinct], np.intp)[index], list(unlisted.values())
 
 
-def _key(value: Value) -> object:
-    """A dictionary key that keeps true and 1 apart, which Python treats as equal."""
-    return spelling(value) if isinstance(value, bool) else value
+def _distinct(values: Sequence[Value]) -> tuple[dict[object, Value], Codes]:
+    """The distinct values by key, and each value's position among them. Long evidence repeats few values."""
+    keys = _keys(values)
+    distinct = dict(zip(keys, values, strict=True))
+    positions = {key: position for position, key in enumerate(distinct)}
+    return distinct, np.fromiter(map(positions.__getitem__, keys), np.intp, len(keys))
+
+
+def _keys(values: Sequence[Value]) -> Sequence[object]:
+    """Dictionary keys that keep true and 1 apart, which Python treats as equal."""
+    if bool not in set(map(type, values)):
+        return values
+    return [(value,) if isinstance(value, bool) else value for value in values]
 
 
 def _numbers(column: Column, values: Sequence[Value]) -> Numbers:
@@ -121,7 +134,8 @@ def _numbers(column: Column, values: Sequence[Value]) -> Numbers:
         units = locate(column, [*column.levels, *values])[1]
     else:
         levels = np.array(column.levels, dtype=np.float64)
-        given = np.array([value if is_number(value) else None for value in values], dtype=np.float64)
+        distinct, index = _distinct(values)
+        given = np.array([one if is_number(one) else None for one in distinct.values()], np.float64)[index]
         known = np.unique(np.concatenate([levels, given]))
         known = known[~np.isnan(known)]
         ranks = np.searchsorted(known, numbers := np.concatenate([levels, given]))

@@ -9,6 +9,7 @@ from scipy.special import ndtr
 
 from trialfleet_core.digests import shuffled
 from trialfleet_core.protocol.forecasts import Forecast
+from trialfleet_workers.forecasters.evidence import metric_table
 from trialfleet_workers.forecasters.gp.features import Codes, Feature, Numbers, features_of
 from trialfleet_workers.forecasters.gp.regression import fit, predict
 from trialfleet_workers.forecasters.gp.warp import Warp
@@ -37,17 +38,19 @@ def posterior_forecast(request: ForecastRequest, flat: Forecast) -> Forecast:
     if not len(rows):
         return flat
     features, quantiles = [feature.with_evidence_rows(rows) for feature in features], []
-    for metric in request.metrics:
-        values = [request.evidence[row].outcome.metrics[metric.name] for row in rows.tolist()]
-        deciles = _deciles(features, metric.sign * np.array(values, dtype=np.float64), request.seed)
+    at_random = _permutation(len(rows), request.seed)
+    for metric, values in zip(
+        request.metrics, metric_table(request.evidence, request.metrics).T, strict=True
+    ):
+        deciles = _deciles(features, metric.sign * values, at_random)
         quantiles.append(np.sort(metric.sign * deciles, axis=1))
     return replace(flat, quantiles=np.stack(quantiles, axis=1))
 
 
-def _deciles(features: Sequence[Feature], values: Numbers, seed: int) -> Numbers:
+def _deciles(features: Sequence[Feature], values: Numbers, at_random: Codes) -> Numbers:
     warp = Warp.fit(values)
     scores = warp.to_scores(values)
-    mean, variance = _regress(features, scores, _subset_order(scores, seed))
+    mean, variance = _regress(features, scores, _subset_order(scores, at_random))
     return warp.to_values(mean[:, None] + np.sqrt(variance)[:, None] * _DECILES)
 
 
@@ -56,7 +59,9 @@ def _success(features: Sequence[Feature], worked: Codes, seed: int) -> Numbers:
     rate = (worked.sum() + 1) / (len(worked) + 2)
     centre, spread = 2 * rate - 1, 2 * math.sqrt(rate * (1 - rate))
     scores = (2.0 * worked - 1 - centre) / spread
-    mean, variance = _regress(features, scores, _subset_order(np.abs(scores), seed))
+    mean, variance = _regress(
+        features, scores, _subset_order(np.abs(scores), _permutation(len(scores), seed))
+    )
     chance: Numbers = ndtr((mean + centre / spread) / np.sqrt(variance))
     return np.clip(chance, 1e-6, 1 - 1e-6)
 
@@ -75,8 +80,11 @@ def _row_limit(affordable: int, most: int) -> int:
     return max(_MIN_KEPT, min(affordable, most))
 
 
-def _subset_order(merit: Numbers, seed: int) -> Codes:
+def _permutation(count: int, seed: int) -> Codes:
+    return np.array(shuffled(range(count), seed))
+
+
+def _subset_order(merit: Numbers, at_random: Codes) -> Codes:
     """Rows, alternating the best remaining with a random one, so any prefix covers the peak and the rest."""
-    at_random = np.array(shuffled(range(len(merit)), seed))
     both = np.column_stack([at_random[np.argsort(-merit[at_random], kind="stable")], at_random]).ravel()
     return both[np.sort(np.unique(both, return_index=True)[1])]
