@@ -7,7 +7,7 @@ from benchmarks.overhead.rig import rig
 
 TABLES = (
     *(growth.arylation, throughput.throughput, throughput.alone, growth.options, growth.length),
-    *(scaling.slots, scaling.fairness, scaling.many_runs, scaling.pinned),
+    *(scaling.slots, scaling.fairness, scaling.many_runs, scaling.pinned, scaling.waiting),
 )
 BY_NAME = {table.__name__: table for table in TABLES}
 

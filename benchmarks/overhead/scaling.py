@@ -1,12 +1,16 @@
-"""A fleet on Redis and PostgreSQL: more slots, runs side by side, many runs, and large files."""
+"""A fleet on Redis and PostgreSQL: more slots, runs side by side, many runs, large files, waiting runs."""
 
 import os
 import time
+from dataclasses import replace
 
 import psutil
 from benchmarks.overhead.rig import Rig, show, timed
 
 from support.servers import wait_for
+from trialfleet.ledger.store import Ledger
+from trialfleet.planning.planner import plan_file
+from trialfleet.scheduler import running
 
 SLEEP = 2
 
@@ -88,3 +92,41 @@ def pinned(rig: Rig) -> None:
         ["slots", "evaluations", "MB sent by Redis"],
         [[2, made, f"{sent / 2**20:.1f}"]],
     )
+
+
+def waiting(rig: Rig) -> None:
+    """Runs whose queue has no worker: what they cost a coordinator, and whether they delay another run."""
+    rows = []
+    with rig.desk("postgresql") as desk, Ledger(desk.env["TRIALFLEET_LEDGER"]) as ledger:
+        desk.set(lease_seconds=10)
+        desk.worker(slots=1)
+        coordinator = psutil.Process(desk.start("coordinator").pid)
+        wait_for(lambda: desk.call("status", "--json").json["coordinators"])
+        evaluator = {"kind": "table", "file": "table.csv", "queue": "unserved"}
+        planned = plan_file(desk.folder / desk.study(evaluator=evaluator))
+        for count in (0, 1000):
+            for number in range(count):
+                plan = planned.plan.model_copy(update={"name": f"waiting{number}"})
+                running.submit(ledger, replace(planned, plan=plan))
+            run = desk.call("submit", desk.study(name=f"beside{count}", design={"rounds": 0})).out.strip()
+            began = time.perf_counter()
+            desk.call("wait", run)
+            seconds = time.perf_counter() - began
+            while not all(row.waiting for row in ledger.runs(active=True)):
+                time.sleep(2)
+            time.sleep(2)
+            before = sum(coordinator.cpu_times()[:2]), rig.server_cpu()
+            time.sleep(10)
+            after = sum(coordinator.cpu_times()[:2]), rig.server_cpu()
+            cores = [f"{(end - start) / 10:.1%}" for start, end in zip(before, after, strict=True)]
+            megabytes = f"{coordinator.memory_info().rss / 2**20:.0f}"
+            rows.append([f"{count:,}", coordinator.num_threads(), megabytes, *cores, f"{seconds:.1f}"])
+    header = [
+        "waiting runs",
+        "threads",
+        "MB",
+        "of a core",
+        "of a core, servers",
+        "seconds for a run behind them",
+    ]
+    show("Runs that wait for a worker", header, rows)

@@ -1,27 +1,30 @@
-"""The broker as coordinators and workers see it. Nothing in it is the truth: all of it may vanish."""
+"""The broker as coordinators and workers see it. All that it holds may be lost at any time."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from enum import StrEnum
-from typing import Protocol
+from typing import ClassVar, Protocol
 
 from trialfleet_core.protocol.messages import AttemptMessage, Report
 
+PIECE_BYTES = 500_000
+"""The most blob data in one command to the broker. A piece crosses even a slow link within the timeout."""
+
 
 class Claim(StrEnum):
-    """Where an attempt stands in the broker."""
+    """The state of an attempt in the broker."""
 
-    OFFERED = "offered"
-    HELD = "held"
-    LAPSED = "lapsed"  # a worker claimed it and stopped renewing
+    OFFERED = "offered"  # it was sent, and no worker has claimed it
+    HELD = "held"  # a worker is running it
+    LAPSED = "lapsed"  # a worker claimed it and stopped renewing the claim
     DONE = "done"  # its report was published
     UNKNOWN = "unknown"
 
 
 @dataclass(frozen=True)
 class Generation:
-    """One life of the broker's contents. A broker that has been emptied begins another."""
+    """Identifies the broker's contents. A broker that has been emptied has a new id, and an age of zero."""
 
     id: str
     age_seconds: float
@@ -29,20 +32,39 @@ class Generation:
 
 @dataclass(frozen=True)
 class Member:
-    """A live process of the fleet. A coordinator has no queues."""
+    """A live coordinator, or a worker that is able to take tasks. A coordinator has no queues."""
 
     name: str
     queues: Sequence[str] = ()
     slots: int = 0
 
 
+@dataclass(frozen=True)
+class WorkerProblem:
+    """Why a worker takes no tasks or, if `run` is set, why it cannot go on with a task of that run."""
+
+    worker: str
+    queues: Sequence[str]
+    problem: str
+    run: str | None = None
+
+    def __str__(self) -> str:
+        effect = f"is held up in a task of {self.run}" if self.run else "takes no tasks"
+        return f"the worker {self.worker} {effect}: {self.problem}"
+
+
+def slots_serving(queue: str, members: Iterable[Member]) -> int:
+    return sum(member.slots for member in members if queue in member.queues or "*" in member.queues)
+
+
 class Lease(Protocol):
-    """The lock that says who should own a run. The ledger's epoch is what enforces it."""
+    """The lock that decides which process should own a run. The ledger's epoch enforces the decision."""
 
     def hold(self) -> str | None:
-        """Take or renew it, and return its domain, or `None` if another process has it.
+        """Take or renew the lease, and return its domain. Return `None` if another process has it.
 
-        A lease that is free proves that its last holder in the same domain is gone.
+        The domain names the place where the lock is kept: one generation of one Redis, or one folder.
+        A free lease proves that its last holder is gone only if that holder used the same domain.
         """
 
     def release(self) -> None: ...
@@ -50,6 +72,9 @@ class Lease(Protocol):
 
 class Broker(ABC):
     """Any method may raise `Unreachable`. A `scope` names one run of one ledger."""
+
+    embedded: ClassVar[bool] = False
+    """Whether its only workers are threads of the coordinator's process."""
 
     @abstractmethod
     def generation(self) -> Generation: ...
@@ -59,7 +84,14 @@ class Broker(ABC):
 
     @abstractmethod
     def announce(self, member: Member, seconds: float) -> None:
-        """List `member` for so many seconds more. Zero takes it off the list."""
+        """List `member` for this many seconds from now. Zero takes it off the list."""
+
+    @abstractmethod
+    def problems(self) -> list[WorkerProblem]: ...
+
+    @abstractmethod
+    def announce_problem(self, problem: WorkerProblem, seconds: float) -> None:
+        """List `problem` for this many seconds from now. Zero takes it off the list."""
 
     # For coordinators
 
@@ -67,15 +99,27 @@ class Broker(ABC):
     def lease(self, scope: str, owner: str, seconds: float) -> Lease: ...
 
     @abstractmethod
-    def put(self, scope: str, blobs: Mapping[str, bytes]) -> None: ...
+    def put(self, scope: str, blobs: Mapping[str, bytes]) -> None:
+        """Store blobs of at most `PIECE_BYTES` each."""
+
+    def put_piece(self, scope: str, digest: str, blob: bytes, offset: int) -> int:
+        """Store the piece of a larger blob that starts at `offset`, and return the next piece's offset.
+
+        The blob can be fetched once that offset is its length.
+        """
+        self.put(scope, {digest: blob})
+        return len(blob)
 
     @abstractmethod
     def send(self, messages: Sequence[tuple[str, AttemptMessage]]) -> None:
-        """Offer each order for one claim, and put it on the queue named beside it."""
+        """Offer each attempt for one claim, and put its message on the queue named beside it.
+
+        After `Refused`, no message was queued. After any other error, some may have been.
+        """
 
     @abstractmethod
     def queued(self, queue: str) -> Collection[str]:
-        """The ids of orders that were on the queue a moment ago."""
+        """The ids of the messages that were on the queue a moment ago."""
 
     @abstractmethod
     def claims(self, scope: str, attempts: Sequence[int]) -> list[Claim]: ...
@@ -86,31 +130,31 @@ class Broker(ABC):
 
     @abstractmethod
     def stop(self, scope: str, last: int) -> None:
-        """Tell workers to end every attempt up to this number, even one that was given up for lost."""
+        """Tell workers to end every attempt up to this number, even one that was recorded as lost."""
 
     @abstractmethod
     def receive(self, scope: str, wait_seconds: float) -> dict[str, Report]:
-        """The oldest reports, by entry id. They come again until they are forgotten."""
+        """The oldest reports, by entry id. They are returned again until `forget` is called for them."""
 
     @abstractmethod
     def forget(
         self, scope: str, entries: Collection[str], attempts: Collection[int], blobs: Collection[str]
     ) -> None:
-        """Drop reports that are now in the ledger, the claims of closed attempts, and spent blobs."""
+        """Delete reports that are now in the ledger, the claims of closed attempts, and unneeded blobs."""
 
     @abstractmethod
     def clear(self, scope: str) -> None:
-        """Drop all that a halted run has in the broker, apart from unread reports."""
+        """Delete all that a halted run has in the broker, apart from unread reports."""
 
     # For workers
 
     @abstractmethod
     def claim(self, message: AttemptMessage, token: str) -> bool:
-        """True for one token only, so an order that is delivered again does nothing."""
+        """Only one token can claim an attempt, so a message that is delivered twice runs once."""
 
     @abstractmethod
     def renew(self, message: AttemptMessage, token: str) -> bool:
-        """Extend a claim, or restore one that the broker lost. False if the attempt is to stop."""
+        """Extend a claim, or restore one that the broker lost. Return false if the attempt must stop."""
 
     @abstractmethod
     def fetch(self, scope: str, digest: str) -> bytes | None: ...

@@ -1,4 +1,4 @@
-"""The broker of embedded mode: this process's memory, and a file lock for the lease."""
+"""The broker of embedded mode: dictionaries in this process, and a file lock for the lease."""
 
 import math
 import socket
@@ -13,7 +13,7 @@ from uuid import uuid4
 
 from filelock import FileLock, Timeout
 
-from trialfleet_broker.interface import Broker, Claim, Generation, Member
+from trialfleet_broker.interface import Broker, Claim, Generation, Member, WorkerProblem
 from trialfleet_broker.queues import create_app, enqueue
 from trialfleet_core.protocol.messages import AttemptMessage, Report
 
@@ -36,8 +36,10 @@ class FileLease:
 class LocalBroker(Broker):
     """Its workers are threads that live as long as it does, so no claim lapses and no message is lost."""
 
+    embedded = True
+
     def __init__(self, locks: Path) -> None:
-        self.prefix = f"{uuid4().hex}."  # kombu's memory transport is shared by the whole process
+        self.prefix = f"{uuid4().hex}."  # kombu's in-process transport is shared by the whole process
         self.app = create_app(
             "memory://localhost/",
             broker_transport_options={"polling_interval": 0.002},
@@ -62,6 +64,12 @@ class LocalBroker(Broker):
 
     def announce(self, member: Member, seconds: float) -> None:
         self._members[member.name] = member
+
+    def problems(self) -> list[WorkerProblem]:
+        return []
+
+    def announce_problem(self, problem: WorkerProblem, seconds: float) -> None:
+        """Embedded workers have no peers to leave tasks to, so their problems pause the run instead."""
 
     def lease(self, scope: str, owner: str, seconds: float) -> FileLease:
         return FileLease(self._locks / f"trialfleet-{sha256(scope.encode()).hexdigest()[:16]}.lock")

@@ -10,7 +10,7 @@ from trialfleet_core.protocol.tasks import POOLS
 
 
 def queue_name(pool: str, name: str | None = None) -> str:
-    """A pool's queue, or a named queue of evaluations that need certain machines."""
+    """The queue of a pool. Evaluations that need certain machines have a named queue."""
     return f"{pool}.{name}" if name and pool == "evaluate" else pool
 
 
@@ -42,7 +42,7 @@ def define_tasks(app: Celery, handle: Callable[[AttemptMessage], str]) -> None:
 
 
 def enqueue(app: Celery, messages: Iterable[tuple[str, AttemptMessage]], prefix: str = "") -> None:
-    """Flower is shown an order's run, phase and arm, and never its contents."""
+    """Flower is shown each message's run, phase and arm, and never its tasks' arguments."""
     with app.producer_or_acquire() as producer:
         for queue, message in messages:
             shown = {

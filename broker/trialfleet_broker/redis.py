@@ -2,6 +2,7 @@
 
 import json
 import socket
+import threading
 import time
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -11,20 +12,21 @@ from uuid import uuid4
 
 import kombu.exceptions
 import redis
+from pydantic import TypeAdapter
 from redis.backoff import NoBackoff
 from redis.retry import Retry
 
-from trialfleet_broker import scripts
-from trialfleet_broker.interface import Broker, Claim, Generation, Member
+from trialfleet_broker import pieces, scripts
+from trialfleet_broker.interface import PIECE_BYTES, Broker, Claim, Generation, Member, WorkerProblem
 from trialfleet_broker.queues import create_app, enqueue
 from trialfleet_broker.urls import broker_url, masked
-from trialfleet_core.errors import BadInput, Unreachable
+from trialfleet_core.errors import BadInput, Refused, Unreachable
 from trialfleet_core.protocol.messages import AttemptMessage, Report
 
 KEEP_SECONDS = 30 * 24 * 3600
-"""How long the keys of a run outlive the last write to them, if nobody ever finishes the run."""
+"""How long a run's keys are kept after the last write to them, in case nobody ever finishes the run."""
 
-# A worker waits on its queue in silence, so only keep-alives show it that a connection has died.
+# A worker sends nothing while it waits on its queue, so only TCP keep-alives reveal a dead connection.
 _PROBES = {"TCP_KEEPIDLE": 5, "TCP_KEEPINTVL": 2, "TCP_KEEPCNT": 3}
 _SOCKET = {
     "socket_timeout": 10,
@@ -32,8 +34,12 @@ _SOCKET = {
     "socket_keepalive": True,
     "socket_keepalive_options": {getattr(socket, k): v for k, v in _PROBES.items() if hasattr(socket, k)},
 }
-_MEMBERS = "trialfleet:members"
-_QUEUE_SCAN_SECONDS = 0.25
+_MEMBERS, _PROBLEMS = "trialfleet:members", "trialfleet:problems"
+_MEMBER, _PROBLEM = TypeAdapter(Member), TypeAdapter(WorkerProblem)
+_UNFINISHED_SECONDS = 120
+"""How long the pieces of a report are kept after the last one, if its worker never finishes sending it."""
+_RECEIVE_BYTES = 32 * 2**20
+"""`receive` reads no further reports once it has this much, which bounds a coordinator's RAM."""
 
 
 def _key(scope: str, name: str) -> str:
@@ -46,7 +52,7 @@ class RedisBroker(Broker):
         self.name = masked(url)
         self.app = create_app(
             url,
-            # Claims tell when a message is lost, so Celery need keep no copy of those that it has taken.
+            # Claims reveal a lost message, so Celery does not need to keep a copy of each one that it takes.
             broker_transport_options={**_SOCKET, "max_retries": 0, "ack_emulation": False},
             broker_connection_retry_on_startup=True,
             broker_connection_max_retries=None,
@@ -67,30 +73,36 @@ class RedisBroker(Broker):
             ) from None
         self._scripts: dict[str, Any] = {}
         self._scans: dict[str, tuple[float, set[str]]] = {}
+        self._scanning = threading.Lock()
 
     @contextmanager
-    def _reaching(self) -> Iterator[Any]:
+    def _server(self) -> Iterator[Any]:
+        """The client, with its errors turned into `Refused` and `Unreachable`."""
         try:
             yield self._redis
         except (redis.RedisError, kombu.exceptions.OperationalError, OSError) as error:
-            raise Unreachable(f"cannot use the broker at {self.name}: {error}") from None
+            # A pipeline's error begins by quoting its command, which may hold a user's data.
+            cause = str(error).rpartition("of pipeline caused error: ")[2].partition(" script: ")[0]
+            if "maxmemory" in cause:
+                cause = f"it is full, so raise its maxmemory ({cause})"
+            kind = Refused if isinstance(error, redis.ResponseError) else Unreachable
+            raise kind(f"cannot use the broker at {self.name}: {cause}") from None
 
     def check(self) -> None:
-        """Raise `BadInput` if the server refuses us, which no waiting will mend, or else `Unreachable`."""
-        with self._reaching() as server:
+        """Raise `BadInput` for a wrong password or certificate, and `Unreachable` if waiting may help."""
+        with self._server() as server:
             try:
                 server.ping()
             except redis.RedisError as error:
-                if isinstance(error, redis.AuthenticationError | redis.ResponseError) or "CERTIFICATE" in str(
-                    error
-                ):
+                denied = isinstance(error, redis.AuthenticationError | redis.ResponseError)
+                if denied or "CERTIFICATE" in str(error):
                     raise BadInput(f"cannot use the broker at {self.name}: {error}") from None
                 raise
 
     def run(self, script: str, key: str | list[str], *args: str | int) -> Any:
         if script not in self._scripts:
             self._scripts[script] = self._redis.register_script(script)
-        with self._reaching():
+        with self._server():
             return self._scripts[script]([key] if isinstance(key, str) else key, args)
 
     def generation(self) -> Generation:
@@ -98,13 +110,19 @@ class RedisBroker(Broker):
         return Generation(value.decode(), age / 1000)
 
     def members(self) -> list[Member]:
-        return [Member(**json.loads(member)) for member in self.run(scripts.MEMBERS, _MEMBERS)]
+        return [_MEMBER.validate_json(member) for member in self.run(scripts.ANNOUNCED, _MEMBERS)]
 
     def announce(self, member: Member, seconds: float) -> None:
         self.run(scripts.ANNOUNCE, _MEMBERS, json.dumps(asdict(member)), int(seconds * 1000))
 
+    def problems(self) -> list[WorkerProblem]:
+        return [_PROBLEM.validate_json(problem) for problem in self.run(scripts.ANNOUNCED, _PROBLEMS)]
+
+    def announce_problem(self, problem: WorkerProblem, seconds: float) -> None:
+        self.run(scripts.ANNOUNCE, _PROBLEMS, json.dumps(asdict(problem)), int(seconds * 1000))
+
     def depth(self, queue: str) -> int:
-        with self._reaching() as server:
+        with self._server() as server:
             return int(server.llen(queue))
 
     def lease(self, scope: str, owner: str, seconds: float) -> "RedisLease":
@@ -112,25 +130,35 @@ class RedisBroker(Broker):
 
     def put(self, scope: str, blobs: Mapping[str, bytes]) -> None:
         key = _key(scope, "blobs")
-        with self._reaching() as server:
+        with self._server() as server:
             server.pipeline(transaction=False).hset(key, mapping=blobs).expire(key, KEEP_SECONDS).execute()
 
+    def put_piece(self, scope: str, digest: str, blob: bytes, offset: int) -> int:
+        with self._server() as server:
+            return pieces.write_piece(server, _key(scope, "blobs"), digest, blob, offset, KEEP_SECONDS)
+
     def send(self, messages: Sequence[tuple[str, AttemptMessage]]) -> None:
-        with self._reaching() as server:
+        with self._server() as server:
             offers = server.pipeline(transaction=False)
             for _, message in messages:
                 offers.hsetnx(_key(message.scope, "claims"), message.attempt, Claim.OFFERED.value)
             for scope in {message.scope for _, message in messages}:
                 offers.expire(_key(scope, "claims"), KEEP_SECONDS)
             offers.execute()
-            enqueue(self.app, messages)
+        try:
+            with self._server():
+                enqueue(self.app, messages)
+        except Refused as error:  # the messages before the refused one are on their queues
+            raise Unreachable(str(error)) from None
 
     def queued(self, queue: str) -> Collection[str]:
-        """One scan serves all of a coordinator's runs."""
-        scanned, ids = self._scans.get(queue, (-_QUEUE_SCAN_SECONDS, set()))
-        if time.monotonic() - scanned >= _QUEUE_SCAN_SECONDS:
-            ids = {found.decode() for found in self.run(scripts.QUEUED, queue)}
-            self._scans[queue] = time.monotonic(), ids
+        """One scan serves all of a coordinator's runs. The longer it takes, the longer it is reused."""
+        with self._scanning:
+            valid_until, ids = self._scans.get(queue, (0.0, set()))
+            if (began := time.monotonic()) >= valid_until:
+                ids = {found.decode() for found in self.run(scripts.QUEUED, queue)}
+                ended = time.monotonic()
+                self._scans[queue] = ended + min(max(20 * (ended - began), 0.25), 1), ids
         return ids
 
     def claims(self, scope: str, attempts: Sequence[int]) -> list[Claim]:
@@ -143,56 +171,83 @@ class RedisBroker(Broker):
         self.run(scripts.STOP, _key(scope, "stop"), last, KEEP_SECONDS)
 
     def receive(self, scope: str, wait_seconds: float) -> dict[str, Report]:
-        with self._reaching() as server:
-            streams = server.xread(
-                {_key(scope, "reports"): 0}, count=64, block=int(wait_seconds * 1000) or None
-            )
-        return {
-            entry.decode(): Report.decode({name.decode(): value for name, value in fields.items()})
-            for _, entries in streams
-            for entry, fields in entries
-        }
+        stream, reports, size = _key(scope, "reports"), {}, 0
+        with self._server() as server:
+            found = server.xread({stream: 0}, count=64, block=int(wait_seconds * 1000) or None)
+            for entry, stored in found[0][1] if found else ():
+                name, fields = entry.decode(), {field.decode(): value for field, value in stored.items()}
+                if "pieces" in fields:
+                    suffix = fields.pop("pieces").decode()
+                    name += f" {suffix}"  # so that `forget` finds the pieces too
+                    fields = {field: pieces.read(server, _key(scope, suffix), field) for field in fields}
+                if None in fields.values():  # its attempt is found to be lost, and is sent again
+                    self.forget(scope, [name], (), ())
+                    continue
+                reports[name] = Report.decode(fields)
+                if (size := size + sum(map(len, fields.values()))) > _RECEIVE_BYTES:
+                    break
+        return reports
 
     def forget(
         self, scope: str, entries: Collection[str], attempts: Collection[int], blobs: Collection[str]
     ) -> None:
-        with self._reaching() as server:
+        with self._server() as server:
             commands = server.pipeline(transaction=False)
             if entries:
-                commands.xdel(_key(scope, "reports"), *entries)
+                commands.xdel(_key(scope, "reports"), *(entry.split()[0] for entry in entries))
+            if large := [_key(scope, suffix) for entry in entries for suffix in entry.split()[1:]]:
+                commands.unlink(*large)
             if attempts:
                 commands.hdel(_key(scope, "claims"), *attempts)
             if blobs:
-                commands.hdel(_key(scope, "blobs"), *blobs)
+                commands.eval(pieces.DELETE, 1, _key(scope, "blobs"), *blobs)
             commands.execute()
 
     def clear(self, scope: str) -> None:
         self.run(scripts.DROP_EMPTY_STREAM, _key(scope, "reports"))
-        with self._reaching() as server:
+        with self._server() as server:
             server.unlink(*(_key(scope, name) for name in ("blobs", "claims", "stop")))
 
     def claim(self, message: AttemptMessage, token: str) -> bool:
-        return self._step(scripts.CLAIM, message, token)
+        return self._update_claim(scripts.CLAIM, message, token)
 
     def renew(self, message: AttemptMessage, token: str) -> bool:
-        return self._step(scripts.RENEW, message, token)
+        return self._update_claim(scripts.RENEW, message, token)
 
-    def _step(self, script: str, message: AttemptMessage, token: str) -> bool:
+    def _update_claim(self, script: str, message: AttemptMessage, token: str) -> bool:
         keys = [_key(message.scope, "claims"), _key(message.scope, "stop")]
         return bool(
             self.run(script, keys, message.attempt, token, int(message.lease_seconds * 1000), KEEP_SECONDS)
         )
 
     def fetch(self, scope: str, digest: str) -> bytes | None:
-        with self._reaching() as server:
-            blob: bytes | None = server.hget(_key(scope, "blobs"), digest)
-        return blob
+        with self._server() as server:
+            return pieces.read(server, _key(scope, "blobs"), digest)
 
     def publish(self, message: AttemptMessage, report: Report) -> None:
+        """A large report is stored in a hash of its own, and its stream entry only names the fields."""
+        fields = report.encode()
+        if sum(map(len, fields.values())) <= PIECE_BYTES:
+            return self._add_report(message, fields)
+        suffix = f"report-{uuid4().hex}"
+        key = _key(message.scope, suffix)
+        try:
+            with self._server() as server:
+                for name, value in fields.items():
+                    pieces.write(server, key, name, value, _UNFINISHED_SECONDS)
+            return self._add_report(message, dict.fromkeys(fields, b"") | {"pieces": suffix.encode()}, key)
+        except Refused:  # the pieces would keep a full Redis full
+            with self._server() as server:
+                server.delete(key)
+            raise
+
+    def _add_report(self, message: AttemptMessage, fields: dict[str, bytes], *other_keys: str) -> None:
         reports, claims = _key(message.scope, "reports"), _key(message.scope, "claims")
-        with self._reaching() as server:
-            commands = server.pipeline().xadd(reports, report.encode()).expire(reports, KEEP_SECONDS)
-            commands.hset(claims, message.attempt, Claim.DONE.value).expire(claims, KEEP_SECONDS).execute()
+        with self._server() as server:
+            commands = server.pipeline().xadd(reports, fields).hset(claims, message.attempt, Claim.DONE.value)
+            for key in (reports, claims, *other_keys):
+                commands.expire(key, KEEP_SECONDS)
+            commands.execute()
 
 
 @dataclass(frozen=True)
@@ -203,7 +258,7 @@ class RedisLease:
     seconds: float
 
     def hold(self) -> str | None:
-        """An emptied Redis is a new domain: its leases are free, though their holders may be alive."""
+        """An emptied Redis is a new domain, because its leases are free while their holders may be alive."""
         held = self.broker.run(scripts.HOLD, self.key, self.owner, int(self.seconds * 1000))
         return f"redis:{self.broker.generation().id}" if held else None
 

@@ -1,7 +1,7 @@
-"""The Lua that makes each step on a lease or a claim atomic. Times are Redis's own, in milliseconds.
+"""Lua scripts, which make each operation atomic. Times are Redis's own, in milliseconds.
 
 A claim is a field of its run's hash, and is "offered", "<expiry> <token>" or "done".
-A run's stop mark is the number of the last attempt that is to stop.
+A run's stop key holds a number: every attempt up to that one must stop.
 """
 
 _NOW = "local t = redis.call('TIME'); local now = t[1] * 1000 + math.floor(t[2] / 1000)\n"
@@ -69,9 +69,14 @@ end
 return ids
 """
 
-ANNOUNCE = f"{_NOW}redis.call('ZADD', KEYS[1], now + ARGV[2], ARGV[1])"
+# Redis lets a script that has begun by deleting go on to write even above `maxmemory`. So a worker can still
+# announce that Redis is full.
+ANNOUNCE = f"""{_NOW}
+redis.call('ZREMRANGEBYSCORE', KEYS[1], '-inf', now)
+redis.call('ZADD', KEYS[1], now + ARGV[2], ARGV[1])
+"""
 
-MEMBERS = f"""{_NOW}
+ANNOUNCED = f"""{_NOW}
 redis.call('ZREMRANGEBYSCORE', KEYS[1], '-inf', now)
 return redis.call('ZRANGE', KEYS[1], 0, -1)
 """

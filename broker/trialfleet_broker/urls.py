@@ -1,4 +1,4 @@
-"""Broker URLs: what is accepted, and how one is shown."""
+"""Checking a broker's URL, and showing one without its password."""
 
 import re
 from pathlib import Path

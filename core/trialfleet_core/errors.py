@@ -17,6 +17,10 @@ class Unreachable(TrialfleetError):
     """The ledger or the broker does not answer, or cannot be used for now."""
 
 
+class Refused(Unreachable):
+    """The broker answered with an error, for example because it is full or read-only."""
+
+
 class Corrupt(TrialfleetError):
     """A record is damaged or has been edited. The message names the place."""
 
@@ -32,6 +36,7 @@ class FaultKind(StrEnum):
     FATAL = "fatal"  # trying again cannot help, so the run pauses at once
     STOPPED = "stopped"  # the run was cancelled or the worker is shutting down, so it is not counted
     MISSING_BLOB = "missing-blob"  # one of the task's inputs is not in the broker
+    UNHEALTHY = "unhealthy"  # the worker's machine is at fault, as with a full disk; another may succeed
 
 
 class Fault(TrialfleetError):

@@ -1,4 +1,4 @@
-"""Each fault strikes with two results recorded and two programs running. `scene.finish` checks the end."""
+"""Each fault happens with two results recorded and two programs running. `scene.finish` checks the end."""
 
 import signal
 import subprocess
@@ -113,8 +113,8 @@ def test_a_redis_that_stands_still_for_longer_than_a_lease_costs_no_running_eval
 
 def test_an_evaluation_that_outlasts_the_redelivery_time_runs_once(scene, fleet, redis_server):
     scene.begin(concurrency=2)
-    with kombu.Connection(redis_server.url, transport_options={"visibility_timeout": 0}) as impatient:
-        impatient.default_channel.qos.restore_visible(interval=1)
+    with kombu.Connection(redis_server.url, transport_options={"visibility_timeout": 0}) as connection:
+        connection.default_channel.qos.restore_visible(interval=1)
     assert not redis_server.client.llen("evaluate")
     fleet.start("worker", "--concurrency", 1)
     scene.finish(repeated=0)
@@ -156,13 +156,15 @@ def test_commits_whose_acknowledgements_are_lost_are_recorded_once(scene, fleet)
         assert proxy.lost == 20
 
 
-def test_every_order_and_report_delivered_twice_runs_and_counts_once(scene, fleet, redis_server, monkeypatch):
-    enqueue, receive, echoed = redis.enqueue, redis.RedisBroker.receive, set()
+def test_every_message_and_report_delivered_twice_runs_and_counts_once(
+    scene, fleet, redis_server, monkeypatch
+):
+    enqueue, receive, repeated = redis.enqueue, redis.RedisBroker.receive, set()
 
     def receive_and_repeat(broker, scope, wait):
         for report in (reports := receive(broker, scope, wait)).values():
-            if report.attempt not in echoed:
-                echoed.add(report.attempt)
+            if report.attempt not in repeated:
+                repeated.add(report.attempt)
                 redis_server.client.xadd(f"trialfleet:{scope}:reports", report.encode())
         return reports
 
@@ -173,7 +175,7 @@ def test_every_order_and_report_delivered_twice_runs_and_counts_once(scene, flee
     scene.submit()
     fleet.call("run", "study.toml")
     assert scene.finish(repeated=0)["spent"]["evaluations"] == EVALUATIONS
-    assert redis_server.client.info("commandstats")["cmdstat_lpush"]["calls"] >= 2 * len(echoed) > 0
+    assert redis_server.client.info("commandstats")["cmdstat_lpush"]["calls"] >= 2 * len(repeated) > 0
 
 
 def test_a_worker_cut_off_from_the_network_delivers_and_works_again_once_reconnected(scene, fleet, postgres):
@@ -228,3 +230,9 @@ def test_a_task_that_kills_whatever_takes_it_pauses_its_run_and_no_other(scene, 
     assert "no result in 5 attempts: its worker died" in paused["reason"]
     assert paused["evaluations"] == 0
     assert sum(attempt.state is AttemptState.LOST for attempt in scene.ledger.attempts(poison)) == 5
+    assert f"`trialfleet resume {poison} --accept-failed`" in paused["reason"]
+    fleet.call("resume", poison, "--accept-failed")
+    assert "nothing succeeded" in fleet.call("wait", poison, "--json", "--timeout", 60, code=3).json["reason"]
+    (line,) = fleet.export(poison)
+    assert line["status"] == "failed" and "killed in 5 attempts: its worker died" in line["reason"]
+    fleet.call("verify", poison, "--recompute")

@@ -8,7 +8,8 @@ import pytest
 from support.simulation.processes import ObservedWriter
 from support.simulation.simulation import FAULTS
 from support.simulation.simulator import STUDIES, Simulator
-from trialfleet.ledger.fence import FencedWriter
+from trialfleet.ledger.fence import Fenced, FencedWriter
+from trialfleet.ledger.records import LedgerWrite
 from trialfleet.scheduler.dispatch import Dispatch
 from trialfleet.scheduler.in_flight import InFlightAttempts
 from trialfleet.scheduler.run_loop import Components
@@ -83,7 +84,10 @@ class WriterThatReturnsBeforeCommitting(ObservedWriter):
 
 class WriterWithoutFence(ObservedWriter):
     def commit(self, changes, after_seq):
-        FencedWriter(self.ledger, self.ledger.run(self.row.id)).write(changes, after_seq)
+        try:
+            super().commit(changes, after_seq)
+        except Fenced:  # only the run's own row, because other rows would clash with the new owner's keys
+            FencedWriter(self.ledger, self.ledger.run(self.row.id)).write(LedgerWrite(run=changes.run), 0)
 
 
 class DispatchThatRefundsLostAttempts(Dispatch):

@@ -17,7 +17,9 @@ from trialfleet.planning.earlier import earlier_runs
 from trialfleet.planning.planner import Planned, plan_study
 from trialfleet.results.exports import evaluation_lines, flattened
 from trialfleet.results.history import History
+from trialfleet.results.text import count
 from trialfleet.scheduler import running
+from trialfleet.scheduler.killed import count_acceptable
 from trialfleet_broker.interface import Broker
 from trialfleet_core.errors import BadInput
 from trialfleet_core.tables.writer import write_table
@@ -50,13 +52,15 @@ def run(
     slots = _slots(workers, function)
     if function is not None and settings.broker:
         raise BadInput(_NO_FLEET)
-    with _lending(function) as code:
+    with _registered(function) as code:
         planned = _plan(study, code, settings)
         remote = running.connect(settings.broker) if settings.broker else None
         if remote and workers:
             log.warning("workers has no effect, because a broker is set")
         with Ledger(settings.ledger) as store:
-            found = Run(running.submit(store, planned, log.info).id, _pinned(settings, store), function)
+            found = Run(
+                running.submit(store, planned, log.info).id, _with_absolute_ledger(settings, store), function
+            )
             found._drive(store, remote, slots)
     return found
 
@@ -68,14 +72,14 @@ def submit(study: Study, *, ledger: Location = None, broker: str | None = None) 
         raise BadInput(_NO_FLEET)
     planned = _plan(study, None, settings)
     with Ledger(settings.ledger) as store:
-        return Run(running.submit(store, planned, log.info).id, _pinned(settings, store))
+        return Run(running.submit(store, planned, log.info).id, _with_absolute_ledger(settings, store))
 
 
 def open_run(run: str, *, ledger: Location = None, broker: str | None = None) -> "Run":
     """The recorded run with this id, or the run that was last run of the study with this name."""
     settings = _settings(ledger, broker)
     with Ledger(settings.ledger, create=False) as store:
-        return Run(store.run(run).id, _pinned(settings, store))
+        return Run(store.run(run).id, _with_absolute_ledger(settings, store))
 
 
 class Run:
@@ -106,7 +110,7 @@ class Run:
 
     @property
     def verdict(self) -> dict[str, Any] | None:
-        """Whether memory helped, under "result", and the "comparisons". `None` while the run is active."""
+        """The "result" of comparing the arms, and the "comparisons". It is `None` while the run is active."""
         verdict: dict[str, Any] | None = self.summary()["verdict"]
         return verdict
 
@@ -150,17 +154,24 @@ class Run:
             running.cancel(store, self._settings, self.id)
         return self
 
-    def resume(self, *, workers: int | None = None) -> Self:
-        """Queue a halted run again. If it ran embedded and no broker is set, it goes on in this call."""
+    def resume(self, *, workers: int | None = None, accept_failed: bool = False) -> Self:
+        """Queue a halted run again. If it ran embedded and no broker is set, it continues in this call.
+
+        With `accept_failed`, options that paused the run by being killed in every attempt are recorded as
+        failed instead of being tried again. If there are none, `BadInput` is raised.
+        """
         slots = _slots(workers, self._function)
-        with self._ledger() as store, _lending(self._function) as code:
+        with self._ledger() as store, _registered(self._function) as code:
             row = store.run(self.id)
             evaluator = History(store, row).plan.evaluator
-            lost = evaluator.kind == "function" and evaluator.settings["code"] != code
-            if lost and row.state != State.FINISHED:
+            unavailable = evaluator.kind == "function" and evaluator.settings["code"] != code
+            if unavailable and row.state != State.FINISHED:
                 edited = "the function has changed since; trialfleet.run(study) starts a new run with it"
                 raise BadInput(f"{self.id} cannot go on here: {edited if code else FUNCTION_UNAVAILABLE}")
-            if store.ask(self.id, "resume", {}) and running.continues_here(row, self._settings):
+            if accept_failed:
+                log.info("accepting %s as failed", count(count_acceptable(store, row), "evaluation"))
+            request = {"accept_failed": True} if accept_failed else {}
+            if store.ask(self.id, "resume", request) and running.continues_here(row, self._settings):
                 self._drive(store, None, slots)
         return self
 
@@ -190,13 +201,13 @@ def _settings(ledger: Location, broker: str | None) -> Settings:
     return settings.model_copy(update={"broker": settings.broker or None})
 
 
-def _pinned(settings: Settings, store: Ledger) -> Settings:
-    """Settings that still name this ledger after the program has changed its folder."""
+def _with_absolute_ledger(settings: Settings, store: Ledger) -> Settings:
+    """Settings that still name this ledger after the program has changed its working directory."""
     return settings.model_copy(update={"ledger": str(store.db.path)}) if store.db.path else settings
 
 
 def _slots(workers: int | None, function: Function | None) -> int | None:
-    """Few functions are written to be called from several threads, so that has to be asked for."""
+    """A function gets one slot unless more are asked for, because few functions are thread-safe."""
     if workers is None:
         return None if function is None else 1
     if not isinstance(workers, int) or not 1 <= workers <= MAX_WORKERS:
@@ -205,8 +216,8 @@ def _slots(workers: int | None, function: Function | None) -> int | None:
 
 
 @contextmanager
-def _lending(function: Function | None) -> Iterator[str | None]:
-    """Give the function's fingerprint, and let embedded workers call it."""
+def _registered(function: Function | None) -> Iterator[str | None]:
+    """Let embedded workers call the function until the block ends, and yield its fingerprint."""
     if function is None:
         yield None
         return

@@ -1,4 +1,4 @@
-"""`run`, `submit`, `wait`, `cancel` and `resume`."""
+"""The commands `run`, `submit`, `wait`, `cancel` and `resume`."""
 
 import json
 import signal
@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from trialfleet.ledger.store import Ledger
     from trialfleet_broker.interface import Broker
 
-_EXITS = {"finished": Exit.DONE, "paused": Exit.PAUSED, "queued": Exit.PENDING, "running": Exit.PENDING}
+_EXIT_CODES = {"finished": Exit.DONE, "paused": Exit.PAUSED, "queued": Exit.PENDING, "running": Exit.PENDING}
 
 
 def run(
@@ -51,7 +51,7 @@ def run(
                 say(f"{row.id} is already finished.")
             else:
                 row = drive_here(store, remote, row.id, settings, workers)
-            _finish(store, row, as_json)
+            _show_and_exit(store, row, as_json)
 
 
 def drive_here(
@@ -70,11 +70,11 @@ def drive_here(
         raise typer.Exit(Exit.INTERRUPTED) from None
 
 
-def _finish(store: "Ledger", row: "RunRow", as_json: bool) -> None:
+def _show_and_exit(store: "Ledger", row: "RunRow", as_json: bool) -> None:
     from trialfleet.cli.summary import show_run
 
     show_run(store, row, as_json)
-    raise typer.Exit(_EXITS.get(row.state, Exit.FAILED))
+    raise typer.Exit(_EXIT_CODES.get(row.state, Exit.FAILED))
 
 
 def submit(
@@ -102,7 +102,7 @@ def submit(
 def wait(
     run: RunName,
     timeout: Annotated[
-        float | None, typer.Option(min=0, help="Give up after so many seconds, with 124.")
+        float | None, typer.Option(min=0, help="Give up after this many seconds, with exit code 124.")
     ] = None,
     as_json: AsJson = False,
     ledger: LedgerUrl = None,
@@ -121,9 +121,9 @@ def wait(
         with progress() as watch:
             row = running.wait(store, store.run(run).id, timeout, watch)
         notifier.post(store, row)
-        if _EXITS.get(row.state) is Exit.PENDING:
+        if _EXIT_CODES.get(row.state) is Exit.PENDING:
             say(f"Timed out: {row.id} is still {row.state}.")
-        _finish(store, row, as_json)
+        _show_and_exit(store, row, as_json)
 
 
 def cancel(
@@ -142,6 +142,13 @@ def cancel(
 
 def resume(
     run: RunName,
+    accept_failed: Annotated[
+        bool,
+        typer.Option(
+            "--accept-failed",
+            help="Record as failed the options that paused the run by being killed every time.",
+        ),
+    ] = False,
     workers: Workers = None,
     ledger: LedgerUrl = None,
     broker: BrokerUrl = None,
@@ -150,19 +157,24 @@ def resume(
 ) -> None:
     """Continue a paused, cancelled or failed run.
 
-    It is queued for a coordinator. If it ran embedded and no broker is set, it goes on here.
+    It is queued for a coordinator. If it ran embedded and no broker is set, it continues in this process.
     """
     from trialfleet.fleet.settings import Settings
     from trialfleet.integrations.webhook import Notifier
     from trialfleet.ledger.store import Ledger
+    from trialfleet.results.text import count
     from trialfleet.scheduler import running
+    from trialfleet.scheduler.killed import count_acceptable
 
     settings, notifier = Settings.given(ledger, broker, lease_seconds), Notifier(notify)
     with Ledger(settings.ledger, create=False) as store:
         row = store.run(run)
-        if store.ask(row.id, "resume", {}) and running.continues_here(row, settings):
+        if accept_failed:
+            say(f"Accepting {count(count_acceptable(store, row), 'evaluation')} as failed.")
+        request = {"accept_failed": True} if accept_failed else {}
+        if store.ask(row.id, "resume", request) and running.continues_here(row, settings):
             with noticed(notifier, store, row.id):
-                _finish(store, drive_here(store, None, row.id, settings, workers), as_json=False)
+                _show_and_exit(store, drive_here(store, None, row.id, settings, workers), as_json=False)
         if notifier.wanted:
-            say(f"warning: this command posts no notice, as the run does not go on here; {NOT_STORED}")
+            say(f"warning: no notice will be posted, because a coordinator continues the run; {NOT_STORED}")
         show(f"{row.id} is {store.run(row.id).state}.")

@@ -1,4 +1,4 @@
-"""`status`."""
+"""The command `status`."""
 
 import json
 from dataclasses import asdict
@@ -19,7 +19,7 @@ _RUNS_SHOWN = 20
 
 def status(
     run: Annotated[
-        str | None, typer.Argument(metavar="[RUN]", help="Without it: every run, and the fleet.")
+        str | None, typer.Argument(metavar="[RUN]", help="Leave it out to see all runs and workers.")
     ] = None,
     as_json: AsJson = False,
     ledger: LedgerUrl = None,
@@ -59,14 +59,20 @@ def _fleet(url: str, rows: list["RunRow"]) -> "Json":
 
     broker = RedisBroker(url)
     try:
-        members = broker.members()
+        members, problems = broker.members(), sorted(broker.problems(), key=str)
         named = {queue_name("evaluate", row.config.get("queue")) for row in rows if row.state != "finished"}
-        names = dict.fromkeys([*POOLS, *sorted(named.union(*(member.queues for member in members)))])
+        names = dict.fromkeys(
+            [
+                *POOLS,
+                *sorted(named.union(*(one.queues for one in members), *(one.queues for one in problems))),
+            ]
+        )
         slots = {name: sum(member.slots for member in members if name in member.queues) for name in names}
         return {
             "broker": broker.name,
             "coordinators": [member.name for member in members if not member.queues],
             "workers": [asdict(member) for member in sorted(members, key=lambda m: m.name) if member.queues],
+            "worker_problems": [asdict(problem) for problem in problems],
             "queues": {name: {"depth": broker.depth(name), "slots": slots[name]} for name in names},
         }
     except Unreachable as error:
@@ -76,19 +82,18 @@ def _fleet(url: str, rows: list["RunRow"]) -> "Json":
 
 def _show_runs(rows: list["RunRow"]) -> None:
     if not rows:
-        return show("No runs yet.")
+        show("No runs yet.")
+        return
     shown = [row for row in rows[:-_RUNS_SHOWN] if row.state in ("queued", "running")] + rows[-_RUNS_SHOWN:]
     lines = [(r.id, r.state, f"{r.evaluations:,}/{r.planned:,}", r.reason or r.held_up or "") for r in shown]
     show_table([("run", "state", "evaluations", ""), *lines])
-    return (
+    if len(rows) > len(shown):
         show(f"and {len(rows) - len(shown)} earlier runs; --json lists all")
-        if len(rows) > len(shown)
-        else None
-    )
 
 
 def _show_fleet(fleet: "Json") -> None:
     from trialfleet.results.text import count
+    from trialfleet_broker.interface import WorkerProblem
 
     members = f"{count(len(fleet['coordinators']), 'coordinator')}, {count(len(fleet['workers']), 'worker')}"
     show(f"\nBroker {fleet['broker']}: {members}\n")
@@ -97,3 +102,5 @@ def _show_fleet(fleet: "Json") -> None:
     if workers := [(w["name"], str(w["slots"]), ", ".join(w["queues"])) for w in fleet["workers"]]:
         show()
         show_table([("worker", "slots", "queues"), *workers])
+    for problem in fleet["worker_problems"]:
+        show(f"\nWarning: {WorkerProblem(**problem)}")

@@ -1,1 +1,1 @@
-"""The one run loop: from the protocol to the broker, and from the broker to the ledger."""
+"""Driving runs: sending the protocol's tasks to the broker, and recording their results in the ledger."""

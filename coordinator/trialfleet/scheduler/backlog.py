@@ -1,111 +1,71 @@
-"""Tasks that are due and not yet sent: their order, their batches, and how often each is tried again."""
+"""Tasks that are due and not yet sent: their order, their batches, and those that wait to be retried."""
 
 import heapq
-import math
-from collections import Counter, defaultdict, deque
-from collections.abc import Callable, Iterator
+from collections import defaultdict, deque
+from collections.abc import Callable
 from itertools import count
 
-from trialfleet_core.errors import FaultKind
-from trialfleet_core.protocol.messages import TaskError, TaskMessage
 from trialfleet_core.protocol.tasks import Task
 
 MAX_BATCH = 500
-MAX_WAIT_SECONDS = 3600
-TRIES: dict[FaultKind, float] = {
-    FaultKind.TRANSIENT: 5,
-    FaultKind.INVALID: 5,
-    FaultKind.KILLED: 5,
-    FaultKind.THROTTLED: 20,
-    FaultKind.MISSING_BLOB: 20,
-    FaultKind.FATAL: 1,
-    FaultKind.STOPPED: math.inf,
-}
-"""After so many setbacks of a kind to one task, the run pauses."""
 
 
 class Backlog:
-    def __init__(self, wanted: Callable[[str], bool], backoff_seconds: float) -> None:
-        self._wanted = wanted
-        self._backoff_seconds = backoff_seconds
+    def __init__(self, wanted: Callable[[str], bool], has_failed: Callable[[str], bool]) -> None:
+        """Both functions take a task's key. A task is no longer wanted once it has a result."""
+        self._wanted, self._has_failed = wanted, has_failed
         self._ready: dict[str, deque[Task]] = defaultdict(deque)
-        self._later: list[tuple[float, int, str, Task]] = []
-        self._throttled: dict[str, float] = {}
-        self._order = count()
-        self._task_errors: dict[str, Counter[FaultKind]] = {}
-        self._invalid: Counter[str] = Counter()
-        self._calls: dict[str, str] = {}
+        self._delayed: list[tuple[float, int, str, Task]] = []
+        self._throttled_until: dict[str, float] = {}
+        self._tie_breaker = count()
 
     @property
     def empty(self) -> bool:
-        return not (self._later or any(self._ready.values()))
+        return not (self._delayed or any(self._ready.values()))
 
     @property
     def retrying(self) -> bool:
-        return bool(self._later)
+        return bool(self._delayed)
 
     def add(self, queue: str, task: Task) -> None:
         self._ready[queue].append(task)
 
-    def drain(self) -> Iterator[Task]:
-        """Take out every task, so that it can be added again under other controls."""
+    def drain(self) -> list[Task]:
+        """Remove and return every task."""
         ready, self._ready = self._ready, defaultdict(deque)
-        later, self._later = self._later, []
-        return iter([*(task for tasks in ready.values() for task in tasks), *(entry[-1] for entry in later)])
+        delayed, self._delayed = self._delayed, []
+        return [*(task for tasks in ready.values() for task in tasks), *(entry[-1] for entry in delayed)]
 
-    def note(self, task_error: TaskError, counts: bool = True) -> int:
-        """Count a setback, and return how many of its kind the task has had."""
-        if task_error.kind in (FaultKind.INVALID, FaultKind.KILLED):
-            self._invalid[task_error.key] += 1
-        if "calls" in task_error.blobs:
-            self._calls[task_error.key] = task_error.blobs["calls"]
-        kinds = self._task_errors.setdefault(task_error.key, Counter())
-        kinds[task_error.kind] += counts
-        return kinds[task_error.kind]
-
-    def item(self, task: Task) -> TaskMessage:
-        """A task as it travels. A retry carries the model calls already paid for, so none is repeated."""
-        earlier = self._calls.get(task.key)
-        needs = (*task.needs, earlier) if earlier else task.needs
-        return TaskMessage(task.key, task.args, needs, self._invalid.get(task.key, 0), earlier)
-
-    def reset_retries(self) -> None:
-        self._task_errors.clear()
-
-    def retry(self, queue: str, task: Task, task_error: TaskError | None, now: float) -> None:
-        """Send it again, ahead of the rest: at once, or after a wait that doubles with each setback."""
-        if task_error is None or task_error.kind is FaultKind.STOPPED:
+    def retry(self, queue: str, task: Task, at: float | None) -> None:
+        """Put a task ahead of the others, at the given time or else at once."""
+        if at is None:
             self._ready[queue].appendleft(task)
-            return
-        doublings = (
-            0 if task_error.kind is FaultKind.INVALID else self._task_errors[task.key][task_error.kind] - 1
-        )
-        wait = min(
-            max(self._backoff_seconds * 2 ** min(doublings, 6), task_error.retry_seconds), MAX_WAIT_SECONDS
-        )
-        if task_error.kind is FaultKind.THROTTLED:  # the server means all of the job's calls, not this one
-            self._throttled[task.job.digest] = max(now + wait, self._throttled.get(task.job.digest, 0))
-        heapq.heappush(self._later, (now + wait, next(self._order), queue, task))
+        else:
+            heapq.heappush(self._delayed, (at, next(self._tie_breaker), queue, task))
+
+    def throttle(self, job: str, until: float) -> None:
+        """Delay all tasks of a job, because a server's rate limit applies to all of their calls."""
+        self._throttled_until[job] = max(until, self._throttled_until.get(job, 0))
 
     def queues(self, now: float) -> list[str]:
         """The queues that have a task to send."""
-        while self._later and self._later[0][0] <= now:
-            _, _, queue, task = heapq.heappop(self._later)
+        while self._delayed and self._delayed[0][0] <= now:
+            _, _, queue, task = heapq.heappop(self._delayed)
             self._ready[queue].appendleft(task)
         return [queue for queue, tasks in self._ready.items() if tasks]
 
     def peek(self, queue: str, slots: int, now: float) -> list[Task]:
-        """The next message's tasks: cheap ones in a batch that leaves work for every slot, others alone."""
+        """The next message's tasks: one task, or a batch of cheap ones that leaves work for every slot."""
         ready = self._ready[queue]
         while ready:
-            until = self._throttled.get(ready[0].job.digest, 0)
+            until = self._throttled_until.get(ready[0].job.digest, 0)
             if self._wanted(ready[0].key) and until <= now:
                 break
             if self._wanted((task := ready.popleft()).key):
-                heapq.heappush(self._later, (until, next(self._order), queue, task))
+                self.retry(queue, task, until)
         batch: list[Task] = []
         for task in ready:
-            if batch and not (self._travels_with(batch[0], task) and len(batch) * slots < len(ready)):
+            if batch and not (self._can_batch(batch[0], task) and len(batch) * slots < len(ready)):
                 break
             batch.append(task)
             if len(batch) == MAX_BATCH:
@@ -116,12 +76,12 @@ class Backlog:
         for _ in range(tasks):
             self._ready[queue].popleft()
 
-    def _travels_with(self, first: Task, task: Task) -> bool:
-        """A retry travels alone, so a task that kills its worker takes no other with it twice."""
+    def _can_batch(self, first: Task, task: Task) -> bool:
+        """A retry is never batched, so a task that kills its worker loses the rest of a batch only once."""
         return (
             first.job is task.job
             and task.job.plugin.traits.cheap
-            and first.key not in self._task_errors
-            and task.key not in self._task_errors
+            and not self._has_failed(first.key)
+            and not self._has_failed(task.key)
             and self._wanted(task.key)
         )

@@ -1,18 +1,20 @@
-"""Attempts from beginning to end: what is sent next, what it may cost, and what follows when one ends."""
+"""Opening and closing attempts: what is sent next, what it may cost, and what follows when one ends."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from tempfile import gettempdir
 
 from trialfleet.ledger.records import Attempt, AttemptState, LedgerWrite, RunRow
-from trialfleet.scheduler.backlog import TRIES, Backlog
+from trialfleet.scheduler.backlog import Backlog
 from trialfleet.scheduler.in_flight import InFlightAttempts
+from trialfleet.scheduler.killed import KilledTasks
+from trialfleet.scheduler.retries import Retries
 from trialfleet.scheduler.uploader import BlobUploader
-from trialfleet_broker.interface import Claim, Member
+from trialfleet_broker.interface import Claim, Member, slots_serving
 from trialfleet_broker.queues import queue_name
 from trialfleet_core.errors import Fault, FaultKind
-from trialfleet_core.protocol.messages import AttemptMessage, Report, TaskError, TaskMessage
+from trialfleet_core.protocol.messages import Report, TaskError, TaskMessage
 from trialfleet_core.protocol.plan import RunConfig
 from trialfleet_core.protocol.tasks import Task
 from trialfleet_core.protocol.usage import Usage
@@ -20,23 +22,15 @@ from trialfleet_workers.plugins.context import Slot
 from trialfleet_workers.runtime.actions import TaskCall
 from trialfleet_workers.runtime.blobs import RunBlobs
 
-_WHY_LOST = "its worker died, or lost touch with the broker"
+_WORKER_DIED = "its worker died, or lost its connection to the broker"
+_PROCESS_DIED = "the trialfleet process died while it was running this task"
 
 
 @dataclass(frozen=True)
 class OutgoingAttempt:
     attempt: Attempt
-    job: str
-    items: list[TaskMessage]
-    tasks: Sequence[Task] = ()
-
-    def message(
-        self, ledger: str, run: str, lease_seconds: float, parents: Sequence[str] = ()
-    ) -> AttemptMessage:
-        number, phase, arm = self.attempt.number, self.attempt.phase, self.attempt.arm
-        return AttemptMessage(
-            ledger, run, number, self.job, phase, arm, lease_seconds, self.items, list(parents)
-        )
+    tasks: Sequence[Task]
+    messages: list[TaskMessage]
 
 
 class Dispatch:
@@ -44,99 +38,150 @@ class Dispatch:
         self,
         row: RunRow,
         recorded: Sequence[Attempt],
-        backlog: Backlog,
+        retries: Retries,
         in_flight: InFlightAttempts,
         uploader: BlobUploader,
     ) -> None:
         self.config = RunConfig.model_validate(row.config)
-        self.backlog, self.in_flight, self._uploader = backlog, in_flight, uploader
+        self.retries, self.in_flight, self._uploader = retries, in_flight, uploader
+        self._tasks: dict[str, Task] = {}
+        """Every task that is due and has no result, by key."""
+        self.backlog = Backlog(self._tasks.__contains__, retries.has_failed)
+        self.killed = KilledTasks(retries)
         self.members: list[Member] = []
         self.last_number = recorded[-1].number if recorded else 0
         self.committed = sum((attempt.cost for attempt in recorded), Usage())
+        """What counts against the budget: the spending that was reported, and all other reservations."""
         self.over_budget: str | None = None
-        """The limit that kept a task from being sent."""
-        self.trouble: str | None = None
-        """Why a task has had too many setbacks."""
+        """The key of the budget that kept a task from being sent."""
+        self.blocking_error: str | None = None
+        """Why a task will not be tried again until the run is resumed."""
         self.last_error = ""
         self._epoch = row.epoch
-        self._tasks: dict[str, Task] = {}
-        self._carrier: dict[str, int] = {}
-        self._unsettled = {attempt.number: attempt for attempt in recorded if attempt.spent is None}
+        self._earlier_attempt_of: dict[str, int] = {}
+        """For each task that an earlier owner sent, the number of the open attempt that has it."""
+        self._unreported = {attempt.number: attempt for attempt in recorded if attempt.spent is None}
         for attempt in recorded:
             for task_error in attempt.task_errors:
-                backlog.note(task_error, counts=attempt.number > row.retries_reset_after)
+                retries.record(attempt, task_error, counts=attempt.number > row.retries_reset_after)
             if attempt.state is AttemptState.OPEN:
-                in_flight.add(attempt, inherited=True)
-                self._carrier |= dict.fromkeys(attempt.tasks, attempt.number)
+                in_flight.add(attempt, from_earlier_owner=True)
+                self._earlier_attempt_of |= dict.fromkeys(attempt.tasks, attempt.number)
 
     def queue_of(self, task: Task) -> str:
         return queue_name(task.job.pool or "", self.config.queue)
 
-    def misplaced(self, attempt: Attempt) -> bool:
+    def in_wrong_queue(self, attempt: Attempt) -> bool:
         """Whether it was sent to a queue of evaluations that the run no longer names."""
         return attempt.queue != queue_name(attempt.queue.partition(".")[0], self.config.queue)
 
     @property
-    def unaccounted(self) -> bool:
-        """Whether any attempt may still be running, though perhaps given up for lost."""
-        return bool(self._unsettled)
+    def has_unreported_attempts(self) -> bool:
+        """Whether any attempt may still be running, including those that were recorded as lost."""
+        return bool(self._unreported)
 
-    def slots(self, queue: str) -> int:
-        return sum(member.slots for member in self.members if queue in member.queues or "*" in member.queues)
+    @property
+    def has_tasks_to_send(self) -> bool:
+        return not self.backlog.empty or bool(self.killed.alone)
+
+    @property
+    def unserved_queues(self) -> list[str]:
+        """The queues that hold attempts of this run, and have no live worker."""
+        used = (queue for queue, attempts in self.in_flight.per_queue.items() if attempts)
+        return sorted(queue for queue in used if not slots_serving(queue, self.members))
+
+    @property
+    def waits_only_for_workers(self) -> bool:
+        """Whether all its attempts lie unclaimed in queues that no worker serves, and no retry is coming."""
+        unserved = sum(self.in_flight.per_queue[queue] for queue in self.unserved_queues)
+        return (
+            0 < unserved == len(self.in_flight) and self.in_flight.all_unclaimed and not self.backlog.retrying
+        )
 
     def add(self, task: Task) -> None:
-        """Take on a task that is due. One that an earlier owner sent is left to the attempt that has it."""
+        """Accept a task that is due. One that an earlier owner sent is left to the attempt that has it."""
         self._tasks[task.key] = task
-        if (number := self._carrier.get(task.key)) is None:
-            self.backlog.add(self.queue_of(task), task)
+        if (number := self._earlier_attempt_of.get(task.key)) is None:
+            self._enqueue([task])
         else:
-            self._uploader.hold(number, task.job, [self.backlog.item(task)])
+            self.killed.take(task)  # if it has to run alone, nothing may start beside it
+            self._uploader.require(number, task.job, [self.retries.message_for(task)])
+
+    def _enqueue(self, tasks: Iterable[Task]) -> None:
+        for task in tasks:
+            if task.key in self._tasks and not self.killed.take(task):
+                self.backlog.add(self.queue_of(task), task)
 
     def done(self, key: str) -> None:
         self._tasks.pop(key, None)
+        self.killed.discard(key)
 
-    def steer(self, config: RunConfig) -> None:
+    def reconfigure(self, config: RunConfig) -> None:
         self.config = config
-        for task in self.backlog.drain():
-            self.backlog.add(self.queue_of(task), task)
+        self._enqueue(self.backlog.drain())
+
+    def reset_retries(self) -> None:
+        out = {key for attempt in self.in_flight for key in attempt.tasks}
+        set_aside = [
+            task for key, task in (self.killed.alone | self.killed.used_up).items() if key not in out
+        ]
+        self.blocking_error = None
+        self.retries.reset()
+        self.killed.clear()
+        self._enqueue(set_aside)
 
     def start(
         self, now: float, sent_at: float, after_seq: int, changes: LedgerWrite
     ) -> list[OutgoingAttempt]:
-        """Open as many attempts as the caps and the budget allow."""
+        """Open as many attempts as the limits on concurrency and the budget allow."""
         self.over_budget = None
         outgoing = []
+        for queue, tasks, reserved in self._batches(now):
+            self.last_number += 1
+            arm = tasks[0].arm if all(task.arm == tasks[0].arm for task in tasks) else None
+            keys = [task.key for task in tasks]
+            place = (tasks[0].phase, arm, queue, keys, self._epoch, after_seq, sent_at)
+            changes.opened.append(attempt := Attempt(self.last_number, *place, reserved))
+            messages = [self.retries.message_for(task) for task in tasks]
+            self.in_flight.add(attempt)
+            self.committed += reserved
+            self._unreported[attempt.number] = attempt
+            self._uploader.require(attempt.number, tasks[0].job, messages)
+            outgoing.append(OutgoingAttempt(attempt, tasks, messages))
+        return outgoing
+
+    def _batches(self, now: float) -> Iterator[tuple[str, list[Task], Usage]]:
+        """Each next attempt's queue, tasks and reservation. The caller opens one before asking for more."""
+        if self.killed.alone:
+            if not self.in_flight:
+                tasks, reserved = self._affordable([next(iter(self.killed.alone.values()))])
+                if tasks:
+                    yield self.queue_of(tasks[0]), tasks, reserved
+            return
         for queue in self.backlog.queues(now):
-            slots = max(self.slots(queue), 1)
+            slots = max(slots_serving(queue, self.members), 1)
             while self._has_room(queue, slots) and (tasks := self.backlog.peek(queue, slots, now)):
                 tasks, reserved = self._affordable(tasks)
                 if not tasks:
                     break
                 self.backlog.pop(queue, len(tasks))
-                self.last_number += 1
-                arm = tasks[0].arm if all(task.arm == tasks[0].arm for task in tasks) else None
-                keys = [task.key for task in tasks]
-                place = (tasks[0].phase, arm, queue, keys, self._epoch, after_seq, sent_at)
-                changes.opened.append(attempt := Attempt(self.last_number, *place, reserved))
-                self._open(attempt, tasks, items := [self.backlog.item(task) for task in tasks])
-                outgoing.append(OutgoingAttempt(attempt, tasks[0].job.digest, items, tasks))
-        return outgoing
+                yield queue, tasks, reserved
 
     def _has_room(self, queue: str, slots: int) -> bool:
-        """A message waits behind each slot and no more, so no slot idles and no other run starves."""
-        evaluating = sum(n for name, n in self.in_flight.in_queue.items() if name.startswith("evaluate"))
+        """About one message waits for each slot. Fewer would leave it idle, and more delay other runs."""
+        evaluating = sum(n for name, n in self.in_flight.per_queue.items() if name.startswith("evaluate"))
         if queue.startswith("evaluate") and evaluating >= (self.config.concurrency or evaluating + 1):
             return False
-        return self.in_flight.in_queue[queue] < 2 * slots + 2
+        return self.in_flight.per_queue[queue] < 2 * slots + 2
 
     def _affordable(self, tasks: list[Task]) -> tuple[list[Task], Usage]:
-        """As many of a batch as the budget covers, and their worst case."""
+        """As many tasks of a batch as the budget covers, and the most that they can cost."""
         each = Usage(evaluations=int(tasks[0].job.action == "evaluate"))
         if tasks[0].job.plugin.traits.metered:
             try:
                 tasks, each = tasks[:1], each + self._worst_case(tasks[0])
             except Fault as fault:
-                self.trouble = str(fault)
+                self.blocking_error = str(fault)
                 return [], each
         if (limit := (self.committed + each).exceeds(self.config.budget)) is not None:
             self.over_budget = limit
@@ -149,34 +194,31 @@ class Dispatch:
         if task.job.action == "prepare":
             return Usage()
         blobs = RunBlobs(self._uploader.cache, self._uploader.read)
-        return TaskCall(task.job, self.backlog.item(task), blobs, Slot(Path(gettempdir()))).worst_case()
+        return TaskCall(
+            task.job, self.retries.message_for(task), blobs, Slot(Path(gettempdir()))
+        ).worst_case()
 
-    def _open(self, attempt: Attempt, tasks: list[Task], items: list[TaskMessage]) -> None:
-        self.in_flight.add(attempt)
-        self.committed += attempt.reserved
-        self._unsettled[attempt.number] = attempt
-        self._uploader.hold(attempt.number, tasks[0].job, items)
-
-    def settle(self, report: Report, now: float, changes: LedgerWrite) -> None:
-        """Close an attempt with its report, even one given up for lost. A repeated report does nothing."""
-        if (attempt := self._unsettled.pop(report.attempt, None)) is None:
+    def close_with_report(self, report: Report, now: float, changes: LedgerWrite) -> None:
+        """Close an attempt, even one that was recorded as lost. A repeated report does nothing."""
+        if (attempt := self._unreported.pop(report.attempt, None)) is None:
             return
         self.committed += report.spent - attempt.reserved
         attempt.spent, attempt.models = report.spent, report.models
         attempt.host, attempt.started_at, attempt.ended_at = report.host, report.started, report.ended
         if any(task_error.kind is FaultKind.MISSING_BLOB for task_error in report.task_errors):
-            self._uploader.emptied()
+            self._uploader.start_again()
         self._close(attempt, AttemptState.REPORTED, report.task_errors, now, changes)
 
     def give_up(self, attempt: Attempt, claim: Claim, now: float, changes: LedgerWrite) -> None:
-        """Only an attempt that was withdrawn unclaimed is known to have cost nothing."""
-        if claim is Claim.OFFERED:
-            self.committed -= self._unsettled.pop(attempt.number).reserved
+        """Close an attempt that has no report. It keeps its reservation, unless no worker can have run it."""
+        if claim is Claim.OFFERED or attempt.number in self.in_flight.unsent:
+            self.committed -= self._unreported.pop(attempt.number).reserved
             attempt.spent = Usage()
             return self._close(attempt, AttemptState.WITHDRAWN, [], now, changes)
-        blamed = attempt.tasks if claim is Claim.LAPSED else []
-        task_errors = [TaskError(key, FaultKind.TRANSIENT, _WHY_LOST) for key in blamed]
-        return self._close(attempt, AttemptState.LOST, task_errors, now, changes, promptly=True)
+        killed = attempt.tasks if claim is Claim.LAPSED else []
+        message = _PROCESS_DIED if self.retries.embedded else _WORKER_DIED
+        task_errors = [TaskError(key, FaultKind.TRANSIENT, message) for key in killed]
+        return self._close(attempt, AttemptState.LOST, task_errors, now, changes)
 
     def _close(
         self,
@@ -185,27 +227,32 @@ class Dispatch:
         task_errors: list[TaskError],
         now: float,
         changes: LedgerWrite,
-        promptly: bool = False,
     ) -> None:
         attempt.state, attempt.task_errors = state, task_errors
         changes.closed.append(attempt)
         if not self.in_flight.remove(attempt):
-            return  # it was given up, and its tasks have been sent again
+            return  # it was recorded as lost, and its tasks were retried then
         self._uploader.release(attempt.number)
         by_key = {task_error.key: task_error for task_error in task_errors}
         for key in reversed(attempt.tasks):
-            self._carrier.pop(key, None)
+            self._earlier_attempt_of.pop(key, None)
             if (task := self._tasks.get(key)) is not None:
-                if task_error := by_key.get(key):
-                    self._count(task, task_error)
-                self.backlog.retry(self.queue_of(task), task, None if promptly else task_error, now)
+                wait = self._count_error(attempt, task, by_key[key], now) if key in by_key else 0
+                if not self.killed.take(task):
+                    self.backlog.retry(self.queue_of(task), task, now + wait if wait else None)
+                elif key in self.killed.used_up:
+                    self._enqueue(self.backlog.drain())  # other tasks that were killed now run alone
 
-    def _count(self, task: Task, task_error: TaskError) -> None:
-        tries = self.backlog.note(task_error)
-        self.last_error = task_error.message
-        if tries >= TRIES[task_error.kind] and not self.trouble:
-            self.trouble = task_error.message
-            if task_error.kind is not FaultKind.FATAL:
-                self.trouble = (
-                    f"one {task.phase} task gave no result in {tries} attempts: {task_error.message}"
-                )
+    def _count_error(self, attempt: Attempt, task: Task, error: TaskError, now: float) -> float:
+        """Return how long the task must wait before its next attempt."""
+        kind = self.retries.record(attempt, error)
+        self.last_error = error.message
+        if kind is not FaultKind.KILLED and self.retries.used_up(task.key, kind) and not self.blocking_error:
+            attempts = self.retries.count(task.key, kind)
+            prefix = f"one {task.phase} task gave no result in {attempts} attempts: "
+            self.blocking_error = error.message if kind is FaultKind.FATAL else prefix + error.message
+        # Finding that an attempt is lost has already taken longer than any back-off.
+        wait = 0 if attempt.state is AttemptState.LOST else self.retries.wait_seconds(error, kind)
+        if kind is FaultKind.THROTTLED:
+            self.backlog.throttle(task.job.digest, now + wait)
+        return wait

@@ -1,4 +1,4 @@
-"""Open attempts, and deciding when one is lost. Waiting in a queue is not failing."""
+"""Open attempts, and deciding when one is lost. An attempt that waits in its queue is never lost."""
 
 from collections import Counter
 from collections.abc import Iterator
@@ -8,21 +8,24 @@ from trialfleet.ledger.records import Attempt
 from trialfleet_broker.interface import Broker, Claim
 from trialfleet_core.protocol.messages import message_id, scope_of
 
-# For how much of a lease a claim must look so. Each allows for something that may be on its way.
-_PATIENCE = {
-    Claim.LAPSED: 0.25,  # a renewal, if it was the broker that stood still
-    Claim.OFFERED: 0.5,  # the claim of a worker that has just taken the message
-    Claim.DONE: 0.5,  # the report
-    Claim.UNKNOWN: 1,  # a claim that its worker restores
+# An attempt is lost once its claim has stayed in one of these states for this fraction of a lease.
+# The delay leaves time for an update that may still be on its way.
+_GRACE_IN_LEASES = {
+    Claim.LAPSED: 0.25,  # The worker renews the claim at once if it was the broker that had stalled.
+    Claim.OFFERED: 0.5,  # The message has left the queue, and its worker may be about to claim it.
+    Claim.DONE: 0.5,  # The report may not have been read yet.
+    Claim.UNKNOWN: 1,  # The broker may have been emptied, and then the worker restores its claim.
 }
 
 
 @dataclass
-class _Flight:
+class _OpenAttempt:
     attempt: Attempt
-    inherited: bool
-    doubt: Claim | None = None
-    doubted_at: float = 0
+    maybe_never_sent: bool
+    """An earlier owner recorded it, and it has not been seen in the broker since."""
+    claim: Claim | None = None
+    suspect_since: float | None = None
+    """Since when `claim` has suggested that the attempt is lost."""
 
 
 class InFlightAttempts:
@@ -30,55 +33,68 @@ class InFlightAttempts:
         self._broker = broker
         self._ledger, self._run, self._scope = ledger, run, scope_of(ledger, run)
         self._lease_seconds = lease_seconds
-        self._open: dict[int, _Flight] = {}
-        self._calm_at = 0.0
-        self.in_queue: Counter[str] = Counter()
+        self._open: dict[int, _OpenAttempt] = {}
+        self._no_losses_before = 0.0
+        self.per_queue: Counter[str] = Counter()
+        self.unsent: set[int] = set()
+        """The numbers of attempts that this owner has opened, and that no worker can have seen yet."""
 
     def __len__(self) -> int:
         return len(self._open)
 
     def __iter__(self) -> Iterator[Attempt]:
-        return iter([flight.attempt for flight in self._open.values()])
+        return iter([entry.attempt for entry in self._open.values()])
 
-    def add(self, attempt: Attempt, inherited: bool = False) -> None:
-        self._open[attempt.number] = _Flight(attempt, inherited)
-        self.in_queue[attempt.queue] += 1
+    @property
+    def all_unclaimed(self) -> bool:
+        """Whether every attempt was still on offer when its claim was last read."""
+        return all(entry.claim is Claim.OFFERED for entry in self._open.values())
+
+    def add(self, attempt: Attempt, from_earlier_owner: bool = False) -> None:
+        self._open[attempt.number] = _OpenAttempt(attempt, from_earlier_owner)
+        self.per_queue[attempt.queue] += 1
+        if not from_earlier_owner:
+            self.unsent.add(attempt.number)
 
     def remove(self, attempt: Attempt) -> bool:
-        """False if it was not open."""
+        """Return false if it was not open."""
         if was_open := self._open.pop(attempt.number, None) is not None:
-            self.in_queue[attempt.queue] -= 1
+            self.per_queue[attempt.queue] -= 1
+            self.unsent.discard(attempt.number)
         return was_open
 
-    def disturb(self, now: float) -> None:
-        """The broker was away or emptied. Workers get a claim's lifetime to restore their claims."""
-        self._calm_at = now + self._lease_seconds
+    def withdraw(self, attempt: Attempt) -> bool:
+        """If this returns true, no worker has run the attempt and none will."""
+        return attempt.number in self.unsent or self._broker.withdraw(self._scope, attempt.number)
+
+    def allow_for_outage(self, now: float) -> None:
+        """The broker was down or emptied, so give workers one lease to restore their claims."""
+        self._no_losses_before = now + self._lease_seconds
 
     def lost(self, now: float, broker_age_seconds: float) -> list[tuple[Attempt, Claim]]:
         """Attempts that will not report, each with its last claim. Those still offered are withdrawn."""
-        if not self._open:
+        sent = [entry for number, entry in self._open.items() if number not in self.unsent]
+        if not sent:
             return []
-        in_flight = list(self._open.values())
-        claims = self._broker.claims(self._scope, list(self._open))
-        settled = broker_age_seconds > self._lease_seconds
+        claims = self._broker.claims(self._scope, [entry.attempt.number for entry in sent])
+        recently_emptied = broker_age_seconds <= self._lease_seconds
         return [
-            (flight.attempt, claim)
-            for flight, claim in zip(in_flight, claims, strict=True)
-            if self._is_lost(flight, claim, now, settled) and now >= self._calm_at
-            if claim is not Claim.OFFERED or self._broker.withdraw(self._scope, flight.attempt.number)
+            (entry.attempt, claim)
+            for entry, claim in zip(sent, claims, strict=True)
+            if self._is_lost(entry, claim, now, recently_emptied) and now >= self._no_losses_before
+            if claim is not Claim.OFFERED or self.withdraw(entry.attempt)
         ]
 
-    def _is_lost(self, flight: _Flight, claim: Claim, now: float, settled: bool) -> bool:
-        # An inherited attempt that a long-lived broker does not know was recorded and never sent.
-        if claim is Claim.UNKNOWN and flight.inherited and settled:
-            return True
-        attempt = flight.attempt
-        if claim is Claim.HELD or (
-            claim is Claim.OFFERED
-            and message_id(self._ledger, self._run, attempt.number) in self._broker.queued(attempt.queue)
-        ):
-            flight.doubt, flight.inherited = None, False
+    def _is_lost(self, entry: _OpenAttempt, claim: Claim, now: float, recently_emptied: bool) -> bool:
+        before, entry.claim = entry.claim, claim
+        if claim is Claim.UNKNOWN and entry.maybe_never_sent and not recently_emptied:
+            return True  # the earlier owner died between recording it and sending it
+        if claim is Claim.HELD or (claim is Claim.OFFERED and self._is_queued(entry.attempt)):
+            entry.suspect_since, entry.maybe_never_sent = None, False
             return False
-        if flight.doubt is not claim:
-            flight.doubt, flight.doubted_at = claim, now
-        return now - flight.doubted_at >= _PATIENCE[claim] * self._lease_seconds
+        if entry.suspect_since is None or claim is not before:
+            entry.suspect_since = now
+        return now - entry.suspect_since >= _GRACE_IN_LEASES[claim] * self._lease_seconds
+
+    def _is_queued(self, attempt: Attempt) -> bool:
+        return message_id(self._ledger, self._run, attempt.number) in self._broker.queued(attempt.queue)

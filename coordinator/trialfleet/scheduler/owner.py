@@ -13,6 +13,7 @@ from trialfleet.ledger.fence import Fenced, FencedWriter, Listener
 from trialfleet.ledger.records import LedgerWrite, State
 from trialfleet.ledger.store import Ledger
 from trialfleet.results.branch import branch_listener
+from trialfleet.scheduler.parking import Stalled
 from trialfleet.scheduler.run_loop import RunLoop
 from trialfleet_broker.interface import Broker, Lease
 from trialfleet_core.errors import TrialfleetError, Unreachable
@@ -26,15 +27,29 @@ def process_name() -> str:
 
 
 class Owner:
-    def __init__(self, writer: FencedWriter, lease: Lease, broker: Broker, lease_seconds: float) -> None:
+    def __init__(
+        self,
+        writer: FencedWriter,
+        lease: Lease,
+        broker: Broker,
+        lease_seconds: float,
+        earlier_owner_died: bool,
+    ) -> None:
+        self.row = writer.row
         self.error: Unreachable | None = None
-        """Why it gave the run up, if the ledger went away."""
+        """The ledger's error, if that is why it stopped driving the run."""
+        self.may_park = False
+        """Whether to end, without releasing the run in the ledger, once the run only waits for a worker."""
+        self.parked: Stalled | None = None
+        """What the run waits for, if it ended that way."""
+        self._earlier_owner_died = earlier_owner_died
         self.ended = threading.Event()
         self._writer, self._lease, self._broker, self._lease_seconds = writer, lease, broker, lease_seconds
+        self._domain = writer.row.lease_domain or ""
         self._leaving = False
         self._interrupted = False
         self._replaced = False
-        for target in (self._drive, self._keep):
+        for target in (self._drive, self._renew):
             threading.Thread(target=target, name=f"trialfleet-{writer.row.id}", daemon=True).start()
 
     @classmethod
@@ -52,6 +67,7 @@ class Owner:
             return None
         writer = None
         try:
+            earlier_owner_died = ledger.run(run).owner is not None  # one that leaves clears this column
             writer = FencedWriter.take(ledger, run, process_name(), domain, lease_seconds)
         finally:
             if writer is None:
@@ -61,7 +77,7 @@ class Owner:
         writer.listeners += listeners
         if writer.row.config.get("repo"):
             writer.listeners.append(branch_listener(ledger, run))
-        return cls(writer, lease, broker, lease_seconds)
+        return cls(writer, lease, broker, lease_seconds, earlier_owner_died)
 
     def interrupt(self) -> None:
         """Stop the run's programs and pause it."""
@@ -73,7 +89,7 @@ class Owner:
 
     def _drive(self) -> None:
         try:
-            self._steps()
+            self._run_loop()
         except Fenced as error:
             log.warning("%s", error)
         except Unreachable as error:
@@ -84,15 +100,21 @@ class Owner:
                 self._lease.release()
             self.ended.set()
 
-    def _steps(self) -> None:
+    def _run_loop(self) -> None:
         try:
-            loop = RunLoop(self._writer, self._broker, self._lease_seconds)
+            loop = RunLoop(
+                self._writer, self._broker, self._lease_seconds, earlier_owner_died=self._earlier_owner_died
+            )
             halted = False
             while not (loop.over or self._leaving):
                 if self._interrupted and not halted:
                     halted = True
                     loop.halt(State.PAUSED, "interrupted; run the study again to continue")
                 loop.step()
+                if loop.stalled and self.may_park:
+                    self._writer.renew(self._domain, self._lease_seconds)
+                    self.parked = loop.stalled
+                    return
             if self._replaced and not loop.over:
                 raise Fenced(self._writer.row.id)
         except (Fenced, Unreachable):
@@ -102,26 +124,25 @@ class Owner:
         self._writer.release()
 
     def _fail(self, error: Exception) -> None:
-        """Otherwise coordinators would hand the run to each other for ever."""
+        """Record the run as failed. Otherwise one coordinator after another would meet the same error."""
         reason = str(error)
         if not isinstance(error, TrialfleetError):
             log.error("the run %s failed", self._writer.row.id, exc_info=error)
             reason = f"the coordinator met an internal error: {error!r}"
         requests = self._writer.ledger.requests(self._writer.row.id)
-        applied = [request.id for request in requests if request.kind != "tell"]  # measurements are kept
+        applied = [request.id for request in requests if request.kind != "tell"]  # lab results stay
         self._writer.write(
             LedgerWrite(applied=applied, run={"state": State.FAILED.value, "reason": reason}), 0
         )
 
-    def _keep(self) -> None:
-        """Renew the lease, and the mark in the ledger that owners in other domains go by."""
-        domain = self._writer.row.lease_domain or ""
+    def _renew(self) -> None:
+        """Renew the lease, and `held_until` in the ledger for coordinators that cannot see the lease."""
         while not self.ended.wait(self._lease_seconds / 4) and not self._leaving:
             with suppress(Unreachable):
-                domain = self._lease.hold() or domain
+                self._domain = self._lease.hold() or self._domain
             with suppress(Unreachable):
-                if not self._writer.renew(domain, self._lease_seconds):
+                if not self._writer.renew(self._domain, self._lease_seconds):
                     self._replaced = self._leaving = True
-        with suppress(Unreachable):  # in case a renewal overtook the release
+        with suppress(Unreachable):  # a renewal may have taken the lease again just after its release
             self.ended.wait()
             self._lease.release()

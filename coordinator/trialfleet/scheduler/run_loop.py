@@ -1,45 +1,40 @@
-"""One owner's drive of one run, a step at a time. Each step makes at most one fenced write."""
+"""The loop that drives one run. Each call of `step` makes at most one write to the ledger."""
 
 import json
+import math
 import time
-import typing
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from datetime import UTC, datetime
 
 from trialfleet.ledger.fence import FencedWriter
 from trialfleet.ledger.records import LedgerWrite, Request, State
-from trialfleet.scheduler.backlog import Backlog
+from trialfleet.scheduler.broker_link import BrokerLink, Clock
 from trialfleet.scheduler.dispatch import Dispatch, OutgoingAttempt
 from trialfleet.scheduler.in_flight import InFlightAttempts
-from trialfleet.scheduler.reasons import budget_reason, people_reason, waiting_reason
+from trialfleet.scheduler.parking import Stalled
+from trialfleet.scheduler.reasons import budget_reason, error_reason, manual_reason, waiting_reason
+from trialfleet.scheduler.retries import Retries
 from trialfleet.scheduler.traces import trace_run
 from trialfleet.scheduler.uploader import BlobUploader
 from trialfleet_broker.interface import Broker, Claim
 from trialfleet_core.designs.registry import design_of
 from trialfleet_core.digests import Json, encode
-from trialfleet_core.errors import Corrupt, Unreachable
+from trialfleet_core.errors import Corrupt
 from trialfleet_core.protocol.machine import Protocol
 from trialfleet_core.protocol.messages import AttemptMessage, Report, scope_of
 from trialfleet_core.protocol.plan import Plan, RunConfig
 from trialfleet_core.protocol.receipts import chain
 from trialfleet_core.protocol.tasks import Result, Task
+from trialfleet_workers.runtime.blobs import BlobCache
 
 TICK_SECONDS = 0.2
-"""How often the inbox, the claims and the fleet are looked at."""
+"""How often the loop reads the run's requests, its attempts' claims and the list of workers."""
 STOP_SECONDS = 5
-"""How long stopped programs are given to report."""
+"""How long the loop waits for the reports of tasks that it has told to stop."""
 
 
 def timestamp() -> str:
     return datetime.now(UTC).isoformat(timespec="milliseconds").replace("+00:00", "Z")
-
-
-class Clock(typing.Protocol):
-    """The functions of the `time` module that the loop uses."""
-
-    def monotonic(self) -> float: ...
-    def time(self) -> float: ...
-    def sleep(self, seconds: float, /) -> None: ...
 
 
 @dataclass(frozen=True)
@@ -59,7 +54,7 @@ class _Halt:
     state: State
     reason: str
     stop_by: float | None = None
-    """If set, running tasks are stopped, and waited for until then. Otherwise they finish."""
+    """If set, running tasks are stopped, and their reports are awaited until then. If not, they finish."""
 
 
 class RunLoop:
@@ -69,19 +64,21 @@ class RunLoop:
         broker: Broker,
         lease_seconds: float,
         *,
+        earlier_owner_died: bool = False,
         clock: Clock = time,
         components: Components = _REAL,
     ) -> None:
         """Rebuild the run's state from the ledger alone."""
-        ledger, row = writer.ledger, writer.row
+        ledger, row, scope = writer.ledger, writer.row, scope_of(writer.ledger.uuid, writer.row.id)
         self.over = False
-        self._writer, self._broker, self._lease_seconds, self._clock = writer, broker, lease_seconds, clock
-        self._run, self._scope = row.id, scope_of(ledger.uuid, row.id)
-        self._uploader = BlobUploader(ledger, broker, self._scope)
+        self.stalled: Stalled | None = None
+        """Set while the run can do nothing until a worker joins, or somebody makes a request of it."""
+        self._writer, self._run, self._lease_seconds, self._clock = writer, row.id, lease_seconds, clock
+        self._uploader = BlobUploader(ledger, broker, scope, BlobCache(None))
         receipts = ledger.receipts(row.id)
         if not receipts or receipts[-1].hash != row.head:
             raise Corrupt("the chain of receipts does not end at the run's head")
-        self._last = receipts[-1]
+        self._last_receipt = receipts[-1]
         plan = Plan.decode(self._read(row.plan))
         self._secrets = plan.secrets
         self._trace = trace_run(writer, receipts)
@@ -90,22 +87,22 @@ class RunLoop:
             (result for result, _ in ledger.results(row.id)),
             receipts,
         )
-        backlog = Backlog(self._protocol.wants, backoff_seconds=min(lease_seconds / 20, 0.5))
+        retries = Retries(min(lease_seconds / 20, 0.5), broker.embedded)
         self._in_flight = components.in_flight(broker, ledger.uuid, row.id, lease_seconds)
         self._dispatch = components.dispatch(
-            row, ledger.attempts(row.id), backlog, self._in_flight, self._uploader
+            row, ledger.attempts(row.id), retries, self._in_flight, self._uploader
         )
-        self._siblings = [other for other in ledger.runs(row.name) if other.id != row.id]
-        self._by_hand: dict[str, Task] = {}
+        self._link = BrokerLink(broker, scope, self._dispatch, self._uploader, clock, earlier_owner_died)
+        self._same_study = [other for other in ledger.runs(row.name) if other.id != row.id]
+        self._manual: dict[str, Task] = {}
+        """The tasks that are due and that a person does, by key."""
         self._changes = LedgerWrite()
         self._halt: _Halt | None = None
         self._cancels: set[int] = set()
-        """Requests that stay in the inbox until the run has halted, so that a successor sees them too."""
-        self._generation: str | None = None
-        self._outage: str | None = None
+        """Cancel requests stay in the inbox until the run has halted, so that a new owner sees them."""
         self._started = clock.monotonic() - row.seconds
         self._next_tick = clock.monotonic()
-        self._shown: Json = {}
+        self._progress: Json = {}
 
     def halt(self, state: State, reason: str) -> None:
         """Stop the run's programs, keep what they had finished, and end in `state`."""
@@ -114,21 +111,25 @@ class RunLoop:
 
     def step(self) -> None:
         """Wait briefly for reports, record all that follows from them, and only then send anything."""
-        reports = self._receive()
-        now = self._clock.monotonic()
-        self._absorb()
+        wait = max(self._next_tick - self._clock.monotonic(), 0) if self._protocol.idle else 0
+        reports = self._link.receive(wait)
+        now, self.stalled = self._clock.monotonic(), None
+        self._take_due_work()
         for report in reports.values():
-            self._record(report, now)
+            self._record_report(report, now)
         ticking = now >= self._next_tick
         if ticking:
             self._tick(now)
-        self._absorb()
-        outgoing = self._start(now)
-        self._conclude(now, ticking)
+        self._take_due_work()
+        outgoing = self._start_attempts(now)
+        self._end_if_done(now)
+        if ticking and not self.over:
+            self._record_progress(now)
         changes, self._changes = self._changes, LedgerWrite()
-        if changes or reports:  # a report is forgotten only behind a write that shows we still own the run
+        # A report may be deleted from the broker only after a write has shown that we still own the run.
+        if changes or reports:
             self._commit(changes, now)
-        self._tell_broker(reports, changes, outgoing)
+        self._update_broker(reports, changes, outgoing)
         self._protocol.committed()
 
     def _read(self, digest: str) -> bytes:
@@ -136,59 +137,44 @@ class RunLoop:
             raise Corrupt(f"the ledger lacks the payload {digest}")
         return payload
 
-    def _receive(self) -> dict[str, Report]:
-        wait = max(self._next_tick - self._clock.monotonic(), 0) if self._protocol.idle else 0
-        try:
-            return self._broker.receive(self._scope, wait)
-        except Unreachable as error:
-            self._lose_broker(error)
-            self._clock.sleep(wait)
-            return {}
-
-    def _lose_broker(self, error: Unreachable) -> None:
-        self._outage = str(error)
-        self._in_flight.disturb(self._clock.monotonic())
-
-    def _absorb(self) -> None:
-        """Take what the protocol asks for. Its tasks follow from receipts that are already durable."""
+    def _take_due_work(self) -> None:
+        """Take the protocol's new receipts and tasks. The tasks follow only from committed receipts."""
         due = self._protocol.take()
-        self._keep(due.payloads)
+        self._record_payloads(due.payloads)
         for entry in due.entries:
-            last = self._changes.receipts[-1] if self._changes.receipts else self._last
+            last = self._changes.receipts[-1] if self._changes.receipts else self._last_receipt
             self._changes.receipts.append(chain(entry, last, self._writer.row.epoch, timestamp()))
         for task in due.tasks:
             if task.job.pool is None:
-                self._by_hand[task.key] = task
-            else:
+                self._manual[task.key] = task
+            elif self._protocol.wants(task.key):
                 self._dispatch.add(task)
-        if self._siblings and (keys := [task.key for task in due.tasks if task.job.action != "prepare"]):
-            for result in self._writer.ledger.reusable(self._siblings, keys):
-                self._accept(result)
+        if self._same_study and (keys := [task.key for task in due.tasks if task.job.action != "prepare"]):
+            for result in self._writer.ledger.reusable(self._same_study, keys):
+                self._record_result(result)
 
-    def _keep(self, payloads: dict[str, bytes]) -> None:
+    def _record_payloads(self, payloads: dict[str, bytes]) -> None:
         self._changes.payloads |= self._uploader.unrecorded(payloads)
 
-    def _accept(self, result: Result) -> None:
+    def _record_result(self, result: Result) -> None:
         if self._protocol.record(result):
             self._changes.results.append(result)
             self._dispatch.done(result.key)
-            self._by_hand.pop(result.key, None)
+            self._manual.pop(result.key, None)
 
-    def _record(self, report: Report, now: float) -> None:
+    def _record_report(self, report: Report, now: float) -> None:
         for key, body in report.results.items():
-            self._accept(Result.of(key, body.encode(), report.attempt))
-        self._keep(report.blobs)
-        self._dispatch.settle(report, now, self._changes)
+            self._record_result(Result.of(key, body.encode(), report.attempt))
+        self._record_payloads(report.blobs)
+        self._dispatch.close_with_report(report, now, self._changes)
 
     def _tick(self, now: float) -> None:
         self._next_tick = now + min(TICK_SECONDS, self._lease_seconds / 8)
         for request in self._writer.ledger.requests(self._run):
             if request.id not in self._cancels:
                 self._apply(request)
-        try:
-            self._watch(now)
-        except Unreachable as error:
-            self._lose_broker(error)
+        halt = self._halt
+        self._link.watch(now, self._changes, halt is not None, halt is not None and halt.stop_by is not None)
 
     def _apply(self, request: Request) -> None:
         if request.kind == "cancel":
@@ -198,83 +184,60 @@ class RunLoop:
         self._changes.applied.append(request.id)
         if request.kind == "tell":
             for key, value in request.body["results"].items():
-                if key in self._by_hand:
-                    self._accept(Result.of(key, encode(value)))
+                if key in self._manual:
+                    self._record_result(Result.of(key, encode(value)))
         elif request.kind == "resume":
             self._resume(request.body)
 
     def _resume(self, body: Json) -> None:
-        if "controls" in body:
-            self._dispatch.steer(RunConfig.model_validate(body["controls"]))
+        if "controls" in body:  # the stored name of a run's configuration
+            self._dispatch.reconfigure(RunConfig.model_validate(body["controls"]))
             self._changes.run["config"] = body["controls"]
+        for result in self._dispatch.killed.accepted_as_failed() if body.get("accept_failed") else ():
+            self._record_result(result)
         if body["halted"] or self._halt:
-            self._halt = self._dispatch.trouble = None
+            self._halt = None
             self._changes.applied += self._cancels
             self._cancels.clear()
-            self._dispatch.backlog.reset_retries()
+            self._dispatch.reset_retries()
             self._changes.run["retries_reset_after"] = self._dispatch.last_number
-            for task in list(self._by_hand.values()):
+            for task in list(self._manual.values()):
                 if task.args.get("until") == "resumed":
-                    self._accept(Result.of(task.key, b"{}"))
+                    self._record_result(Result.of(task.key, b"{}"))
 
-    def _watch(self, now: float) -> None:
-        generation = self._broker.generation()
-        if self._generation not in (None, generation.id):
-            self._uploader.emptied()
-            self._in_flight.disturb(now)
-        self._generation, self._outage = generation.id, None
-        self._dispatch.members = self._broker.members()
-        for attempt, claim in self._in_flight.lost(now, generation.age_seconds):
-            self._dispatch.give_up(attempt, claim, now, self._changes)
-        for attempt in self._in_flight:
-            unwanted = self._halt or self._dispatch.misplaced(attempt)
-            if unwanted and self._broker.withdraw(self._scope, attempt.number):
-                self._dispatch.give_up(attempt, Claim.OFFERED, now, self._changes)
-        if self._halt and self._halt.stop_by is not None:
-            self._broker.stop(self._scope, self._dispatch.last_number)
+    def _seconds_left(self, now: float) -> float:
+        minutes = self._dispatch.config.budget.minutes
+        return math.inf if minutes is None else 60 * minutes - (now - self._started)
 
-    def _start(self, now: float) -> list[OutgoingAttempt]:
-        dispatch, minutes = self._dispatch, self._dispatch.config.budget.minutes
-        if not self._halt and dispatch.trouble:
-            self._halt, self._next_tick = _Halt(State.PAUSED, dispatch.trouble), now
-        if (
-            not self._halt
-            and minutes is not None
-            and now - self._started >= 60 * minutes
-            and not dispatch.backlog.empty
-        ):
+    def _start_attempts(self, now: float) -> list[OutgoingAttempt]:
+        dispatch = self._dispatch
+        if not self._halt and (reason := error_reason(self._run, dispatch)):
+            self._halt, self._next_tick = _Halt(State.PAUSED, reason), now
+        if not self._halt and self._seconds_left(now) <= 0 and dispatch.has_tasks_to_send:
             self._halt = _Halt(
                 State.PAUSED, budget_reason("minutes", dispatch.config.budget, dispatch.committed)
             )
-        if self._halt or self._outage:
+        if self._halt or self._link.outage:
             return []
-        return dispatch.start(now, self._clock.time(), self._last.seq, self._changes)
+        return dispatch.start(now, self._clock.time(), self._last_receipt.seq, self._changes)
 
-    def _conclude(self, now: float, ticking: bool) -> None:
-        """Decide whether this step is the last, and bring the run's row up to date."""
+    def _end_if_done(self, now: float) -> None:
         receipts, dispatch = self._changes.receipts, self._dispatch
         if receipts and receipts[-1].phase == "verdict":
             findings = json.loads(self._read(receipts[-1].output))
             self._end(State.FINISHED, None, now)
             tested = findings["verdict"]["result"] != "untested"
-            return self._changes.run.update(evaluations=findings["evaluations"], tested=tested)
+            self._changes.run.update(evaluations=findings["evaluations"], tested=tested)
+            return
         if self._protocol.idle and not self._in_flight and not self._halt:
             if dispatch.over_budget:
                 reason = budget_reason(dispatch.over_budget, dispatch.config.budget, dispatch.committed)
                 self._halt = _Halt(State.PAUSED, reason)
-            elif self._by_hand and dispatch.backlog.empty:
-                self._halt = _Halt(State.PAUSED, people_reason(self._run, list(self._by_hand.values())))
+            elif self._manual and not dispatch.has_tasks_to_send:
+                self._halt = _Halt(State.PAUSED, manual_reason(self._run, list(self._manual.values())))
         halt = self._halt
         if halt and (not self._in_flight or (halt.stop_by is not None and now >= halt.stop_by)):
-            return self._end(halt.state, halt.reason, now)
-        if ticking:
-            waiting = self._outage or (f"stopping: {halt.reason}" if halt else waiting_reason(dispatch))
-            shown = {"waiting": waiting, "evaluations": self._protocol.evaluations}
-            self._changes.run |= {
-                key: value for key, value in shown.items() if self._shown.get(key, "") != value
-            }
-            self._shown = shown
-        return None
+            self._end(halt.state, halt.reason, now)
 
     def _end(self, state: State, reason: str | None, now: float) -> None:
         self.over = True
@@ -284,32 +247,44 @@ class RunLoop:
         for attempt in self._in_flight:
             self._dispatch.give_up(attempt, Claim.UNKNOWN, now, self._changes)
 
+    def _record_progress(self, now: float) -> None:
+        """Bring up to date what `status` shows of the run, and `stalled`."""
+        waiting = f"stopping: {self._halt.reason}" if self._halt else self._link.waiting_reason
+        if waiting is None:
+            waiting = waiting_reason(self._run, self._dispatch, self._link.worker_problems)
+            if self._protocol.idle and self._dispatch.waits_only_for_workers:
+                self.stalled = Stalled(self._dispatch.unserved_queues, self._seconds_left(now))
+        progress = {"waiting": waiting, "evaluations": self._protocol.evaluations}
+        self._changes.run |= {
+            key: value for key, value in progress.items() if self._progress.get(key, "") != value
+        }
+        self._progress = progress
+
     def _commit(self, changes: LedgerWrite, now: float) -> None:
         changes.run["seconds"] = now - self._started
-        self._writer.write(changes, self._last.seq)
-        self._uploader.written()
-        self._last = changes.receipts[-1] if changes.receipts else self._last
+        self._writer.write(changes, self._last_receipt.seq)
+        self._uploader.committed()
+        self._last_receipt = changes.receipts[-1] if changes.receipts else self._last_receipt
 
-    def _order(self, outgoing: OutgoingAttempt) -> AttemptMessage:
-        parents = self._trace.parents(outgoing.tasks) if self._trace else ()
-        message = outgoing.message(self._writer.ledger.uuid, self._run, self._lease_seconds, parents)
-        return replace(message, secrets=self._secrets)
-
-    def _tell_broker(
+    def _update_broker(
         self, reports: dict[str, Report], changes: LedgerWrite, outgoing: list[OutgoingAttempt]
     ) -> None:
-        """An order that fails to go out here is found missing later, and its tasks are sent again."""
-        try:
-            if not self._outage:
-                self._uploader.ship()
-            if outgoing and not self.over:
-                self._broker.send([(one.attempt.queue, self._order(one)) for one in outgoing])
-            ended = {one.number for one in changes.closed} | {report.attempt for report in reports.values()}
-            if ended:
-                self._broker.forget(self._scope, list(reports), ended, self._uploader.take_spent())
-            if self.over:
-                self._broker.clear(self._scope)
-                if self._dispatch.unaccounted and (not self._halt or self._halt.stop_by is not None):
-                    self._broker.stop(self._scope, self._dispatch.last_number)
-        except Unreachable as error:
-            self._lose_broker(error)
+        if not self.over:
+            self._link.send([(one.attempt.queue, self._message(one)) for one in outgoing])
+        if closed := {one.number for one in changes.closed} | {report.attempt for report in reports.values()}:
+            self._link.forget(list(reports), closed)
+        if self.over:
+            self._link.close(stop_running=not self._halt or self._halt.stop_by is not None)
+
+    def _message(self, outgoing: OutgoingAttempt) -> AttemptMessage:
+        attempt, job = outgoing.attempt, outgoing.tasks[0].job
+        identity = (
+            self._writer.ledger.uuid,
+            self._run,
+            attempt.number,
+            job.digest,
+            attempt.phase,
+            attempt.arm,
+        )
+        parents = self._trace.parents(outgoing.tasks) if self._trace else []
+        return AttemptMessage(*identity, self._lease_seconds, outgoing.messages, parents, self._secrets)

@@ -1,81 +1,144 @@
-"""Which blobs the broker holds for a run. The ledger has them all, so any can be put back."""
+"""Keeping in the broker the blobs that a run's attempts need. The ledger has them all, to upload again."""
 
 from collections import Counter
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
+from dataclasses import dataclass
 
-from trialfleet.ledger.store import Ledger, chunks
-from trialfleet_broker.interface import Broker
+from trialfleet.ledger.store import Ledger
+from trialfleet_broker.interface import PIECE_BYTES, Broker
+from trialfleet_core.errors import Refused, Unreachable
 from trialfleet_core.protocol.messages import TaskMessage
 from trialfleet_core.protocol.tasks import Job
 from trialfleet_workers.runtime.blobs import BlobCache
 
-_AT_ONCE = 32
+
+@dataclass
+class LargeUpload:
+    digest: str
+    size: int
+    offset: int = 0
+    body: bytes | None = None
+    """It is dropped after an error, so that a run that is waiting for the broker does not hold it in RAM."""
 
 
 class BlobUploader:
-    """A job's blobs stay for the whole run, and a task's own until no open attempt needs them."""
+    """A job's blobs stay in the broker for the whole run, and a task's until no open attempt needs them."""
 
-    def __init__(self, ledger: Ledger, broker: Broker, scope: str) -> None:
-        self._ledger, self._broker, self._scope = ledger, broker, scope
-        self.cache = BlobCache(None)
-        self._unwritten: dict[str, bytes] = {}
-        self._shipped: set[str] = set()
+    def __init__(self, ledger: Ledger, broker: Broker, scope: str, cache: BlobCache) -> None:
+        self._ledger, self._broker, self._scope, self.cache = ledger, broker, scope, cache
+        self.large: LargeUpload | None = None
+        """The blob that is being uploaded piece by piece."""
+        self._uncommitted: dict[str, bytes] = {}
         self._jobs: set[str] = set()
-        self._lasting: set[str] = set()
-        self._held: dict[int, list[str]] = {}
-        self._users: Counter[str] = Counter()
+        self._job_blobs: set[str] = set()
+        self._attempt_blobs: dict[int, list[str]] = {}
+        self._references: Counter[str] = Counter()
+        self._uploaded: set[str] = set()
         self._missing: set[str] = set()
-        self._spent: set[str] = set()
+        self._begun: set[str] = set()
+        """Blobs that were uploaded, in whole or in part, since nothing was last missing."""
+        self._released: set[str] = set()
+
+    @property
+    def complete(self) -> bool:
+        return not self._missing
 
     def unrecorded(self, payloads: Mapping[str, bytes]) -> dict[str, bytes]:
-        """Those not seen lately, for the caller to record. They stay at hand: most are soon shipped."""
-        new = {digest: body for digest, body in payloads.items() if self.cache.recall(digest) is None}
+        """Cache new payloads, most of which are uploaded soon, and return them for the caller to record."""
+        new = {digest: body for digest, body in payloads.items() if self.cache.get(digest) is None}
         for digest, body in new.items():
-            self.cache.remember(digest, body, len(body))
-        self._unwritten |= new
+            self.cache.put(digest, body, len(body))
+        self._uncommitted |= new
         return new
 
-    def written(self) -> None:
-        self._unwritten = {}
+    def committed(self) -> None:
+        self._uncommitted = {}
 
     def read(self, digest: str) -> bytes | None:
-        body: bytes | None = self._unwritten.get(digest) or self.cache.recall(digest)
+        body: bytes | None = self._uncommitted.get(digest) or self.cache.get(digest)
         return self._ledger.payloads([digest]).get(digest) if body is None else body
 
-    def hold(self, attempt: int, job: Job, items: Iterable[TaskMessage]) -> None:
+    def require(self, attempt: int, job: Job, tasks: Iterable[TaskMessage]) -> None:
         if job.digest not in self._jobs:
             self._jobs.add(job.digest)
-            self._lasting |= {job.digest, *job.needs}
-            self._missing |= self._lasting - self._shipped
-        needs = [digest for item in items for digest in item.needs]
-        self._held.setdefault(attempt, []).extend(needs)
-        self._users.update(needs)
-        self._missing.update(digest for digest in needs if digest not in self._shipped)
+            self._job_blobs |= {job.digest, *job.needs}
+            self._missing |= self._job_blobs - self._uploaded
+        needs = [digest for task in tasks for digest in task.needs]
+        self._attempt_blobs.setdefault(attempt, []).extend(needs)
+        self._references.update(needs)
+        self._missing.update(digest for digest in needs if digest not in self._uploaded)
 
     def release(self, attempt: int) -> None:
-        for digest in self._held.pop(attempt, ()):
-            self._users[digest] -= 1
-            if self._users[digest] <= 0:
-                del self._users[digest]
-                self._spent.add(digest)
+        for digest in self._attempt_blobs.pop(attempt, ()):
+            self._references[digest] -= 1
+            if self._references[digest] <= 0:
+                del self._references[digest]
+                self._released.add(digest)
 
-    def take_spent(self) -> set[str]:
-        spent, self._spent = (
-            {d for d in self._spent if d not in self._users and d not in self._lasting},
-            set(),
-        )
-        self._shipped -= spent
-        self._missing -= spent
-        return spent
+    def take_unneeded(self) -> set[str]:
+        """Blobs that the caller should delete from the broker."""
+        unneeded = {d for d in self._released if d not in self._references and d not in self._job_blobs}
+        self._released = set()
+        for blobs in (self._uploaded, self._missing, self._begun):
+            blobs -= unneeded
+        if self.large and self.large.digest in unneeded:
+            self.large = None
+        return unneeded
 
-    def emptied(self) -> None:
-        self._shipped.clear()
-        self._missing = self._lasting | set(self._users)
+    def start_again(self) -> None:
+        """The broker has lost blobs, so assume that it has none."""
+        self.large, self._uploaded, self._begun = None, set(), set()
+        self._missing = self._job_blobs | set(self._references)
 
-    def ship(self) -> None:
-        for some in chunks(sorted(self._missing), _AT_ONCE):
-            blobs = {digest: body for digest in some if (body := self.cache.recall(digest)) is not None}
-            if blobs := blobs | self._ledger.payloads([digest for digest in some if digest not in blobs]):
-                self._broker.put(self._scope, blobs)
-            self._shipped.update(some)
-            self._missing.difference_update(some)
+    def upload_some(self) -> None:
+        """Upload about one piece's worth of what is missing. At most one large blob is in RAM at a time."""
+        try:
+            if self.large is None:
+                self._upload_small_blobs()
+            if self.large is not None:
+                self._upload_piece(self.large)
+        except Refused:
+            self._undo()
+            raise
+        except Unreachable:
+            if self.large:
+                self.large.body = None
+            raise
+        if self.complete:
+            self._begun.clear()
+
+    def _upload_small_blobs(self) -> None:
+        """Stop at a piece's worth, or at the first large blob, which becomes `large`."""
+        blobs, handled, size = {}, set(), 0
+        for digest in sorted(self._missing):
+            if (body := self.read(digest)) is not None:  # if the ledger lacks it, its task reports that
+                if len(body) > PIECE_BYTES:
+                    self.large = LargeUpload(digest, len(body), body=body)
+                    break
+                blobs[digest], size = body, size + len(body)
+            handled.add(digest)
+            if size >= PIECE_BYTES:
+                break
+        self._begun |= handled
+        if blobs:
+            self._broker.put(self._scope, blobs)
+        self._uploaded |= handled
+        self._missing -= handled
+
+    def _upload_piece(self, large: LargeUpload) -> None:
+        self._begun.add(large.digest)
+        large.body = large.body or self.read(large.digest) or b""
+        large.offset = self._broker.put_piece(self._scope, large.digest, large.body, large.offset)
+        if large.offset >= len(large.body):
+            self._uploaded.add(large.digest)
+            self._missing.discard(large.digest)
+            self.large = None
+
+    def _undo(self) -> None:
+        """Delete an upload that did not fit. It would keep the broker full, and so stop every other run."""
+        begun, self._begun, self.large = self._begun, set(), None
+        self._uploaded -= begun
+        self._missing |= begun
+        with suppress(Unreachable):
+            self._broker.forget(self._scope, (), (), begun)

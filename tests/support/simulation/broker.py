@@ -46,6 +46,12 @@ class SimulatedBroker(Broker):
     def announce(self, member, seconds):
         self.listed[member.name] = member, self.clock() + seconds
 
+    def problems(self):
+        return []
+
+    def announce_problem(self, problem, seconds):
+        """Simulated workers have no machine that could fail."""
+
     def lease(self, scope, owner, seconds):
         return SimulatedLease(self, scope, owner, seconds)
 

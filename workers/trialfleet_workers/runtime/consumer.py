@@ -1,4 +1,4 @@
-"""The body of every Celery task: claim an order, keep the claim alive, do the work, publish the report."""
+"""The body of every Celery task: claim an attempt, renew the claim, do the work, and publish the report."""
 
 import threading
 import time
@@ -9,8 +9,8 @@ from functools import partial
 from typing import TypeVar
 from uuid import uuid4
 
-from trialfleet_broker.interface import Broker, Claim
-from trialfleet_core.errors import Unreachable
+from trialfleet_broker.interface import Broker, Claim, WorkerProblem
+from trialfleet_core.errors import FaultKind, Refused, Unreachable
 from trialfleet_core.protocol.messages import AttemptMessage, Report
 from trialfleet_workers.plugins.context import Slot
 from trialfleet_workers.runtime.runner import Runner
@@ -19,80 +19,113 @@ from trialfleet_workers.runtime.tracing import trace_attempt
 T = TypeVar("T")
 
 _TICK_SECONDS = 0.25
+_MAX_BACKOFF_SECONDS = 30
+_RUNS_CHECKED_AT_ONCE = 16
 
 
 @dataclass(frozen=True, eq=False)
-class _Held:
+class _RunningAttempt:
     message: AttemptMessage
     token: str = field(default_factory=lambda: uuid4().hex)
     stop: threading.Event = field(default_factory=threading.Event)
 
 
 class TaskConsumer:
-    """One for each process that runs tasks. It never retries a task: only the coordinator does."""
+    """Each process that runs tasks has one. It never retries a task: only the coordinator does."""
 
-    def __init__(self, broker: Broker, runner: Runner, slot: Slot) -> None:
-        self._broker = broker
-        self._runner = runner
-        self._slot = slot
-        self._held: set[_Held] = set()
-        self._unread: dict[str, tuple[AttemptMessage, Report]] = {}
+    def __init__(
+        self, broker: Broker, runner: Runner, slot: Slot, on_unhealthy: Callable[[str], None] = lambda _: None
+    ) -> None:
+        """`on_unhealthy` is given the error of each task that the worker's machine made fail."""
+        self._broker, self._runner, self._slot, self._on_unhealthy = broker, runner, slot, on_unhealthy
+        self._running: set[_RunningAttempt] = set()
+        self._unrecorded: dict[str, tuple[AttemptMessage, Report]] = {}
+        """Published reports that no coordinator is known to have recorded yet."""
         self._closed = threading.Event()
-        self._generation = _patiently(broker.generation).id
-        threading.Thread(target=self._keep, name="trialfleet-claims", daemon=True).start()
+        self._generation = self._with_retries(broker.generation).id
+        threading.Thread(target=self._renew_claims, name="trialfleet-claims", daemon=True).start()
 
     def handle(self, message: AttemptMessage) -> str:
-        held = _Held(message)
-        if self._closed.is_set() or not _patiently(partial(self._broker.claim, message, held.token)):
+        attempt = _RunningAttempt(message)
+        claim = partial(self._broker.claim, message, attempt.token)
+        if self._closed.is_set() or not self._with_retries(claim, attempt):
             return "not offered"
-        self._held.add(held)
+        self._running.add(attempt)
         try:
-            report = self._runner.run(message, partial(self._fetch, message.scope), self._slot, held.stop)
-            self._unread[message.id] = message, report
+            report = self._runner.run(message, partial(self._fetch, attempt), self._slot, attempt.stop)
+            for task_error in report.task_errors:
+                if task_error.kind is FaultKind.UNHEALTHY:
+                    self._on_unhealthy(task_error.message)
+            self._unrecorded[message.id] = message, report
             trace_attempt(message, report)
-            _patiently(partial(self._broker.publish, message, report))
+            self._with_retries(partial(self._broker.publish, message, report), attempt)
         finally:
-            self._held.discard(held)
+            self._running.discard(attempt)
         return f"{len(report.results)} of {len(message.tasks)} done"
 
     def close(self) -> None:
         """Stop what is running, and take nothing more."""
         self._closed.set()
-        for held in list(self._held):
-            held.stop.set()
+        for attempt in list(self._running):
+            attempt.stop.set()
 
-    def _fetch(self, scope: str, digest: str) -> bytes | None:
-        return _patiently(partial(self._broker.fetch, scope, digest))
+    def _fetch(self, attempt: _RunningAttempt, digest: str) -> bytes | None:
+        return self._with_retries(partial(self._broker.fetch, attempt.message.scope, digest), attempt)
 
-    def _keep(self) -> None:
+    def _with_retries(self, call: Callable[[], T], attempt: _RunningAttempt | None = None) -> T:
+        """Repeat a call to the broker until it succeeds, because giving up would lose finished work.
+
+        If the broker refuses the call, the wait doubles, and `status` shows why. Only then does stopping the
+        attempt end the wait, because the refusal may be permanent.
+        """
+        backoff_seconds = _TICK_SECONDS
+        while True:
+            try:
+                return call()
+            except Refused as error:
+                backoff_seconds = min(2 * backoff_seconds, _MAX_BACKOFF_SECONDS)
+                if attempt is None:
+                    time.sleep(backoff_seconds)
+                    continue
+                problem = WorkerProblem(self._runner.host, (), str(error), attempt.message.run)
+                with suppress(Unreachable):
+                    self._broker.announce_problem(problem, backoff_seconds + 2)
+                if attempt.stop.wait(backoff_seconds):
+                    raise
+            except Unreachable:
+                time.sleep(_TICK_SECONDS)
+
+    def _renew_claims(self) -> None:
         while not self._closed.wait(_TICK_SECONDS):
             with suppress(Unreachable):
-                for held in list(self._held):
-                    if not self._broker.renew(held.message, held.token):
-                        held.stop.set()
-                self._publish_again()
+                for attempt in list(self._running):
+                    if not self._broker.renew(attempt.message, attempt.token):
+                        attempt.stop.set()
+                self._keep_reports_published()
 
-    def _publish_again(self) -> None:
-        """Keep each report until a coordinator has recorded it, in case the broker is emptied first."""
-        unread, read = list(self._unread.values()), set()
-        for scope in {message.scope for message, _ in unread}:
-            attempts = [message.attempt for message, _ in unread if message.scope == scope]
-            claims = zip(attempts, self._broker.claims(scope, attempts), strict=True)
-            read |= {(scope, attempt) for attempt, claim in claims if claim is Claim.UNKNOWN}
-        # Asked after the claims: one that is gone was forgotten only if the broker is still the same.
-        generation = self._broker.generation().id
-        for message, report in unread:
-            if generation != self._generation:
-                self._broker.publish(message, report)
-            elif (message.scope, message.attempt) in read:
-                self._unread.pop(message.id, None)
-        self._generation = generation
+    def _keep_reports_published(self) -> None:
+        """Keep each report until it is recorded, and publish it again if the broker is emptied first.
 
-
-def _patiently(call: Callable[[], T]) -> T:
-    """Finished work is worth more than a free slot, and without a broker there is nothing else to do."""
-    while True:
-        try:
-            return call()
-        except Unreachable:
-            time.sleep(_TICK_SECONDS)
+        A coordinator deletes an attempt's claim once it has recorded the report. An emptied broker has lost
+        the claim too, so the generation is read after the claims, to tell the two apart.
+        """
+        unrecorded = self._unrecorded.copy()
+        scopes = list(dict.fromkeys(message.scope for message, _ in unrecorded.values()))[
+            :_RUNS_CHECKED_AT_ONCE
+        ]
+        checked = {name: kept for name, kept in unrecorded.items() if kept[0].scope in scopes}
+        deleted = set()
+        for scope in scopes:
+            messages = [message for message, _ in checked.values() if message.scope == scope]
+            claims = self._broker.claims(scope, [message.attempt for message in messages])
+            deleted |= {one.id for one, claim in zip(messages, claims, strict=True) if claim is Claim.UNKNOWN}
+        if (generation := self._broker.generation().id) != self._generation:
+            for message, report in list(self._unrecorded.values()):
+                with suppress(Refused):  # its attempt is then found to be lost, and is sent again
+                    self._broker.publish(message, report)
+            self._generation = generation
+            return
+        for name, kept in checked.items():
+            del self._unrecorded[name]
+            if name not in deleted:
+                self._unrecorded[name] = kept  # at the end, so that the others are checked first

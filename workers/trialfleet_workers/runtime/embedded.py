@@ -21,11 +21,11 @@ from trialfleet_workers.runtime.consumer import TaskConsumer
 from trialfleet_workers.runtime.runner import Runner
 from trialfleet_workers.runtime.scratch import scratch_folder
 
-_NEVER_OFFERED = AttemptMessage("", "", 0, "", "", None, 0, [])
+_WAKE_UP = AttemptMessage("", "", 0, "", "", None, 0, [])
 
 
-class _Threads(TaskPool):
-    """Celery looks a task up in its thread's current application, and ours is nobody's default."""
+class _ThreadPool(TaskPool):
+    """Celery looks a task up in its thread's current application, so each thread makes ours current."""
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
@@ -41,7 +41,7 @@ def embedded_workers(broker: LocalBroker, slots: int) -> Iterator[None]:
         define_tasks(broker.app, consumer.handle)
         ready = threading.Event()
         worker: Any = broker.app.WorkController(
-            pool=_Threads,
+            pool=_ThreadPool,
             concurrency=slots,
             queues=[broker.prefix + pool for pool in POOLS],
             ready_callback=lambda _: ready.set(),
@@ -57,9 +57,10 @@ def embedded_workers(broker: LocalBroker, slots: int) -> Iterator[None]:
         finally:
             consumer.close()
             ready.wait(10)
-            # Celery's loop notices a stop only when a message comes, or two seconds later.
+            # Celery's loop notices that it must stop only when a message comes, or two seconds later.
+            # This message was never offered, so no slot can claim it.
             worker.consumer.blueprint.state = CLOSE
-            enqueue(broker.app, [(POOLS[0], _NEVER_OFFERED)], broker.prefix)
+            enqueue(broker.app, [(POOLS[0], _WAKE_UP)], broker.prefix)
             thread.join(10)
             worker.stop()
             runner.close()

@@ -19,12 +19,12 @@ from opentelemetry.trace import NonRecordingSpan, SpanContext, StatusCode, Trace
 from trialfleet_workers.runtime.spans import Span
 
 FLUSH_SECONDS = 1.0
-"""The most that a process waits at its end for the receiver."""
+"""How long an exiting process waits for the receiver."""
 _BATCH_MILLISECONDS = 500
 
 
 class _GivenIds(IdGenerator, threading.local):
-    """The SDK takes ids only from a generator. This one repeats those of the span that its thread sends."""
+    """The SDK takes ids only from a generator. This one returns those of the span being sent."""
 
     span: Span
 
@@ -35,30 +35,31 @@ class _GivenIds(IdGenerator, threading.local):
         return int(self.span.trace, 16)
 
 
-class _WatchedExporter(OTLPSpanExporter):
+class _OutageAwareExporter(OTLPSpanExporter):
     unanswered_since: float | None = None
-    """When the first export began that has not been followed by a success."""
-    _hushed_thread: int | None = None
+    """When the present series of unsuccessful exports began."""
+    _silenced_thread: int | None = None
 
     def __init__(self) -> None:
         super().__init__()
-        # The SDK complains of every try. Once for each outage is enough; a host's exporters are not touched.
+        # The SDK logs every failed export. This filter lets only the first of an outage through. It goes by
+        # thread, so that the exporters of a host program are not affected.
         logging.getLogger(OTLPSpanExporter.__module__).addFilter(
-            lambda _: threading.get_ident() != self._hushed_thread
+            lambda _: threading.get_ident() != self._silenced_thread
         )
 
     def export(self, spans: Sequence[ReadableSpan]) -> SpanExportResult:
-        self._hushed_thread = threading.get_ident() if self.unanswered_since else None
+        self._silenced_thread = threading.get_ident() if self.unanswered_since else None
         self.unanswered_since = self.unanswered_since or time.monotonic()
         if (result := super().export(spans)) is SpanExportResult.SUCCESS:
             self.unanswered_since = None
-        self._hushed_thread = None
+        self._silenced_thread = None
         return result
 
 
 class SpanExporter:
     def __init__(self) -> None:
-        self._ids, self._exporter = _GivenIds(), _WatchedExporter()
+        self._ids, self._exporter = _GivenIds(), _OutageAwareExporter()
         resource = Resource.create({SERVICE_NAME: "trialfleet"}).merge(OTELResourceDetector().detect())
         self._provider = TracerProvider(resource=resource, id_generator=self._ids, shutdown_on_exit=False)
         delay = None if os.environ.get("OTEL_BSP_SCHEDULE_DELAY") else _BATCH_MILLISECONDS
@@ -81,7 +82,7 @@ class SpanExporter:
         started.end(int(max(span.ended, span.started) * 1e9))
 
     def flush(self) -> None:
-        """The SDK's own flush has no time limit. A receiver that has long been silent gets no time at all."""
+        """Flush with a time limit, which the SDK lacks. Do not wait for a receiver that is already down."""
         now = time.monotonic()
         deadline = (self._exporter.unanswered_since or now) + FLUSH_SECONDS
         if deadline > now:
@@ -90,7 +91,7 @@ class SpanExporter:
             flusher.join(deadline - now)
 
     def _is_sampled(self, span: Span) -> bool:
-        """No decision travels with a task, so each process makes the one that the run's own span gets."""
+        """Messages carry no sampling decision, so each process derives the same one from the trace's id."""
         sampled = self._provider.sampler.should_sample(Context(), int(span.trace, 16), "")
         return sampled.decision is Decision.RECORD_AND_SAMPLE
 

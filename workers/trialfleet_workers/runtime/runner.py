@@ -1,4 +1,4 @@
-"""Doing the tasks of an order, and turning whatever happens into a report."""
+"""Running the tasks of one attempt, and turning whatever happens into a report."""
 
 import logging
 import threading
@@ -18,24 +18,25 @@ from trialfleet_workers.plugins.context import Context, Slot
 from trialfleet_workers.plugins.interfaces import Plugin
 from trialfleet_workers.runtime.actions import TaskCall, load_plugin
 from trialfleet_workers.runtime.blobs import BlobCache, RunBlobs
+from trialfleet_workers.runtime.health import caused_by_machine, disk_problem
 
 log = logging.getLogger("trialfleet.worker")
 MAX_MESSAGE = 2000
 
 
 class Runner:
-    """It knows no broker: blobs come from a function, and the report is returned."""
+    """It does not use the broker: a function supplies the blobs, and the report is returned."""
 
     def __init__(self, host: str, cache: BlobCache, limit_blas: bool = True) -> None:
         self._limit_blas = limit_blas
-        self._host = host
+        self.host = host
         self._cache = cache
-        self._limits: dict[type, Any] = {}
+        self._blas_limits: dict[type, Any] = {}
 
     def run(
         self, message: AttemptMessage, fetch: Callable[[str], bytes | None], slot: Slot, stop: threading.Event
     ) -> Report:
-        report = Report(message.attempt, self._host, time.time())
+        report = Report(message.attempt, self.host, time.time())
         blobs = RunBlobs(self._cache, fetch)
         try:
             job, plugin = blobs.parsed(message.job, self._load)
@@ -47,43 +48,60 @@ class Runner:
                 TaskCall(job, task, blobs, slot, plugin=plugin, secrets=message.secrets, stop=stop)
                 for task in message.tasks
             )
-            started = sum(_do(call, report) for call in calls)
+            started = sum(_run_task(call, report) for call in calls)
             report.spent += Usage(evaluations=started if job.action == "evaluate" else 0)
         report.ended = time.time()
         return report
 
     def close(self) -> None:
-        """Give the host program its BLAS threads back."""
-        for limit in reversed(self._limits.values()):
+        """Restore the host program's number of BLAS threads."""
+        for limit in reversed(self._blas_limits.values()):
             limit.restore_original_limits()
 
     def _load(self, payload: bytes) -> tuple[Job, Plugin]:
         job = Job.decode(payload)
         plugin = load_plugin(job)
-        if self._limit_blas and job.role != "evaluator" and type(plugin) not in self._limits:
-            # One thread a slot, for the libraries that the plug-in has just loaded. More would compete
-            # with other slots, and would make sums depend on the number of cores.
-            self._limits[type(plugin)] = threadpool_limits(1, "blas")
+        if self._limit_blas and job.role != "evaluator" and type(plugin) not in self._blas_limits:
+            # Limit the BLAS libraries that the plug-in has just loaded to one thread. More threads would
+            # compete with other slots, and would make floating-point sums depend on the number of cores.
+            self._blas_limits[type(plugin)] = threadpool_limits(1, "blas")
         return job, plugin
 
 
-def _do(call: TaskCall, report: Report) -> bool:
-    """Add one task's result or setback to the report, and say whether it got as far as running."""
+def _run_task(call: TaskCall, report: Report) -> bool:
+    """Add one task's result or error to the report. Return whether it started, and so has to be paid for."""
     job, task, context = call.job, call.task, call.context
     try:
         if context.stop.is_set():
             report.task_errors.append(TaskError(task.key, FaultKind.STOPPED, "stopped before it started"))
             return False
         value = call.run()
+        if value.get("status", "ok") != "ok":
+            _require_working_disk(context)
         report.results[task.key] = encode(_with_records(value, context, report)).decode()
         return True
     except (Exception, SystemExit) as error:
         report.task_errors.append(task_error := _task_error(task, error, _attach(context, report)))
+        if task_error.kind is FaultKind.UNHEALTHY:
+            return _ran_program(context)
         return task_error.kind not in (FaultKind.FATAL, FaultKind.MISSING_BLOB)
     finally:
         if job.plugin.traits.metered:
             report.spent += context.spent
             report.models |= context.observed.get("models", {})
+
+
+def _ran_program(context: Context) -> bool:
+    return "seconds" in context.observed
+
+
+def _require_working_disk(context: Context) -> None:
+    """A program that failed on a full disk says nothing about its option.
+
+    Its own folder has been removed by now, so a program that filled the disk itself still counts as failed.
+    """
+    if _ran_program(context) and (problem := disk_problem(context.slot.scratch)):
+        raise Fault(problem, FaultKind.UNHEALTHY)
 
 
 def _with_records(value: Json, context: Context, report: Report) -> Json:
@@ -101,9 +119,11 @@ def _attach(context: Context, report: Report) -> dict[str, str]:
 
 
 def _task_error(task: TaskMessage, error: BaseException, blobs: dict[str, str]) -> TaskError:
-    if not isinstance(error, Fault):
+    if caused_by_machine(error):
+        error = Fault(str(error), FaultKind.UNHEALTHY)
+    elif not isinstance(error, Fault):
         log.warning("a plug-in raised an exception", exc_info=error)
         error = Fault(f"the plug-in raised {type(error).__name__}: {error}")
-    # The message may become a run's reason, and a ledger's text holds no NUL and no lone surrogate.
+    # The message may become a run's reason, and a ledger cannot store NUL or a lone surrogate as text.
     message = str(error)[:MAX_MESSAGE].encode(errors="backslashreplace").decode().replace("\0", "\\x00")
     return TaskError(task.key, error.kind, message, error.retry_seconds, blobs)

@@ -1,4 +1,4 @@
-"""A worker's temporary folder, which does not stay behind even if the worker is killed."""
+"""A worker's temporary folder. If the worker is killed, the next one to start removes it."""
 
 import os
 import shutil
@@ -16,14 +16,14 @@ _PREFIX = "trialfleet-worker-"
 @contextmanager
 def scratch_folder() -> Iterator[Path]:
     """Remove the folders of dead workers, and make one that is locked for as long as this one lives."""
-    for left in Path(tempfile.gettempdir()).glob(f"{_PREFIX}*/alive"):
+    for marker in Path(tempfile.gettempdir()).glob(f"{_PREFIX}*/alive"):
         with suppress(Timeout, OSError):
-            if left.lstat().st_uid == os.getuid():
-                with FileLock(left.with_name("lock"), blocking=False):
-                    _remove(left.parent)
+            if marker.lstat().st_uid == os.getuid():
+                with FileLock(marker.with_name("lock"), blocking=False):
+                    _remove(marker.parent)
     folder = Path(tempfile.mkdtemp(prefix=_PREFIX))
     with FileLock(folder / "lock", thread_local=False):
-        (folder / "alive").touch()  # only now may another worker test the lock
+        (folder / "alive").touch()  # other workers try the lock only once this file shows that it was taken
         try:
             yield folder
         finally:

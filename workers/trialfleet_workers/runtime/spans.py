@@ -1,4 +1,4 @@
-"""Spans whose ids follow from the ledger, the run and a position, so any process can add to a run's trace."""
+"""Trace spans. Their ids are derived from the run, so that any process can add to a run's trace."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -20,7 +20,7 @@ class Span:
     ended: float
     attributes: Attributes
     error: str | None = None
-    """A fixed word, never a message: those can quote a prompt or a program's output."""
+    """The kind of error. It is never the message, which can quote a prompt or a program's output."""
 
 
 def trace_id(scope: str) -> str:
@@ -28,5 +28,5 @@ def trace_id(scope: str) -> str:
 
 
 def span_id(scope: str, *position: object) -> str:
-    """With no position, the run's own span."""
+    """The id of the span at this position in the run. Without a position, that of the run's root span."""
     return digest(encode(["span", scope, *position]))[:16]

@@ -1,4 +1,4 @@
-"""Sending the spans of this process, if it is asked to.
+"""Sending the trace spans of this process.
 
 Nothing of OpenTelemetry is imported unless its standard variables ask for traces.
 """
@@ -21,12 +21,12 @@ NEEDS_EXTRA = 'needs more packages: pip install "trialfleet[telemetry]"'
 
 _opening = threading.Lock()
 _exporters: dict[int, "SpanExporter | None"] = {}
-"""By process id: a forked slot has threads and connections of its own."""
+"""The key is the process id, because a forked slot needs threads and connections of its own."""
 
 
 def span_exporter() -> "SpanExporter | None":
     """Where this process sends its spans, if anywhere."""
-    if not _asked():
+    if not _traces_enabled():
         return None
     with _opening:
         if os.getpid() not in _exporters:
@@ -35,16 +35,16 @@ def span_exporter() -> "SpanExporter | None":
 
 
 def flush() -> None:
-    """For a process that ends without running its exit handlers."""
-    if opened := _exporters.get(os.getpid()):
-        opened.flush()
+    """Send what is queued. A process that ends without running its exit handlers must call this."""
+    if exporter := _exporters.get(os.getpid()):
+        exporter.flush()
 
 
 def _setting(name: str) -> str:
     return os.environ.get(f"OTEL_{name}", "").strip().lower()
 
 
-def _asked() -> bool:
+def _traces_enabled() -> bool:
     exporters = _setting("TRACES_EXPORTER")
     addressed = _setting("EXPORTER_OTLP_TRACES_ENDPOINT") or _setting("EXPORTER_OTLP_ENDPOINT")
     wanted = "otlp" in map(str.strip, exporters.split(",")) if exporters else bool(addressed)
@@ -52,7 +52,7 @@ def _asked() -> bool:
 
 
 def _open() -> "SpanExporter | None":
-    """The variables may be meant for another program, so whatever is wrong with them stops no run."""
+    """The variables may be meant for another program, so a mistake in them only gives a warning."""
     protocol = _setting("EXPORTER_OTLP_TRACES_PROTOCOL") or _setting("EXPORTER_OTLP_PROTOCOL")
     try:
         from trialfleet_workers.runtime.otlp import SpanExporter
@@ -68,8 +68,8 @@ def _open() -> "SpanExporter | None":
 
 
 def trace_attempt(message: AttemptMessage, report: Report) -> None:
-    """A span for the attempt in each phase that it served: a batch of cheap tasks can serve several."""
-    if (opened := span_exporter()) is None:
+    """Send a span for the attempt under each phase that it served. A cheap batch can serve several."""
+    if (exporter := span_exporter()) is None:
         return
     parents = message.parents or [span_id(message.scope)] * len(message.tasks)
     parent_of = dict(zip((task.key for task in message.tasks), parents, strict=True))
@@ -80,12 +80,12 @@ def trace_attempt(message: AttemptMessage, report: Report) -> None:
         "trialfleet.arm": message.arm,
         "trialfleet.attempt": message.attempt,
         "trialfleet.worker": report.host,
-        **_model_usage(report),  # a task that calls a model travels alone, so this is counted once
+        **_model_usage(report),  # a task that calls a model is never batched, so this is counted once
     }
     for parent, tasks in Counter(parents).items():
         ids = (trace_id(message.scope), span_id(message.scope, "attempt", message.attempt, parent), parent)
         counted = {**attributes, "trialfleet.tasks": tasks}
-        opened.send(
+        exporter.send(
             Span(f"task {message.phase}", *ids, report.started, report.ended, counted, errors.get(parent))
         )
 

@@ -1,16 +1,15 @@
 """A worker of a fleet: a Celery worker with one process for each slot."""
 
 import gc
+import multiprocessing
 import os
 import signal
 import socket
-import threading
 import time
 import warnings
 from collections.abc import Collection, Sequence
-from contextlib import suppress
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -23,7 +22,6 @@ from celery.worker.consumer import Consumer
 from trialfleet_broker.interface import Member
 from trialfleet_broker.queues import define_tasks
 from trialfleet_broker.redis import RedisBroker
-from trialfleet_core.errors import Unreachable
 from trialfleet_core.protocol.tasks import Job
 from trialfleet_workers import sandboxes
 from trialfleet_workers.plugins.context import Slot
@@ -31,10 +29,11 @@ from trialfleet_workers.plugins.registry import find
 from trialfleet_workers.runtime import tracing
 from trialfleet_workers.runtime.blobs import BlobCache
 from trialfleet_workers.runtime.consumer import TaskConsumer
+from trialfleet_workers.runtime.health import HealthMonitor
+from trialfleet_workers.runtime.presence import Presence
 from trialfleet_workers.runtime.runner import Runner
 from trialfleet_workers.runtime.scratch import scratch_folder
 
-_ANNOUNCE_SECONDS = 0.5
 _EVENT_SECONDS = 0.1
 
 
@@ -45,13 +44,31 @@ class WorkerSettings:
     lease_seconds: float
     allow: Collection[str] | None = None
     gpus: Sequence[str] = ()
-    """One for each slot, or none."""
+    """A GPU for each slot, or none at all."""
 
 
 class _Consumer(Consumer):
+    """Celery's consumer. It takes nothing while the worker has a problem, and tells `presence` of errors."""
+
     event_dispatcher: Any
     task_consumer: Any
     _events_due = 0.0
+
+    def __init__(self, *args: Any, health: HealthMonitor, presence: Presence, **kwargs: Any) -> None:
+        self._health, self._presence = health, presence
+        super().__init__(*args, **kwargs)
+
+    def on_ready(self) -> None:
+        """Kombu asks `can_consume` before each read of the queues. Celery limits prefetching the same way."""
+        qos = self.task_consumer.channel.qos
+        has_free_slot = qos.can_consume
+        qos.can_consume = lambda: self._health.problem is None and has_free_slot()
+        super().on_ready()
+        self._presence.consuming()
+
+    def on_connection_error_before_connected(self, exc: Exception) -> None:
+        self._presence.cannot_consume(exc)
+        super().on_connection_error_before_connected(exc)
 
     def ensure_connected(self, conn: Any) -> Any:
         """Celery waits up to 30 s between tries to reconnect, which is longer than a lease."""
@@ -59,14 +76,15 @@ class _Consumer(Consumer):
         return conn.ensure_connection(max_retries=None, callback=state.maybe_shutdown, **pause)
 
     def on_connection_error_after_connected(self, exc: Exception) -> None:
-        """Running tasks go on. Kombu would try to queue their messages again, and dump them to a file."""
+        """Running tasks go on, so Kombu must not queue their messages again, or dump them to a file."""
+        self._presence.cannot_consume(exc)
         if self.task_consumer:
             self.task_consumer.channel.do_restore = False
         with warnings.catch_warnings(action="ignore", category=CPendingDeprecationWarning):
-            super().on_connection_error_after_connected(exc)  # it warns of a default that we set ourselves
+            super().on_connection_error_after_connected(exc)  # it warns about a setting that we do set
 
     def on_send_event_buffered(self) -> Any:
-        """Flower's events go out in bundles. One by one, they cost this process as much as its tasks do."""
+        """Send Flower's events in batches. Sent singly, they take as much CPU as receiving the tasks."""
         if (now := time.monotonic()) >= self._events_due:
             self._events_due = now + _EVENT_SECONDS
             self.timer.call_after(_EVENT_SECONDS, self._send_events)
@@ -83,16 +101,21 @@ class _Consumer(Consumer):
 def serve(broker: RedisBroker, settings: WorkerSettings) -> int:
     """Work until a signal comes, and return the exit code. SIGTERM lets running tasks finish first."""
     name = f"{'+'.join(settings.queues)}-{os.getpid()}@{socket.gethostname()}"
-    member = Member(name, settings.queues, settings.slots)
     warnings.simplefilter("ignore", SecurityWarning)  # as root, Celery advises a flag that we do not have
     sandboxes.sweep()
-    _load_for_all_slots()
+    _preload()
     with scratch_folder() as scratch:
-        (scratch / "blobs").mkdir()
-        consumer = cache(lambda: _attendant(broker, settings, name, scratch))  # made after the fork
+        # Otherwise the pool makes a `pymp-*` folder of its own, which a killed worker leaves behind for good.
+        vars(multiprocessing.current_process())["_config"]["tempdir"] = str(scratch)
+        health = HealthMonitor(scratch, BlobCache(scratch / "blobs").clear_disk)
+        health.check()
+        presence = Presence(
+            broker, Member(name, settings.queues, settings.slots), health, settings.lease_seconds
+        )
+        consumer = cache(
+            lambda: _slot_consumer(broker, settings, name, scratch, health)
+        )  # made after the fork
         define_tasks(broker.app, lambda message: consumer().handle(message))
-        announcer = threading.Thread(target=_announce, args=(broker, member, settings), daemon=True)
-        signals.worker_ready.connect(lambda **_: announcer.start(), weak=False)
         signals.worker_process_init.connect(_block_sigterm)
         signals.worker_ready.connect(lambda **_: _quit_on(signal.SIGQUIT), weak=False)
         signals.worker_shutting_down.connect(lambda **_: _quit_on(signal.SIGINT), weak=False)
@@ -100,7 +123,7 @@ def serve(broker: RedisBroker, settings: WorkerSettings) -> int:
         worker = broker.app.Worker(
             hostname=name,
             pool="prefork",
-            consumer_cls=_Consumer,
+            consumer_cls=partial(_Consumer, health=health, presence=presence),
             concurrency=settings.slots,
             queues=list(settings.queues),
             loglevel="WARNING",
@@ -109,25 +132,29 @@ def serve(broker: RedisBroker, settings: WorkerSettings) -> int:
             without_gossip=True,
         )
         worker.start()
-        with suppress(Unreachable):
-            broker.announce(member, 0)
+        presence.leave()
     return worker.exitcode or 0
 
 
-def _load_for_all_slots() -> None:
-    """Before the fork, or each of many slots would spend its first task importing and building the same."""
+def _preload() -> None:
+    """Import the common plug-ins before the fork, so that each slot does not have to do it again."""
     find("sandbox", "process")
     for model in (Job, *(find("evaluator", kind) for kind in ("command", "python", "table"))):
         model.model_rebuild()
     gc.freeze()
 
 
-def _attendant(broker: RedisBroker, settings: WorkerSettings, name: str, scratch: Path) -> TaskConsumer:
-    _outlast_sigterm()
+def _slot_consumer(
+    broker: RedisBroker, settings: WorkerSettings, name: str, scratch: Path, health: HealthMonitor
+) -> TaskConsumer:
+    _survive_sigterm()
     process: Any = current_process()
     gpu = settings.gpus[process.index] if settings.gpus else None
     return TaskConsumer(
-        broker, Runner(name, BlobCache(scratch / "blobs")), Slot(scratch, settings.allow, gpu)
+        broker,
+        Runner(name, BlobCache(scratch / "blobs")),
+        Slot(scratch, settings.allow, gpu),
+        health.task_failed,
     )
 
 
@@ -139,21 +166,12 @@ def _block_sigterm(**_: Any) -> None:
     signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
 
 
-def _outlast_sigterm() -> None:
-    """A handler that does nothing, unlike a blocked or ignored signal, is not inherited by programs."""
+def _survive_sigterm() -> None:
+    """Use a handler that does nothing, because a blocked or ignored signal would stay so in programs."""
     signal.signal(signal.SIGTERM, lambda *_: None)
     signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGTERM])
 
 
 def _quit_on(number: int) -> None:
-    """Celery ends slots in a hurry by SIGTERM, which ours outlast. They do die with their parent."""
+    """Exit at once on this signal, which ends the slots too. Celery would only send them SIGTERM."""
     signal.signal(number, lambda *_: os._exit(128 + number))
-
-
-def _announce(broker: RedisBroker, member: Member, settings: WorkerSettings) -> None:
-    pause = threading.Event()
-    while True:
-        leaving = state.should_stop is not None or state.should_terminate is not None
-        with suppress(Unreachable):
-            broker.announce(member, 0 if leaving else max(settings.lease_seconds, 4 * _ANNOUNCE_SECONDS))
-        pause.wait(_ANNOUNCE_SECONDS)

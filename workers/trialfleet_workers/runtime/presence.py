@@ -1,0 +1,69 @@
+"""Telling the fleet that a worker is able to take tasks, or why it is not."""
+
+import logging
+import math
+import threading
+import time
+from contextlib import suppress
+
+from celery.worker import state
+
+from trialfleet_broker.interface import Broker, Member, WorkerProblem
+from trialfleet_core.errors import Unreachable
+from trialfleet_workers.runtime.health import HealthMonitor
+
+log = logging.getLogger("trialfleet.worker")
+
+_ANNOUNCE_SECONDS = 0.5
+_SETTLE_SECONDS = 1.5
+"""After an error, the worker counts as live again only once it has read its queues for this long without one.
+Celery reconnects after every error, so having connected proves nothing."""
+
+
+class Presence:
+    def __init__(self, broker: Broker, member: Member, health: HealthMonitor, lease_seconds: float) -> None:
+        self._broker, self._member, self._health = broker, member, health
+        self._listed_seconds = max(lease_seconds, 4 * _ANNOUNCE_SECONDS)
+        self._consumer_error, self._consumer_error_until = "", 0.0
+        self._announced: WorkerProblem | None = None
+        self._thread = threading.Thread(target=self._keep_announcing, name="trialfleet-presence", daemon=True)
+
+    def consuming(self) -> None:
+        """Celery has connected, and begins to read the queues."""
+        self._consumer_error_until = min(self._consumer_error_until, time.monotonic() + _SETTLE_SECONDS)
+        self._start()
+
+    def cannot_consume(self, error: Exception) -> None:
+        self._consumer_error = f"it cannot read its queues: {error}"
+        self._consumer_error_until = math.inf
+        self._start()
+
+    def leave(self) -> None:
+        with suppress(Unreachable):
+            self._broker.announce(self._member, 0)
+            self._announce_problem(None)
+
+    def _start(self) -> None:
+        if self._thread.ident is None:
+            self._thread.start()
+
+    def _keep_announcing(self) -> None:
+        while state.should_stop is None and state.should_terminate is None:
+            problem = self._health.problem
+            if time.monotonic() < self._consumer_error_until:
+                problem = self._consumer_error
+            with suppress(Unreachable):
+                self._announce_problem(problem)
+                self._broker.announce(self._member, 0 if problem else self._listed_seconds)
+            self._health.check(_ANNOUNCE_SECONDS)
+        self.leave()
+
+    def _announce_problem(self, text: str | None) -> None:
+        problem = WorkerProblem(self._member.name, self._member.queues, text) if text else None
+        if problem:
+            self._broker.announce_problem(problem, self._listed_seconds)
+        if self._announced and self._announced != problem:
+            self._broker.announce_problem(self._announced, 0)
+        if bool(problem) != bool(self._announced):
+            log.warning("%s", problem or f"the worker {self._member.name} takes tasks again")
+        self._announced = problem
