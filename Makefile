@@ -23,7 +23,7 @@ pytest: system lint
 # installed second, under a freeze of the first step, so that they cannot raise any of those versions.
 test-lowest: system $(UV)
 	$(UV) venv --quiet --clear --python $(PYTHON) build/lowest
-	$(UV) pip install --quiet --python build/lowest --compile-bytecode --resolution lowest-direct --editable '.[mcp,telemetry]'
+	$(UV) pip install --quiet --python build/lowest --resolution lowest-direct --editable '.[mcp,telemetry]'
 	$(UV) pip freeze --quiet --python build/lowest --exclude-editable > build/lowest/versions.txt
 	$(UV) pip install --quiet --python build/lowest --constraint build/lowest/versions.txt --group dev
 	$(call pytest-in,build/lowest)
@@ -32,7 +32,7 @@ test-lowest: system $(UV)
 test-python: system $(UV)
 	$(if $(WITH),,$(error name an interpreter, as in: make test-python WITH=python3.15))
 	$(UV) venv --quiet --clear --python $(WITH) build/python
-	$(UV) pip install --quiet --python build/python --compile-bytecode --constraint constraints.txt \
+	$(UV) pip install --quiet --python build/python --constraint constraints.txt \
 		--editable '.[mcp,telemetry]' --group dev
 	$(call pytest-in,build/python)
 
