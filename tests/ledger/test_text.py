@@ -38,7 +38,7 @@ def test_an_encoding_that_python_lacks_is_named(desk, postgres):
 
 
 @settings(suppress_health_check=[HealthCheck.function_scoped_fixture], max_examples=15)
-@given(text=st.text(st.sampled_from("\0\ud800\udcff%\\é😀") | st.characters(), min_size=1))
+@given(text=st.lists(st.sampled_from("\0\ud800\udcff%\\é😀") | st.characters(), min_size=1).map("".join))
 def test_any_text_can_be_written_and_looked_up(ledger, run, text):
     writer = FencedWriter.take(ledger, run, text, "here", 60)
     writer.write(LedgerWrite(run={"reason": text, "waiting": text, "progress": {"note": text + "."}}), 0)

@@ -53,8 +53,8 @@ def _sqlite_engine(url: sa.URL) -> sa.Engine:
 def _postgresql_engine(url: sa.URL) -> sa.Engine:
     """PgBouncer in transaction mode may give each transaction another session on the server.
 
-    So nothing may rely on a session: no prepared statement, no session lock, and no setting other
-    than `client_encoding`, which PgBouncer carries over.
+    So nothing may rely on a session: no session lock, and no setting other than `client_encoding`, which
+    PgBouncer carries over. Prepared statements, which make writes faster, are used only without a pooler.
     """
     defaults = {"connect_timeout": "5", "keepalives_idle": "10", "tcp_user_timeout": "30000"}
     url = url.update_query_dict({key: value for key, value in defaults.items() if key not in url.query})
@@ -74,5 +74,11 @@ def _postgresql_engine(url: sa.URL) -> sa.Engine:
         if connection.pgconn.parameter_status(b"client_encoding") != stored:
             connection.pgconn.exec_(b"SET client_encoding = '%s'" % stored)
         SafeText.encodings[engine.dialect] = connection.info.encoding
+
+    @sa.event.listens_for(engine, "connect")
+    def prepare_statements_unless_pooled(connection: Any, _: object) -> None:
+        """A pooler tells its client a made-up process id, which differs from that of the real session."""
+        if connection.execute("SELECT pg_backend_pid()").fetchone()[0] == connection.info.backend_pid:
+            connection.prepare_threshold = 5  # psycopg's default
 
     return engine
