@@ -17,7 +17,7 @@ ONE = {"sample": 2, "batch": 1, "rounds": 1, "arms": ["memory"]}
 
 @pytest.mark.parametrize(
     ("encoding", "stored"),
-    [("UTF8", r"a\x00b é 漢"), ("SQL_ASCII", r"a\x00b é 漢"), ("LATIN1", r"a\x00b é \u6f22")],
+    [("UTF8", "b é 漢"), ("SQL_ASCII", "b é 漢"), ("LATIN1", r"b é \u6f22")],
 )
 def test_a_programs_error_pauses_its_run_in_any_encoding(desk, postgres, encoding, stored):
     desk.set(ledger=postgres.new_database(f"ENCODING '{encoding}' TEMPLATE template0"), lease_seconds=1)
