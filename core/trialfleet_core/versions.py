@@ -35,6 +35,14 @@ class Drawing:
 @dataclass(frozen=True)
 class Rules:
     drawing: Drawing
+    compact_views: bool
+    """Whether evidence and eligible options are derived when needed, rather than stored in every round."""
+    secret_shuffles: bool
+    """Whether the placebo's shuffle and the order of the arms' tasks depend on the true outcomes."""
+    break_ties: bool
+    """Whether options that tie on the first metric are ranked by the others, and ties are counted."""
+    pause_on_crashes: bool
+    """Whether an evolve run pauses when all its proposals have crashed."""
     fix_word: str
     """The verb in the reason for pausing after a failed sample, which is part of a task's key."""
 
@@ -53,7 +61,22 @@ _FIRST_DRAWING = Drawing(
 )
 
 RULES = {
-    1: Rules(_FIRST_DRAWING, fix_word="Mend"),
+    1: Rules(
+        _FIRST_DRAWING,
+        compact_views=False,
+        secret_shuffles=False,
+        break_ties=False,
+        pause_on_crashes=False,
+        fix_word="Mend",
+    ),
+    2: Rules(
+        _FIRST_DRAWING,
+        compact_views=True,
+        secret_shuffles=True,
+        break_ties=True,
+        pause_on_crashes=True,
+        fix_word="Fix",
+    ),
 }
 
 

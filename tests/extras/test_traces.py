@@ -259,7 +259,7 @@ def test_owners_send_the_same_spans_wherever_one_takes_over(desk):
         row, receipts = history.row, history.receipts
 
     def sent(before, after, resend):
-        trace = RunTrace("ledger", row, "per-arm", (kept := []).append)
+        trace = RunTrace("ledger", row, (kept := []).append)
         trace.catch_up(before, resend)
         trace.recorded(LedgerWrite(receipts=after))
         return kept

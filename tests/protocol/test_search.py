@@ -33,7 +33,8 @@ def picks(run):
 
 def evidence(run, arm, round):
     [task] = [task for task in run.of("forecast") if task.label[1:] == [0, round, arm]]
-    return run.load(task.args["evidence"])
+    blocks = run.load(task.args["view"])["evidence"]
+    return sorted((one for block in blocks for one in run.load(block)), key=lambda one: one["option"])
 
 
 def test_no_evaluation_is_due_until_its_picks_are_committed():
@@ -76,10 +77,10 @@ def test_no_plug_in_is_told_its_arm(monkeypatch):
     shown = []
     for name, action in list(actions.ACTIONS.items()):
 
-        def spy(plugin, request, context, answer=action.answer):
+        def spy(plugin, request, args, context, answer=action.answer):
             told = [getattr(context, field.name) for field in fields(context) if field.name != "blobs"]
             shown.append(repr((plugin, request, told, [context.blob(name) for name in context.needs])))
-            return answer(plugin, request, context)
+            return answer(plugin, request, args, context)
 
         monkeypatch.setitem(actions.ACTIONS, name, actions.Action(action.request, spy))
     run = played()
@@ -92,7 +93,8 @@ def test_no_plug_in_is_told_its_arm(monkeypatch):
 def test_arms_share_seeds_and_differ_in_evidence_alone():
     run = played(design={"sample": 12})
     first = [task.args for task in run.of("forecast") if task.label[2] == 1]
-    assert len({encode({**args, "evidence": None}) for args in first}) == 1
+    views = [{**args, "view": run.load(args["view"]) | {"evidence": None}} for args in first]
+    assert len({encode(view) for view in views}) == 1
     true, placebo = evidence(run, "memory", 1), evidence(run, "placebo", 1)
     assert (
         [one["option"] for one in true]
@@ -103,6 +105,43 @@ def test_arms_share_seeds_and_differ_in_evidence_alone():
     assert scores[0] != scores[1] and sorted(scores[0]) == sorted(scores[1])
     assert evidence(run, "neutral", 2) == []
     assert set(true[0]) == {"option", "params", "status", "metrics"}
+
+
+def test_forecasts_are_sent_in_an_order_that_changes_from_round_to_round():
+    run = played(design={"rounds": 12, "batch": 1})
+    orders = {
+        tuple(task.arm for task in run.of("forecast") if task.position.round == n) for n in range(1, 13)
+    }
+    assert len(orders) >= 4 and {frozenset(order) for order in orders} == {frozenset(ARMS)}
+
+
+def test_the_shuffle_of_the_placebo_does_not_follow_from_the_seed():
+    def permutation(shift):
+        run = played(evaluate=lambda task: ok(shift + noise(task)), design={"sample": 12, "rounds": 1})
+        true, shown = ([one["metrics"] for one in evidence(run, arm, 1)] for arm in ("memory", "placebo"))
+        return tuple(map(true.index, shown))
+
+    assert len({permutation(shift) for shift in range(5)}) == 5
+
+
+def test_the_ledger_stores_no_evidence_and_no_drawn_options():
+    ranges = {"grid": {"x": {"min": 0, "max": 8}, "y": {"min": 0, "max": 6}}}
+    run = played(options=ranges, design={"rounds": 3, "candidates": 50})
+    jobs = {task.job.digest for task in run.tasks}
+    for entry in run.entries[1:]:
+        assert set(run.load(entry.input)["payloads"]) <= jobs
+
+
+def test_a_tie_on_the_first_metric_is_broken_by_the_others_and_counted():
+    def evaluate(task):
+        x, y = task.args["params"]["x"], task.args["params"]["y"]
+        return ok(min(x, 5), cost=abs(x - 6) + y)
+
+    everything = {"sample": 48, "rounds": 0}
+    metrics = {"score": "max", "cost": "min"}
+    for design, ties in ((everything, 17), (everything | {"confirm": {"top": 3, "repeats": 2}}, 2)):
+        best = played(evaluate=evaluate, metrics=metrics, design=design).findings["best"]
+        assert (best["params"], best["ties"]) == ({"x": 6, "y": 0}, ties)
 
 
 def test_an_arm_sees_the_sample_and_its_own_picks_and_is_shuffled_afresh():

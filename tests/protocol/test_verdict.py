@@ -2,6 +2,7 @@ import pytest
 from scipy import stats
 
 from support.playing import noise, ok, planned, play
+from trialfleet_core.designs.interface import Searched
 from trialfleet_core.designs.registry import design_of
 from trialfleet_core.designs.rounds.verdict import replicate_scores
 from trialfleet_core.protocol.evaluations import Evaluation
@@ -13,7 +14,7 @@ ARMS = ("memory", "placebo", "neutral")
 
 
 def judge(plan, picks, exploratory):
-    return design_of(plan).verdict(picks, exploratory)
+    return design_of(plan).verdict(picks, Searched(picks, exploratory))
 
 
 def pick(replicate, arm, score, round=1, **others):

@@ -11,6 +11,7 @@ from contextlib import chdir, contextmanager, redirect_stderr, redirect_stdout, 
 from dataclasses import dataclass
 from unittest import mock
 
+from support.playing import small_design
 from support.servers import wait_for
 from trialfleet.cli.main import main
 from trialfleet.ledger.store import Ledger
@@ -117,7 +118,7 @@ class Desk:
             "forecaster": {"kind": "random"},
             "evaluator": {"kind": "table", "file": "table.csv"},
             **tables,
-            "design": {"sample": 4, "batch": 2, "rounds": 2, **tables.get("design", {})},
+            "design": small_design(tables.get("design", {})),
         }
         self.write(
             file, "".join(f"{key} = {toml(value)}\n" for key, value in study.items() if value is not None)

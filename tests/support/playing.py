@@ -3,6 +3,7 @@
 import json
 import random
 import threading
+from collections import ChainMap
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -18,6 +19,10 @@ from trialfleet_workers.runtime.blobs import BlobCache
 from trialfleet_workers.runtime.runner import Runner
 
 
+def small_design(keys):
+    return keys if keys.get("kind") == "async" else {"sample": 4, "batch": 2, "rounds": 2, **keys}
+
+
 def planned(folder=Path(), **tables):
     study = {
         "name": "played",
@@ -26,7 +31,7 @@ def planned(folder=Path(), **tables):
         "forecaster": {"kind": "random"},
         "evaluator": {"kind": "command", "command": ["never-run"]},
         **tables,
-        "design": {"sample": 4, "batch": 2, "rounds": 2, **tables.get("design", {})},
+        "design": small_design(tables.get("design", {})),
     }
     return plan_study(StudySpec.parse({k: v for k, v in study.items() if v is not None}), folder)
 
@@ -69,19 +74,21 @@ def play(plan, blobs, order=None, **scripted):
         played.blobs |= due.payloads
         played.entries += due.entries
         played.tasks += due.tasks
+        for task in due.tasks:
+            played.blobs |= task.derived
         pending += due.tasks
         protocol.committed()
         if pending:
             task = pending.pop(order.randrange(len(pending)) if order else 0)
             script = scripted.get(task.job.action)
-            body = encode(script(task)) if script else _run(runner, task, played.blobs)
+            body = encode(script(task)) if script else run_task(runner, task, played.blobs)
             played.results[task.key] = result = Result.of(task.key, body)
             protocol.record(result)
     runner.close()
     return played
 
 
-def _run(runner, task, blobs):
+def run_task(runner, task, blobs):
     order = AttemptMessage(
         "ledger",
         "run",
@@ -92,7 +99,7 @@ def _run(runner, task, blobs):
         1,
         [TaskMessage(task.key, task.args, task.needs)],
     )
-    report = runner.run(order, blobs.get, Slot(Path()), threading.Event())
+    report = runner.run(order, ChainMap(blobs, task.derived).get, Slot(Path()), threading.Event())
     assert not report.task_errors, report.task_errors
     blobs |= report.blobs
     return report.results[task.key].encode()

@@ -11,12 +11,13 @@ from playwright.sync_api import sync_playwright
 
 from trialfleet.ledger.records import Attempt, AttemptState, State
 from trialfleet.results.history import ArmForecast, History
+from trialfleet_core.designs.interface import Searched
 from trialfleet_core.protocol.evaluations import Evaluation
 from trialfleet_core.protocol.forecasts import Forecast
 from trialfleet_core.protocol.outcomes import Outcome
 from trialfleet_core.protocol.tasks import Position
 from trialfleet_core.protocol.usage import Usage
-from trialfleet_core.space.options import Catalogue, Option
+from trialfleet_core.space.options import Option
 
 _QUIET = ["--disable-background-networking", "--disable-component-update", "--disable-sync", "--disable-quic"]
 _SPILLING = """() => [...document.querySelectorAll('body *:not(svg *), svg text')]
@@ -55,7 +56,7 @@ class MadeUp(History):
     def __init__(self, real, picks, **plan):
         super().__init__(real.source, replace(real.row, state=State.FINISHED))
         self.plan, self.picks = real.plan.model_copy(update=plan), picks
-        self.findings = self.design.conclude(picks, exploratory=False)
+        self.findings = self.design.conclude(picks, Searched(picks))
         self.attempts = [
             Attempt(
                 n,
@@ -82,7 +83,7 @@ class MadeUp(History):
         for one in self.picks:
             batches.setdefault((one.replicate, one.round, one.arm), []).append(int(one.option.id, 16))
         for place, ids in batches.items():
-            options = Catalogue((), np.empty((len(ids), 0), np.uint32), np.array(ids, np.uint64))
+            options = np.array(ids, np.uint64)
             quantiles = np.tile([1.0, 2.0, 3.0], (len(ids), len(self.plan.metrics), 1))
             quantiles[:, :, 1] += np.linspace(0, 0.5, len(ids))[:, None]
             yield ArmForecast(Position("allocate", *place), options, Forecast(np.ones(len(ids)), quantiles))

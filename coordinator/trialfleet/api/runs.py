@@ -13,7 +13,7 @@ from trialfleet.api.study import Study
 from trialfleet.fleet.settings import Settings
 from trialfleet.ledger.records import ACTIVE, State
 from trialfleet.ledger.store import Ledger
-from trialfleet.planning.earlier import earlier_runs
+from trialfleet.planning.earlier import Flags, earlier_runs
 from trialfleet.planning.planner import Planned, plan_study
 from trialfleet.results.exports import evaluation_lines, flattened
 from trialfleet.results.history import History
@@ -31,7 +31,6 @@ if TYPE_CHECKING:
 log = logging.getLogger("trialfleet")
 
 Location = str | os.PathLike[str] | None
-MAX_WORKERS = 1024
 
 _NO_FLEET = (
     "a function can be the evaluator only in trialfleet.run() with no broker, because a fleet's workers "
@@ -41,38 +40,58 @@ _NO_FLEET = (
 
 
 def run(
-    study: Study, *, workers: int | None = None, ledger: Location = None, broker: str | None = None
+    study: Study,
+    *,
+    workers: int | None = None,
+    ledger: Location = None,
+    broker: str | None = None,
+    fresh: bool = False,
+    keep_results: bool = False,
+    retry_failed: bool = False,
 ) -> "Run":
     """Run a study, or continue it, until it finishes, pauses or is cancelled.
 
     Workers are `workers` threads of this process, unless a broker is set. `KeyboardInterrupt` pauses
-    the run, and is then raised again.
+    the run, and is then raised again. The last three arguments are the flags of `trialfleet run`.
     """
     settings, function = _settings(ledger, broker), _checked(study)._function
-    slots = _slots(workers, function)
+    slots = _slots(workers)
     if function is not None and settings.broker:
         raise BadInput(_NO_FLEET)
     with _registered(function) as code:
-        planned = _plan(study, code, settings)
+        planned = _plan(study, code, settings, Flags(fresh, keep_results, retry_failed))
         remote = running.connect(settings.broker) if settings.broker else None
         if remote and workers:
             log.warning("workers has no effect, because a broker is set")
         with Ledger(settings.ledger) as store:
             found = Run(
-                running.submit(store, planned, log.info).id, _with_absolute_ledger(settings, store), function
+                running.submit(store, planned, log.warning if planned.notices else log.info).id,
+                _with_absolute_ledger(settings, store),
+                function,
             )
             found._drive(store, remote, slots)
     return found
 
 
-def submit(study: Study, *, ledger: Location = None, broker: str | None = None) -> "Run":
+def submit(
+    study: Study,
+    *,
+    ledger: Location = None,
+    broker: str | None = None,
+    fresh: bool = False,
+    keep_results: bool = False,
+    retry_failed: bool = False,
+) -> "Run":
     """Record a run for a coordinator to take, and return at once."""
     settings = _settings(ledger, broker)
     if _checked(study)._function is not None:
         raise BadInput(_NO_FLEET)
-    planned = _plan(study, None, settings)
+    planned = _plan(study, None, settings, Flags(fresh, keep_results, retry_failed))
     with Ledger(settings.ledger) as store:
-        return Run(running.submit(store, planned, log.info).id, _with_absolute_ledger(settings, store))
+        return Run(
+            running.submit(store, planned, log.warning if planned.notices else log.info).id,
+            _with_absolute_ledger(settings, store),
+        )
 
 
 def open_run(run: str, *, ledger: Location = None, broker: str | None = None) -> "Run":
@@ -110,7 +129,7 @@ class Run:
 
     @property
     def verdict(self) -> dict[str, Any] | None:
-        """The "result" of comparing the arms, and the "comparisons". It is `None` while the run is active."""
+        """The "result" of comparing the arms, and the "comparisons". In rounds, `None` while it is active."""
         verdict: dict[str, Any] | None = self.summary()["verdict"]
         return verdict
 
@@ -148,6 +167,17 @@ class Run:
             raise TimeoutError(f"{self.id} is still {row.state}" + f": {row.held_up}" * bool(row.held_up))
         return self
 
+    def finish(self, *, workers: int | None = None) -> Self:
+        """End an async search: pick no more, let running evaluations end, confirm and conclude.
+
+        If the run was embedded and no broker is set, this waits for that. Otherwise use `wait`.
+        """
+        with self._ledger() as store, _registered(self._function):
+            row = store.run(self.id)
+            if running.finish(store, row) and running.continues_here(row, self._settings):
+                self._drive(store, None, _slots(workers))
+        return self
+
     def cancel(self) -> Self:
         """Stop the run and its programs, keeping finished results."""
         with self._ledger() as store:
@@ -160,7 +190,7 @@ class Run:
         With `accept_failed`, options that paused the run by being killed in every attempt are recorded as
         failed instead of being tried again. If there are none, `BadInput` is raised.
         """
-        slots = _slots(workers, self._function)
+        slots = _slots(workers)
         with self._ledger() as store, _registered(self._function) as code:
             row = store.run(self.id)
             evaluator = History(store, row).plan.evaluator
@@ -183,7 +213,7 @@ class Run:
 
     def _drive(self, store: Ledger, remote: Broker | None, slots: int | None) -> None:
         if store.run(self.id).state != State.FINISHED:
-            with running.fleet(store, remote, slots) as broker:
+            with running.fleet(store, remote, slots, self.id) as broker:
                 row = running.drive(store, broker, self.id, self._settings.lease_seconds, log.info)
             if row.reason:
                 log.warning("%s is %s: %s", row.id, row.state, row.reason)
@@ -206,12 +236,13 @@ def _with_absolute_ledger(settings: Settings, store: Ledger) -> Settings:
     return settings.model_copy(update={"ledger": str(store.db.path)}) if store.db.path else settings
 
 
-def _slots(workers: int | None, function: Function | None) -> int | None:
-    """A function gets one slot unless more are asked for, because few functions are thread-safe."""
+def _slots(workers: int | None) -> int | None:
     if workers is None:
-        return None if function is None else 1
-    if not isinstance(workers, int) or not 1 <= workers <= MAX_WORKERS:
-        raise BadInput(f"workers is {workers!r:.40}, but should be a whole number from 1 to {MAX_WORKERS}")
+        return None
+    if not isinstance(workers, int) or not 1 <= workers <= running.MAX_EMBEDDED_SLOTS:
+        raise BadInput(
+            f"workers is {workers!r:.40}, but should be a whole number from 1 to {running.MAX_EMBEDDED_SLOTS}"
+        )
     return workers
 
 
@@ -225,12 +256,12 @@ def _registered(function: Function | None) -> Iterator[str | None]:
         yield code
 
 
-def _plan(study: Study, code: str | None, settings: Settings) -> Planned:
+def _plan(study: Study, code: str | None, settings: Settings, flags: Flags) -> Planned:
     parsed = study._parsed
     if code is not None:
         parsed = parsed.model_copy(update={"evaluator": {**parsed.evaluator, "code": code}})
     with earlier_runs(settings.ledger) as earlier:
-        planned = plan_study(parsed, study._folder, earlier, study._file)
+        planned = plan_study(parsed, study._folder, earlier, study._file, flags)
     for warning in planned.warnings:
         log.warning("%s", warning)
     return planned

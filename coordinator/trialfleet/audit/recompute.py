@@ -5,7 +5,8 @@ which a forger who hashes the chain again cannot arrange. No forecaster or evalu
 """
 
 import json
-from collections import Counter, defaultdict, deque
+from collections import Counter
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -15,7 +16,7 @@ from threadpoolctl import threadpool_limits
 from trialfleet.results.history import History
 from trialfleet.results.text import count
 from trialfleet_core.errors import BadInput, Corrupt, Fault, TrialfleetError
-from trialfleet_core.protocol.machine import Protocol
+from trialfleet_core.protocol.machine import Diverged, Protocol
 from trialfleet_core.protocol.messages import TaskMessage
 from trialfleet_core.protocol.plan import Binding
 from trialfleet_core.protocol.receipts import Entry, Receipt
@@ -65,36 +66,47 @@ def recompute(history: History) -> Recomputed:
 
 
 def _derive(history: History) -> Recomputed:
-    _compare_receipts(history)
-    tasks = [(receipt, task) for receipt, task in history.tasks("allocate") if task.job.action == "allocate"]
-    gaps = []
-    if tasks and (obstacle := _obstacle(history.plan.allocator)):
-        gaps, tasks = [f"the picks of {count(len(tasks), 'allocation')}, because {obstacle}"], []
-    blobs = RunBlobs(BlobCache(None), history.payload)
+    obstacle, allocations, differences = _obstacle(history.plan.allocator), 0, list[str]()
+    cache = BlobCache(None)
     with TemporaryDirectory() as scratch, threadpool_limits(1, "blas"):  # one thread, as on a worker
-        for receipt, task in tasks:
-            _allocate(history, receipt, task, blobs, Slot(Path(scratch)))
+
+        def check(task: Task) -> None:
+            nonlocal allocations
+            if task.job.action == "allocate" and task.key in history.results:
+                allocations += 1
+                given = {**task.payloads, **task.derived}
+                blobs = RunBlobs(cache, lambda name: given.get(name) or history.payload(name))
+                if not (obstacle or differences) and (
+                    found := _allocate(history, task, blobs, Slot(Path(scratch)))
+                ):
+                    differences.append(found)
+
+        _compare_receipts(history, check)
+    if differences:
+        raise Corrupt(differences[0])
+    gaps = []
+    if allocations and obstacle:
+        gaps, allocations = [f"the picks of {count(allocations, 'allocation')}, because {obstacle}"], 0
     phases = Counter(receipt.phase for receipt in history.receipts)
-    return Recomputed(phases.total(), phases["sample"], len(tasks), "verdict" in phases, gaps)
+    return Recomputed(phases.total(), phases["sample"], allocations, "verdict" in phases, gaps)
 
 
-def _compare_receipts(history: History) -> None:
-    """Let the protocol derive its receipts again, and compare each lane's with the recorded ones."""
-    lanes: dict[int | None, deque[Receipt]] = defaultdict(deque)
-    for receipt in history.receipts:
-        lanes[receipt.replicate].append(receipt)
-    protocol = Protocol(history.design.steps(history.payload), history.results.values(), [])
-    while (due := protocol.take()).entries:
-        for entry in due.entries:
-            if lanes[entry.replicate] and (receipt := lanes[entry.replicate].popleft()).entry != entry:
-                _explain(history, receipt, entry, due.payloads)
-        protocol.committed()
-    if left := [lane[0] for lane in lanes.values() if lane]:
+def _compare_receipts(history: History, on_task: Callable[[Task], None]) -> None:
+    """Rebuild the run as resuming does, which compares each derived receipt with the recorded one."""
+    steps, results = history.design.steps(history.payload), history.results.values()
+    try:
+        left = Protocol(steps, results, history.receipts, history.payloads, on_task).unexplained
+    except Diverged as diverged:
+        if diverged.derived:
+            return _explain(history, diverged.receipt, diverged.derived.entry, diverged.derived.payloads)
+        left = [diverged.receipt]
+    if left:
         first = min(left, key=lambda receipt: receipt.seq)
         raise Corrupt(f"{first.place} is not what the study and the results give: they ask for other work")
+    return None
 
 
-def _explain(history: History, receipt: Receipt, entry: Entry, derived: dict[str, bytes]) -> None:
+def _explain(history: History, receipt: Receipt, entry: Entry, derived: Mapping[str, bytes]) -> None:
     """Raise `Corrupt` with the difference, unless the conclusion has merely gained fields since."""
     problem = f"{receipt.place} is not what the study and the results give"
     if (receipt.phase, receipt.round) != (entry.phase, entry.round):
@@ -121,15 +133,17 @@ def _obstacle(allocator: Binding) -> str | None:
     return f'the allocator "{allocator.kind}" calls models' if allocator.traits.metered else None
 
 
-def _allocate(history: History, receipt: Receipt, task: Task, blobs: RunBlobs, slot: Slot) -> None:
-    needs = (*json.loads(history.payload(receipt.input))["payloads"], *task.args["forecast"])
-    place = f"{receipt.place}: the picks of the arm {task.arm}"
+def _allocate(history: History, task: Task, blobs: RunBlobs, slot: Slot) -> str | None:
+    """Run the allocator again, and say how its picks differ from the recorded ones, if they do."""
+    position, recorded = task.position, history.results[task.key].value
+    place = f"replicate {position.replicate}, round {position.round}: the picks of the arm {task.arm}"
     try:
-        again = TaskCall(task.job, TaskMessage(task.key, task.args, needs), blobs, slot).run()
+        again = TaskCall(task.job, TaskMessage(task.key, task.args, task.needs), blobs, slot).run()
     except Fault as fault:
-        raise Corrupt(f"{place} cannot be derived from what is recorded: {fault}") from None
-    if again["rows"] != history.results[task.key].value["rows"]:
-        raise Corrupt(
+        return f"{place} cannot be derived from what is recorded: {fault}"
+    if any(again.get(key) != recorded.get(key) for key in ("rows", "picks")):
+        return (
             f"{place} are not those that the allocator gives for the recorded forecast. Unless other "
             "numerical libraries or another type of CPU broke a near tie the other way, they were altered"
         )
+    return None

@@ -36,6 +36,13 @@ LeaseSeconds = Annotated[
     ),
 ]
 AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
+Fresh = Annotated[bool, typer.Option("--fresh", help="Start a new async run that keeps no earlier results.")]
+KeepResults = Annotated[
+    bool, typer.Option("--keep-results", help="Keep the last run's results although the evaluator changed.")
+]
+RetryFailed = Annotated[
+    bool, typer.Option("--retry-failed", help="Measure the options that failed or timed out again.")
+]
 Workers = Annotated[
     int | None,
     typer.Option(

@@ -8,6 +8,7 @@ import typer
 
 from trialfleet.cli.arguments import LedgerUrl, RunName, opened
 from trialfleet.cli.terminal import one_line, show
+from trialfleet.results.text import first_line
 
 if TYPE_CHECKING:
     from trialfleet.results.history import History
@@ -47,13 +48,16 @@ def _place(phase: str, replicate: int | None, round: int | None, arm: str | None
 def _evaluation(history: "History", one: "Evaluation", streams: tuple[str, ...]) -> None:
     from trialfleet.results.text import metric_values, values
 
-    result, outcome = history.results[one.key], one.outcome
+    outcome = one.outcome
     assert outcome
-    detail = outcome.reason or metric_values(outcome.metrics, history.plan.metrics)
+    detail = outcome.cause or metric_values(outcome.metrics, history.plan.metrics)
     show(
         f"== {_place(one.phase, one.replicate, one.round, one.arm)}, option {one.option.id}: {outcome.status}"
     )
     show(f"   {one_line(values(one.option.params))}\n   {one_line(detail)}")
+    if one.inherited_from:
+        return show(f"   inherited; `trialfleet logs {one.inherited_from}` has its output")
+    result = history.results[one.key]
     value = result.value
     if observed := {k: v for k, v in value.get("observed", {}).items() if isinstance(v, str | int | float)}:
         show(f"   observed: {one_line(values(observed, 80))}")
@@ -61,7 +65,7 @@ def _evaluation(history: "History", one: "Evaluation", streams: tuple[str, ...])
         show(f"   notes: {one_line(outcome.notes)}")
     if result.source:
         show(f"   reused from {result.source}")
-    _attachments(history, value.get("blobs", {}), streams)
+    return _attachments(history, value.get("blobs", {}), streams)
 
 
 def _forecasts_and_proposals(history: "History", streams: tuple[str, ...], failed: bool) -> None:
@@ -72,7 +76,7 @@ def _forecasts_and_proposals(history: "History", streams: tuple[str, ...], faile
             where = _place(task.phase, task.position.replicate, task.position.round, task.arm)
             show(f"== {where}" + f", candidate {task.key[:12]}" * ("hypothesis" in value))
             if "decision" in value:
-                show(f"   {value['decision']}: {one_line(value['why'])}")
+                show(f"   {value['decision']}: {one_line(first_line(value['why']))}")
             for card in value.get("cards", ()):
                 show(f"   card {card['id']}: {one_line(card['text'])} (cites {', '.join(card['cites'])})")
             _attachments(history, blobs, streams)
@@ -85,7 +89,7 @@ def _task_errors(history: "History", streams: tuple[str, ...]) -> None:
                 attempt.host
             )
             show(f"== attempt {attempt.number} ({where}) gave no result: {task_error.kind}")
-            show(f"   {one_line(task_error.message)}")
+            show(f"   {one_line(first_line(task_error.message))}")
             _attachments(history, task_error.blobs, streams)
 
 

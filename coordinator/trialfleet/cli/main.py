@@ -23,6 +23,7 @@ COMMANDS = {
     "submit": "runs",
     "status": "status",
     "wait": "runs",
+    "finish": "finish",
     "cancel": "runs",
     "resume": "runs",
     "logs": "logs",

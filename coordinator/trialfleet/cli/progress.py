@@ -7,6 +7,7 @@ from contextlib import contextmanager
 
 from trialfleet.cli.terminal import one_line, say
 from trialfleet.ledger.records import RunRow
+from trialfleet.results.progress import evaluations_so_far, progress_details
 
 _LINE_SECONDS = 10
 
@@ -16,20 +17,28 @@ def progress() -> Iterator[Callable[[RunRow], None]]:
     if not sys.stderr.isatty():
         yield _Lines()
         return
-    from rich.console import Console
-    from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
+    from rich.console import Console, Group
+    from rich.live import Live
+    from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
+    from rich.text import Text
 
-    name, note = (TextColumn(field, markup=False) for field in ("{task.description}", "{task.fields[note]}"))
-    columns = (name, BarColumn(24), MofNCompleteColumn(), TimeElapsedColumn(), note)
-    with Progress(*columns, console=Console(stderr=True), transient=True, refresh_per_second=5) as bar:
-        task = bar.add_task("", note="", total=None)
-        yield lambda row: bar.update(
-            task,
-            description=row.id,
-            completed=row.evaluations,
-            total=row.planned,
-            note=one_line(row.held_up or ""),
-        )
+    name, done = (TextColumn(field, markup=False) for field in ("{task.description}", "{task.fields[done]}"))
+    bar = Progress(name, BarColumn(24), done, TimeElapsedColumn())
+    task = bar.add_task("", done="", total=None)
+    with Live(bar, console=Console(stderr=True), transient=True, refresh_per_second=5) as live:
+
+        def watch(row: RunRow) -> None:
+            bar.update(
+                task,
+                description=row.id,
+                completed=row.evaluations,
+                total=row.planned or None,
+                done=evaluations_so_far(row),
+            )
+            lines = ("; ".join(progress_details(row)), row.held_up)
+            live.update(Group(bar, *(Text(one_line(line)) for line in lines if line)))
+
+        yield watch
 
 
 class _Lines:
@@ -48,4 +57,4 @@ class _Lines:
         ):
             self._said, self._next = state, now + _LINE_SECONDS
             note = f" ({one_line(row.held_up)})" if row.held_up else ""
-            say(f"{row.id}: {row.evaluations:,} of {row.planned:,} evaluations{note}")
+            say(f"{row.id}: {one_line('; '.join([evaluations_so_far(row), *progress_details(row)]))}{note}")

@@ -6,7 +6,18 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from trialfleet.cli.arguments import AsJson, BrokerUrl, LeaseSeconds, LedgerUrl, RunName, StudyPath, Workers
+from trialfleet.cli.arguments import (
+    AsJson,
+    BrokerUrl,
+    Fresh,
+    KeepResults,
+    LeaseSeconds,
+    LedgerUrl,
+    RetryFailed,
+    RunName,
+    StudyPath,
+    Workers,
+)
 from trialfleet.cli.notices import NOT_STORED, NotifyUrl, noticed
 from trialfleet.cli.studies import planned_study
 from trialfleet.cli.terminal import Exit, say, show
@@ -23,6 +34,9 @@ _EXIT_CODES = {"finished": Exit.DONE, "paused": Exit.PAUSED, "queued": Exit.PEND
 
 def run(
     study: StudyPath,
+    fresh: Fresh = False,
+    keep_results: KeepResults = False,
+    retry_failed: RetryFailed = False,
     workers: Workers = None,
     as_json: AsJson = False,
     ledger: LedgerUrl = None,
@@ -40,7 +54,7 @@ def run(
     from trialfleet.scheduler import running
 
     settings, notifier = Settings.given(ledger, broker, lease_seconds), Notifier(notify)
-    planned = planned_study(study, settings)
+    planned = planned_study(study, settings, fresh, keep_results, retry_failed)
     remote = running.connect(settings.broker) if settings.broker else None
     if remote and workers:
         say("warning: --workers has no effect, because a broker is set")
@@ -51,7 +65,7 @@ def run(
                 say(f"{row.id} is already finished.")
             else:
                 row = drive_here(store, remote, row.id, settings, workers)
-            _show_and_exit(store, row, as_json)
+            show_and_exit(store, row, as_json)
 
 
 def drive_here(
@@ -63,14 +77,14 @@ def drive_here(
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, signal.default_int_handler)
     try:
-        with running.fleet(store, remote, workers) as broker, progress() as watch:
+        with running.fleet(store, remote, workers, run) as broker, progress() as watch:
             return running.drive(store, broker, run, settings.lease_seconds, say, watch)
     except KeyboardInterrupt:
-        say(f"Interrupted. Finished results are kept; the same command continues {run}.")
+        say(f"Interrupted. Finished results are kept; `trialfleet resume {run}` continues.")
         raise typer.Exit(Exit.INTERRUPTED) from None
 
 
-def _show_and_exit(store: "Ledger", row: "RunRow", as_json: bool) -> None:
+def show_and_exit(store: "Ledger", row: "RunRow", as_json: bool) -> None:
     from trialfleet.cli.summary import show_run
 
     show_run(store, row, as_json)
@@ -79,6 +93,9 @@ def _show_and_exit(store: "Ledger", row: "RunRow", as_json: bool) -> None:
 
 def submit(
     study: StudyPath,
+    fresh: Fresh = False,
+    keep_results: KeepResults = False,
+    retry_failed: RetryFailed = False,
     as_json: AsJson = False,
     ledger: LedgerUrl = None,
     broker: BrokerUrl = None,
@@ -93,7 +110,7 @@ def submit(
     if notify is not None:
         raise BadInput(f"submit cannot take --notify: {NOT_STORED}")
     settings = Settings.given(ledger, broker)
-    planned = planned_study(study, settings)
+    planned = planned_study(study, settings, fresh, keep_results, retry_failed)
     with Ledger(settings.ledger) as store:
         row = running.submit(store, planned, say)
         show(json.dumps(History(store, row).summary()) if as_json else row.id)
@@ -123,7 +140,7 @@ def wait(
         notifier.post(store, row)
         if _EXIT_CODES.get(row.state) is Exit.PENDING:
             say(f"Timed out: {row.id} is still {row.state}.")
-        _show_and_exit(store, row, as_json)
+        show_and_exit(store, row, as_json)
 
 
 def cancel(
@@ -174,7 +191,7 @@ def resume(
         request = {"accept_failed": True} if accept_failed else {}
         if store.ask(row.id, "resume", request) and running.continues_here(row, settings):
             with noticed(notifier, store, row.id):
-                _show_and_exit(store, drive_here(store, None, row.id, settings, workers), as_json=False)
+                show_and_exit(store, drive_here(store, None, row.id, settings, workers), as_json=False)
         if notifier.wanted:
             say(f"warning: no notice will be posted, because a coordinator continues the run; {NOT_STORED}")
         show(f"{row.id} is {store.run(row.id).state}.")

@@ -8,6 +8,7 @@ import typer
 
 from trialfleet.cli.arguments import AsJson, BrokerUrl, LedgerUrl
 from trialfleet.cli.terminal import say, show, show_table
+from trialfleet.results.text import first_line
 from trialfleet_core.errors import Unreachable
 
 if TYPE_CHECKING:
@@ -85,7 +86,15 @@ def _show_runs(rows: list["RunRow"]) -> None:
         show("No runs yet.")
         return
     shown = [row for row in rows[:-_RUNS_SHOWN] if row.state in ("queued", "running")] + rows[-_RUNS_SHOWN:]
-    lines = [(r.id, r.state, f"{r.evaluations:,}/{r.planned:,}", r.reason or r.held_up or "") for r in shown]
+    lines = [
+        (
+            r.id,
+            r.state,
+            f"{r.evaluations:,}" + f"/{r.planned:,}" * bool(r.planned),
+            first_line(r.reason or r.held_up or ""),
+        )
+        for r in shown
+    ]
     show_table([("run", "state", "evaluations", ""), *lines])
     if len(rows) > len(shown):
         show(f"and {len(rows) - len(shown)} earlier runs; --json lists all")

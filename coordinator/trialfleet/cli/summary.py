@@ -3,11 +3,13 @@
 import json
 
 from trialfleet.cli.blocks import show_blocks
-from trialfleet.cli.terminal import show
-from trialfleet.ledger.records import RunRow
+from trialfleet.cli.terminal import one_line, show
+from trialfleet.ledger.records import ACTIVE, RunRow
 from trialfleet.results.accounts import cost_sentences
+from trialfleet.results.failures import failure_blocks, outcome_counts
 from trialfleet.results.history import History, Source
 from trialfleet.results.presentation.registry import presentation_of
+from trialfleet.results.progress import progress_details
 
 
 def show_run(source: Source, row: RunRow, as_json: bool) -> None:
@@ -16,14 +18,17 @@ def show_run(source: Source, row: RunRow, as_json: bool) -> None:
     if as_json:
         print(json.dumps(summary))
         return
-    of = "" if shown.finished else f" of {row.planned:,}"
-    show(f"{row.id} is {row.state}: {summary['evaluations']:,}{of} evaluations.")
+    of = "" if shown.finished or not row.planned else f" of {row.planned:,}"
+    show(f"{row.id} is {row.state}: {summary['evaluations']:,}{of} evaluations{outcome_counts(summary)}.")
+    if row.state in ACTIVE and (details := progress_details(row)):
+        show(one_line(f"Progress: {'; '.join(details)}"))
     if cause := row.reason or row.held_up:
         show(f"{'Reason' if row.reason else 'Waiting'}: {cause}")
     if summary["evaluations"]:
         show_blocks(shown.best_blocks())
-    show_blocks(shown.verdict_blocks())
+    show_blocks([*failure_blocks(summary), *shown.verdict_blocks()])
     if sentences := cost_sentences(summary):
         show("\n" + "\n".join(sentences))
     if shown.finished:
         show(f"\nResult digest: {summary['result_digest']}\nChain head:    {row.head}")
+    show_blocks(shown.closing_blocks())

@@ -57,8 +57,10 @@ class ManualRun:
             key: value for request in reversed(requests) for key, value in request.body["results"].items()
         }
         told |= {key: history.results[key].value for key in asked if key in history.results}
+        picks = {pick.key: pick for pick in history.picks}
+        told |= {key: pick.outcome.to_json() for key, pick in picks.items() if pick.outcome}
         self.measurements = {
-            _row_id(plan.name, key): Measurement(
+            _row_id(plan.name, picks[key].public_key if key in picks else key): Measurement(
                 key, params, Outcome.from_json(told[key]) if key in told else None
             )
             for key, params in asked.items()
@@ -70,11 +72,15 @@ class ManualRun:
         }
 
     def pending_rows(self) -> list[Json]:
-        """The rows that need a result. Sorting by id, a hash, shuffles them alike in every sheet."""
+        """The rows that need a result, at most `design.parallel` of them.
+
+        Sorting by id, a hash, shuffles them alike in every sheet.
+        """
+        most = 0 if self.row.state == State.FINISHED else self.row.config.get("parallel")
+        pending = [(row_id, one) for row_id, one in self.measurements.items() if one.outcome is None][:most]
         return [
             {ID: row_id, **{self.columns.params[name]: value for name, value in one.params.items()}}
-            for row_id, one in sorted(self.measurements.items())
-            if one.outcome is None
+            for row_id, one in sorted(pending, key=lambda pair: pair[0])
         ]
 
     def compare(self, rows: Sequence[Row]) -> SheetComparison:
@@ -128,6 +134,11 @@ def tell(ledger: Ledger, manual_run: ManualRun, rows: Sequence[Row]) -> SheetCom
     run, comparison = manual_run.row, manual_run.compare(rows)
     if not comparison.new:
         return comparison
+    if run.state == State.FINISHED:
+        raise BadInput(
+            f"{run.id} was finished before these rows were told; change the study and run it, which carries "
+            "them over, and tell the new run"
+        )
     if run.state in (State.CANCELLED, State.FAILED):
         raise BadInput(f"{run.id} is {run.state}; `trialfleet resume {run.id}` lets it take results again")
     results = {key: row.outcome.to_json() for key, row in comparison.new.items() if row.outcome}

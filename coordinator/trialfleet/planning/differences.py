@@ -9,14 +9,20 @@ _MOST = 6
 
 
 def differences(old: Plan, new: Plan, read: Callable[[str], bytes]) -> str:
+    """The changes as a phrase, which is empty if there are none."""
     found = list(dict.fromkeys(_plan_changes(old, new, read)))
+    found += ["the version of the protocol"] if not found and old.protocol != new.protocol else []
     more = f", and {len(found) - _MOST} more" if len(found) > _MOST else ""
-    return ", ".join(found[:_MOST] or ["the version of the protocol"]) + more
+    return ", ".join(found[:_MOST]) + more
 
 
 def _plan_changes(old: Plan, new: Plan, read: Callable[[str], bytes]) -> Iterator[str]:
     yield from _changed("", {"seed": old.seed}, {"seed": new.seed})
-    yield from _changed("design.", old.design.model_dump(), new.design.model_dump())
+    if old.design.kind != new.design.kind:
+        yield f"design.kind ({old.design.kind} to {new.design.kind})"
+    else:
+        yield from _changed("design.", old.design.model_dump(), new.design.model_dump())
+    yield from _changed("evaluator.", {"version": old.evaluator_version}, {"version": new.evaluator_version})
     if [(arm.name, arm.evidence) for arm in old.arms] != [(arm.name, arm.evidence) for arm in new.arms]:
         yield "the arms"
     for field, words in {
@@ -29,17 +35,17 @@ def _plan_changes(old: Plan, new: Plan, read: Callable[[str], bytes]) -> Iterato
             yield f"the {words}"
     forecasters = {arm.name: arm.forecaster for arm in old.arms}
     for arm in new.arms:
-        yield from _plugin_changes(
+        yield from plugin_changes(
             "forecaster", forecasters.get(arm.name, arm.forecaster), arm.forecaster, read
         )
     if old.evolve and new.evolve:
         yield from _changed("evolve.", {"commit": old.evolve.commit[:8]}, {"commit": new.evolve.commit[:8]})
-        yield from _plugin_changes("proposer", old.evolve.proposer, new.evolve.proposer, read)
-    yield from _plugin_changes("allocator", old.allocator, new.allocator, read)
-    yield from _plugin_changes("evaluator", old.evaluator, new.evaluator, read)
+        yield from plugin_changes("proposer", old.evolve.proposer, new.evolve.proposer, read)
+    yield from plugin_changes("allocator", old.allocator, new.allocator, read)
+    yield from plugin_changes("evaluator", old.evaluator, new.evaluator, read)
 
 
-def _plugin_changes(role: str, old: Binding, new: Binding, read: Callable[[str], bytes]) -> Iterator[str]:
+def plugin_changes(role: str, old: Binding, new: Binding, read: Callable[[str], bytes]) -> Iterator[str]:
     if old.kind != new.kind:
         yield f"{role}.kind ({old.kind} to {new.kind})"
     elif old != new:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass
 
 from trialfleet.ledger.database import NoLedger
 from trialfleet.ledger.records import ACTIVE
@@ -9,6 +10,24 @@ from trialfleet.ledger.store import Ledger
 from trialfleet.results.history import History
 from trialfleet_core.errors import BadInput
 from trialfleet_core.protocol.outcomes import Observation
+
+
+@dataclass(frozen=True)
+class Flags:
+    """What the user has asked to be done with the outcomes of the study's last run."""
+
+    fresh: bool = False
+    keep_results: bool = False
+    retry_failed: bool = False
+
+    def __post_init__(self) -> None:
+        if self.fresh and (self.keep_results or self.retry_failed):
+            raise BadInput(
+                "--fresh keeps no results, so it cannot be given with --keep-results or --retry-failed"
+            )
+
+    def __bool__(self) -> bool:
+        return self.fresh or self.keep_results or self.retry_failed
 
 
 class EarlierRuns:
@@ -35,6 +54,7 @@ class EarlierRuns:
         return History(self._ledger, row).observations()
 
 
+NO_FLAGS = Flags()
 NO_RUNS = EarlierRuns(NoLedger("there is no ledger with earlier runs"))
 
 

@@ -6,14 +6,16 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
+from trialfleet.planning.asynchronous import AsyncPlanner
 from trialfleet.planning.binding import CONTROLS
 from trialfleet.planning.describing import describe_metrics
-from trialfleet.planning.earlier import NO_RUNS, EarlierRuns
+from trialfleet.planning.earlier import NO_FLAGS, NO_RUNS, EarlierRuns, Flags
 from trialfleet.planning.evolve import EvolvePlanner
 from trialfleet.planning.interface import DesignPlanner
 from trialfleet.planning.rounds import RoundsPlanner
 from trialfleet.planning.versions import Versions
 from trialfleet.results.text import Block
+from trialfleet_core.designs.asynchronous.design import AsyncDesign
 from trialfleet_core.designs.evolve.design import EvolveDesign
 from trialfleet_core.designs.interface import Design
 from trialfleet_core.designs.registry import design_class
@@ -30,6 +32,7 @@ from trialfleet_workers.programs.confinement import secret_variables
 _PLANNERS: dict[type[Design], type[DesignPlanner]] = {
     RoundsDesign: RoundsPlanner,
     EvolveDesign: EvolvePlanner,
+    AsyncDesign: AsyncPlanner,
 }
 _LENGTH_KEYS = ("rounds", "replicates", "confirm")
 """Keys of `[design]` that can change without changing the tasks that a run has already done."""
@@ -46,21 +49,28 @@ class Planned:
     warnings: list[str]
     description: list[Block]
     """What `check` prints."""
+    notices: list[str]
+    supersedes: str | None
+    """See `DesignPlanner`."""
 
 
-def plan_file(path: Path, earlier: EarlierRuns = NO_RUNS) -> Planned:
+def plan_file(path: Path, earlier: EarlierRuns = NO_RUNS, flags: Flags = NO_FLAGS) -> Planned:
     study = load_study(path)
     try:
-        return plan_study(study, path.parent, earlier, path)
+        return plan_study(study, path.parent, earlier, path, flags)
     except BadInput as error:
         raise BadInput(f"{path}: {error}") from None
 
 
 def plan_study(
-    study: StudySpec, folder: Path, earlier: EarlierRuns = NO_RUNS, file: Path | None = None
+    study: StudySpec,
+    folder: Path,
+    earlier: EarlierRuns = NO_RUNS,
+    file: Path | None = None,
+    flags: Flags = NO_FLAGS,
 ) -> Planned:
     """`file` is where the study was read from, if anywhere."""
-    plan_with = partial(_plan, study, folder, file, earlier)
+    plan_with = partial(_plan, study, folder, file, earlier, flags)
     newest = plan_with(Versions())
     return (
         _with_older_versions(newest.plan, plan_with, [run.plan for run in earlier.named(study.name)])
@@ -106,7 +116,7 @@ def _same_run(ours: Plan, theirs: Plan) -> bool:
 
 
 def _plan(
-    study: StudySpec, folder: Path, file: Path | None, earlier: EarlierRuns, versions: Versions
+    study: StudySpec, folder: Path, file: Path | None, earlier: EarlierRuns, flags: Flags, versions: Versions
 ) -> Planned:
     planner = _PLANNERS[design_class(study)](study, folder, file, earlier, versions)
     fields = planner.bind()
@@ -116,7 +126,7 @@ def _plan(
         name=study.name,
         seed=study.seed,
         metrics=tuple(study.metrics.values()),
-        design=study.design.model_copy(update={"arms": None}),
+        design=planner.plan_keys(),
         arms=binder.arms(),
         allocator=binder.bind("allocator", study.allocator),
         secrets=secret_variables(study),
@@ -126,6 +136,7 @@ def _plan(
         raise BadInput(
             f'[gateway] is for programs, and an evaluator of kind "{plan.evaluator.kind}" runs none'
         )
+    plan = planner.follow(plan, flags)
     estimate = planner.estimate(plan)
     if limit := estimate.exceeds(study.budget):
         verb = "needs" if limit == "evaluations" else "may need"
@@ -142,5 +153,13 @@ def _plan(
         *planner.describe_design(plan, estimate),
     ]
     return Planned(
-        plan, config, binder.blobs, planner.space, estimate, list(dict.fromkeys(warnings)), description
+        plan,
+        config,
+        binder.blobs,
+        planner.space,
+        estimate,
+        list(dict.fromkeys(warnings)),
+        description,
+        planner.notices,
+        planner.supersedes,
     )

@@ -4,10 +4,12 @@ from trialfleet.planning.describing import describe_arms, describe_column, descr
 from trialfleet.planning.searching import SpacePlanner
 from trialfleet.results.text import Block, count
 from trialfleet_core.designs.registry import design_of
+from trialfleet_core.designs.rounds.verdict import MIN_REPLICATES
 from trialfleet_core.digests import Json
 from trialfleet_core.errors import BadInput
 from trialfleet_core.protocol.plan import Plan
 from trialfleet_core.protocol.usage import Usage
+from trialfleet_core.study.spec import STANDARD_ARMS
 
 
 class RoundsPlanner(SpacePlanner):
@@ -50,7 +52,15 @@ class RoundsPlanner(SpacePlanner):
         return Block(title, [describe_column(column) for column in self.space.columns])
 
     def describe_design(self, plan: Plan, estimate: Usage) -> list[Block]:
-        return [describe_arms(plan), Block(cost_of_rounds(plan), paragraphs=describe_cost(plan, estimate))]
+        blocks = [describe_arms(plan), Block(cost_of_rounds(plan), paragraphs=describe_cost(plan, estimate))]
+        if set(STANDARD_ARMS) <= {arm.name for arm in plan.arms} and plan.design.replicates >= MIN_REPLICATES:
+            return blocks
+        advice = (
+            f"In rounds, a verdict needs the memory, placebo and neutral arms and at least {MIN_REPLICATES} "
+            'replicates. With [design] kind = "async" and evaluations = 100, one search gives a verdict, and '
+            "spends at most 30 of its evaluations on controls."
+        )
+        return [*blocks, Block("This study can never give a verdict.", paragraphs=[advice])]
 
 
 def cost_of_rounds(plan: Plan) -> str:

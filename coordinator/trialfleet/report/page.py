@@ -26,7 +26,7 @@ from trialfleet.report.sections import (
     timeline,
 )
 from trialfleet.results.history import History
-from trialfleet.results.text import count, number, printable, span
+from trialfleet.results.text import count, duration, number, printable, span
 from trialfleet_core.designs.evolve.design import EvolveDesign
 from trialfleet_core.designs.interface import Design
 from trialfleet_core.designs.rounds.design import RoundsDesign
@@ -80,7 +80,7 @@ def _templates() -> Environment:
         "clipped": text.clipped,
         "counted": count,
         "direction": direction,
-        "duration": text.duration,
+        "duration": duration,
         "grouped": "{:,}".format,
         "number": number,
         "p_value": text.p_value,

@@ -26,15 +26,3 @@ def percent(share: float) -> str:
 
 def p_value(p: float) -> str:
     return "< 0.0001" if p < 0.0001 else f"{p:.2g}"
-
-
-def time_unit(seconds: float) -> tuple[str, int]:
-    """The unit in which this much time reads best, and its length in seconds."""
-    units = (("days", 86_400), ("hours", 3600), ("minutes", 60))
-    return next((unit for unit in units if seconds >= 2 * unit[1]), ("seconds", 1))
-
-
-def duration(seconds: float) -> str:
-    name, length = time_unit(seconds)
-    amount = seconds / length
-    return "under 0.1 seconds" if amount < 0.1 else f"{amount:,.{int(amount < 10)}f} {name}"

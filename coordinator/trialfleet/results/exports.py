@@ -1,9 +1,10 @@
 """A run's evaluations as lines of JSON, and as the rows of a table."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from trialfleet.results.history import History
+from trialfleet_core.designs.registry import design_of
 from trialfleet_core.digests import Json
 from trialfleet_core.protocol.plan import Plan
 from trialfleet_core.space.options import fold
@@ -13,7 +14,10 @@ _PLACE = ("phase", "replicate", "round", "arm", "option")
 
 def evaluation_lines(history: History) -> list[Json]:
     """The lines of `trialfleet export`."""
-    lines = history.design.export_lines(history.picks)
+    design = history.design
+    lines = [
+        design.export_line(one, history.times(one.key)) for one in history.picks if design.is_exported(one)
+    ]
     if len(history.plan.metrics) > 1:
         front = {member["option"] for member in history.findings["pareto"]}
         for line in lines:
@@ -22,25 +26,35 @@ def evaluation_lines(history: History) -> list[Json]:
 
 
 def flattened(plan: Plan, lines: Sequence[Json]) -> tuple[list[str], list[Json]]:
-    """Column names and rows. A parameter or metric named like another column gets its group as a prefix."""
-    fixed = (*_PLACE, "status", "reason", "notes")
+    """Column names and rows.
+
+    A parameter or metric that is named like another column gets its group as a prefix, unless that column is
+    one of the design's `added_fields`, which then gets the prefix "trialfleet.".
+    """
+    fixed, added = (*_PLACE, "status", "reason", "notes"), design_of(plan).added_fields
     others = [
         key
         for key in dict.fromkeys(k for line in lines for k in line)
         if key not in (*fixed, "params", "metrics")
     ]
-    taken = {*fixed, *others}
+    taken = {*fixed, *others}.difference(added)
 
-    def columns(group: str, names: Sequence[str]) -> dict[str, str]:
+    def columns(group: str, names: Iterable[str]) -> dict[str, str]:
         return {name: f"{group}.{name}" if fold(name) in taken else name for name in names}
 
-    params = columns("params", list(dict.fromkeys(name for line in lines for name in line["params"])))
-    metrics = columns("metrics", [metric.name for metric in plan.metrics])
+    params = columns("params", dict.fromkeys(name for line in lines for name in line["params"]))
+    metrics = columns("metrics", (metric.name for metric in plan.metrics))
+    users = {fold(name) for name in (*params.values(), *metrics.values())}
+    own = {key: f"trialfleet.{key}" if key in users else key for key in others}
     rows = [
-        line
-        | {key: json.dumps(line[key]) for key in others if isinstance(line.get(key), dict)}
+        {key: line[key] for key in fixed if key in line}
+        | {own[key]: _cell(line[key]) for key in others if key in line}
         | {params[name]: value for name, value in line["params"].items()}
         | {metrics[name]: value for name, value in line["metrics"].items()}
         for line in lines
     ]
-    return [*_PLACE, *params.values(), "status", *metrics.values(), "reason", "notes", *others], rows
+    return [*_PLACE, *params.values(), "status", *metrics.values(), "reason", "notes", *own.values()], rows
+
+
+def _cell(value: object) -> object:
+    return json.dumps(value) if isinstance(value, dict | list) else value

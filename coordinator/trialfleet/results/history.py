@@ -3,23 +3,27 @@
 import json
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import Protocol
+
+import numpy as np
+from numpy.typing import NDArray
 
 from trialfleet.ledger.records import ACTIVE, Attempt, RunRow, State
 from trialfleet.ledger.store import chunks
 from trialfleet.results.accounts import accounts
+from trialfleet.results.failures import tally
 from trialfleet_core.designs.interface import Design
 from trialfleet_core.designs.registry import design_of
 from trialfleet_core.digests import Json
 from trialfleet_core.errors import Corrupt
 from trialfleet_core.protocol.evaluations import Evaluation
-from trialfleet_core.protocol.forecasts import Forecast
+from trialfleet_core.protocol.forecasts import Forecast, read_parts
 from trialfleet_core.protocol.outcomes import Observation, Outcome
 from trialfleet_core.protocol.plan import Plan
 from trialfleet_core.protocol.receipts import Receipt
+from trialfleet_core.protocol.stored_views import read_eligible
 from trialfleet_core.protocol.tasks import Job, Position, Result, Task
-from trialfleet_core.protocol.views import read_eligible
 from trialfleet_core.space.options import Catalogue
 
 
@@ -40,7 +44,8 @@ class Source(Protocol):
 @dataclass(frozen=True)
 class ArmForecast:
     position: Position
-    options: Catalogue
+    ids: NDArray[np.uint64]
+    """The ids of the options that `forecast` is for."""
     forecast: Forecast
 
 
@@ -89,18 +94,20 @@ class History:
         return self._jobs[digest]
 
     def tasks(self, *phases: str) -> Iterator[tuple[Receipt, Task]]:
-        """The tasks of the committed phases of these names. A task's `needs` are not set."""
-        receipts = [receipt for receipt in self.receipts if receipt.phase in phases]
+        """The tasks of these phases, each with the receipt that binds it. A task's `needs` are not set."""
+        binding = self.design.binding_phases(phases)
+        receipts = [receipt for receipt in self.receipts if receipt.phase in binding]
         for receipt, given in zip(receipts, self.payloads([r.input for r in receipts]), strict=True):
             for job, label, args in json.loads(given)["tasks"]:
-                yield receipt, Task(self.job(job), Position.recorded(receipt, label), label, args)
+                if label[0] in phases:
+                    yield receipt, Task(self.job(job), Position.recorded(receipt, label), label, args)
 
     @cached_property
     def picks(self) -> list[Evaluation]:
         """Every committed pick, by replicate and then as picked, whether it has an outcome or not."""
         receipts = [receipt for receipt in self.receipts if receipt.phase in self.design.picking_phases]
         outputs = map(json.loads, self.payloads([receipt.output for receipt in receipts]))
-        return self._with_outcomes(self.design.read_picks(zip(receipts, outputs, strict=True)))
+        return self._with_outcomes(self.design.read_picks(zip(receipts, outputs, strict=True), self.payload))
 
     @property
     def evaluations(self) -> list[Evaluation]:
@@ -110,7 +117,7 @@ class History:
     @cached_property
     def repeats(self) -> list[Evaluation]:
         """Measurements that are not picks, such as those that judge an evolved repository's candidates."""
-        tasks = (task for _, task in self.tasks("evaluate", "retest"))
+        tasks = (task for _, task in self.tasks("retest"))
         return self._with_outcomes(list(self.design.read_repeats(tasks)))
 
     def _with_outcomes(self, evaluations: list[Evaluation]) -> list[Evaluation]:
@@ -124,27 +131,35 @@ class History:
         except (KeyError, TypeError, ValueError):
             raise Corrupt(f"the result of task {key} in {self.row.id} has been edited") from None
 
+    def times(self, key: str) -> tuple[float | None, float | None]:
+        """When the attempt that gave a task's result started and ended, if one of this run's did."""
+        attempt = self._attempts_by_number.get(self.results[key].attempt) if key in self.results else None
+        return (attempt.started_at, attempt.ended_at) if attempt else (None, None)
+
+    @cached_property
+    def _attempts_by_number(self) -> dict[int | None, Attempt]:
+        return {attempt.number: attempt for attempt in self.attempts}
+
     def observations(self) -> list[Observation]:
         """Each measurement of the search once, in order of task key. None of them used sealed files."""
         search = {one.key: one for one in self.picks if one.phase == "evaluate"}
         return [Observation(one.option, one.outcome) for _, one in sorted(search.items()) if one.outcome]
 
     def forecasts(self) -> Iterator[ArmForecast]:
-        """The forecast behind each allocation."""
-        listed = self.plan.catalogue
-        catalogue = Catalogue.decode(self.payload(listed)) if listed else None
-
-        def load(digest: str) -> Catalogue:
-            return (
-                catalogue
-                if catalogue is not None and digest == listed
-                else Catalogue.decode(self.payload(digest))
-            )
-
+        """For each allocation, what was forecast for the options that it picked."""
+        load = lru_cache(maxsize=1)(lambda name: Catalogue.decode(self.payload(name)))
         for _, task in self.tasks("allocate"):
-            eligible, *parts = self.payloads([task.args["eligible"], *task.args["forecast"]])
-            forecast = Forecast.join([Forecast.decode(part) for part in parts])
-            yield ArmForecast(task.position, read_eligible(eligible, listed, load), forecast)
+            value, parts = self.results[task.key].value, task.args["forecast"]
+            if "view" not in task.args:
+                eligible, *blobs = self.payloads([task.args["eligible"], *parts])
+                ids = read_eligible(eligible, self.plan.catalogue, load).ids[value["rows"]]
+                forecast = Forecast.join([Forecast.decode(blob) for blob in blobs])
+            elif parts:
+                ids = np.array([int(option, 16) for option, _ in value["picks"]], np.uint64)
+                forecast = read_parts(parts, self.payload)[0]
+            else:
+                continue
+            yield ArmForecast(task.position, ids, forecast.take(value["rows"]))
 
     def cards(self) -> Iterator[tuple[Position, list[Json]]]:
         """The cards that each reflect task gave."""
@@ -158,7 +173,7 @@ class History:
             findings: Json = json.loads(self.payload(self.source.receipts(self.row.id, last=True)[0].output))
             return {key: value for key, value in findings.items() if key != "results"}
         return {
-            **self.design.conclude(self.picks, exploratory=self.design.interim_is_exploratory),
+            **self.design.conclude(self.picks, None),
             "result_digest": None,
         }
 
@@ -175,6 +190,7 @@ class History:
             "waiting": row.held_up,
             **findings,
             "verdict": verdict,
+            **tally(self.evaluations),
             "head": row.head,
             "reused": self.source.reused(row.id),
             **accounts(self.attempts, self.results.values()),

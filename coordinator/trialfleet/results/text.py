@@ -27,6 +27,10 @@ def printable(text: str) -> str:
     return _UNSAFE.sub(lambda match: match[0].encode("unicode_escape").decode(), text)
 
 
+def first_line(text: str) -> str:
+    return text.partition("\n")[0]
+
+
 def number(value: float) -> str:
     if 1e4 <= abs(value) < 1e15:
         return f"{value:,.0f}" if value == round(value) or abs(value) >= 1e6 else f"{value:,.1f}"
@@ -59,3 +63,15 @@ def few(items: Sequence[object], shown: Callable[[Any], str] = str) -> str:
 def metric_values(named: Mapping[str, float], metrics: Sequence["Metric"]) -> str:
     """Measured metrics on one line, in the study's order."""
     return ", ".join(f"{m.name} = {number(named[m.name])}" for m in metrics if m.name in named)
+
+
+def time_unit(seconds: float) -> tuple[str, int]:
+    """The unit in which this much time reads best, and its length in seconds."""
+    units = (("days", 86_400), ("hours", 3600), ("minutes", 60))
+    return next((unit for unit in units if seconds >= 2 * unit[1]), ("seconds", 1))
+
+
+def duration(seconds: float) -> str:
+    name, length = time_unit(seconds)
+    amount = seconds / length
+    return "under 0.1 seconds" if amount < 0.1 else f"{amount:,.{int(amount < 10)}f} {name}"

@@ -53,8 +53,8 @@ class BrokerLink:
             self._clock.sleep(wait_seconds)
             return {}
 
-    def watch(self, now: float, changes: LedgerWrite, halting: bool, stopping: bool) -> None:
-        """Close lost attempts. If `halting`, withdraw unclaimed ones, and if `stopping`, end the others."""
+    def watch(self, now: float, changes: LedgerWrite, withdrawing: bool, stopping: bool) -> None:
+        """Close lost attempts. If `withdrawing`, take back unclaimed ones, and if `stopping`, end others."""
         dispatch = self._dispatch
         try:
             generation = self._broker.generation()
@@ -67,7 +67,7 @@ class BrokerLink:
                 # Embedded workers die with their coordinator, and one of their tasks may have been the cause.
                 dispatch.give_up(attempt, Claim.LAPSED if self._workers_died else claim, now, changes)
             for attempt in self._in_flight:
-                if (halting or dispatch.in_wrong_queue(attempt)) and self._in_flight.withdraw(attempt):
+                if (withdrawing or dispatch.in_wrong_queue(attempt)) and self._in_flight.withdraw(attempt):
                     dispatch.give_up(attempt, Claim.OFFERED, now, changes)
             if stopping:
                 self._broker.stop(self._scope, dispatch.last_number)

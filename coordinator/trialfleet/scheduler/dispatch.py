@@ -57,6 +57,8 @@ class Dispatch:
         self.blocking_error: str | None = None
         """Why a task will not be tried again until the run is resumed."""
         self.last_error = ""
+        self.most_evaluations: int | None = None
+        """A limit on the attempts at evaluations that are open at once, beside `config.concurrency`."""
         self._epoch = row.epoch
         self._earlier_attempt_of: dict[str, int] = {}
         """For each task that an earlier owner sent, the number of the open attempt that has it."""
@@ -105,7 +107,7 @@ class Dispatch:
             self._enqueue([task])
         else:
             self.killed.take(task)  # if it has to run alone, nothing may start beside it
-            self._uploader.require(number, task.job, [self.retries.message_for(task)])
+            self._uploader.require(number, [task], [self.retries.message_for(task)])
 
     def _enqueue(self, tasks: Iterable[Task]) -> None:
         for task in tasks:
@@ -115,6 +117,13 @@ class Dispatch:
     def done(self, key: str) -> None:
         self._tasks.pop(key, None)
         self.killed.discard(key)
+
+    def drop_tasks(self) -> None:
+        """Send nothing more of what is due, and retry nothing. Attempts that are running may still report."""
+        self._tasks.clear()
+        self.backlog.drain()
+        self.killed.clear()
+        self.blocking_error = None
 
     def reconfigure(self, config: RunConfig) -> None:
         self.config = config
@@ -146,7 +155,7 @@ class Dispatch:
             self.in_flight.add(attempt)
             self.committed += reserved
             self._unreported[attempt.number] = attempt
-            self._uploader.require(attempt.number, tasks[0].job, messages)
+            self._uploader.require(attempt.number, tasks, messages)
             outgoing.append(OutgoingAttempt(attempt, tasks, messages))
         return outgoing
 
@@ -170,7 +179,8 @@ class Dispatch:
     def _has_room(self, queue: str, slots: int) -> bool:
         """About one message waits for each slot. Fewer would leave it idle, and more delay other runs."""
         evaluating = sum(n for name, n in self.in_flight.per_queue.items() if name.startswith("evaluate"))
-        if queue.startswith("evaluate") and evaluating >= (self.config.concurrency or evaluating + 1):
+        limits = filter(None, (self.config.concurrency, self.most_evaluations))
+        if queue.startswith("evaluate") and any(evaluating >= limit for limit in limits):
             return False
         return self.in_flight.per_queue[queue] < 2 * slots + 2
 
@@ -193,10 +203,16 @@ class Dispatch:
     def _worst_case(self, task: Task) -> Usage:
         if task.job.action == "prepare":
             return Usage()
-        blobs = RunBlobs(self._uploader.cache, self._uploader.read)
+        blobs = RunBlobs(
+            self._uploader.cache, lambda name: task.derived.get(name) or self._uploader.read(name)
+        )
         return TaskCall(
             task.job, self.retries.message_for(task), blobs, Slot(Path(gettempdir()))
         ).worst_case()
+
+    def phase_of(self, report: Report) -> str | None:
+        attempt = self._unreported.get(report.attempt)
+        return attempt.phase if attempt else None
 
     def close_with_report(self, report: Report, now: float, changes: LedgerWrite) -> None:
         """Close an attempt, even one that was recorded as lost. A repeated report does nothing."""

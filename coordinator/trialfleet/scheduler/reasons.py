@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from trialfleet.results.text import values
+from trialfleet.results.text import first_line, values
 from trialfleet.scheduler.dispatch import Dispatch
 from trialfleet.scheduler.killed import MAX_KILLS
 from trialfleet_broker.interface import WorkerProblem
@@ -23,7 +23,7 @@ def waiting_reason(run: str, dispatch: Dispatch, problems: Sequence[WorkerProble
     if dispatch.killed.alone:
         return "a task was killed several times, so it is tried again while no other task is running"
     if dispatch.backlog.retrying and not dispatch.in_flight:
-        return f"about to try again: {dispatch.last_error}"
+        return f"about to try again: {first_line(dispatch.last_error)}"
     return None
 
 

@@ -8,9 +8,11 @@ from datetime import UTC, datetime
 
 from trialfleet.ledger.fence import FencedWriter
 from trialfleet.ledger.records import LedgerWrite, Request, State
+from trialfleet.results.history import History
 from trialfleet.scheduler.broker_link import BrokerLink, Clock
 from trialfleet.scheduler.dispatch import Dispatch, OutgoingAttempt
 from trialfleet.scheduler.in_flight import InFlightAttempts
+from trialfleet.scheduler.paced_search import PacedSearch
 from trialfleet.scheduler.parking import Stalled
 from trialfleet.scheduler.reasons import budget_reason, error_reason, manual_reason, waiting_reason
 from trialfleet.scheduler.retries import Retries
@@ -82,18 +84,21 @@ class RunLoop:
         plan = Plan.decode(self._read(row.plan))
         self._secrets = plan.secrets
         self._trace = trace_run(writer, receipts)
-        self._protocol = components.protocol(
-            design_of(plan).steps(self._read),
-            (result for result, _ in ledger.results(row.id)),
-            receipts,
-        )
+        design, attempts = design_of(plan), ledger.attempts(row.id)
+        results = {result.key: result for result, _ in ledger.results(row.id)}
+        payloads = History(ledger, row).payloads
+        self._protocol = components.protocol(design.steps(self._read), results.values(), receipts, payloads)
         retries = Retries(min(lease_seconds / 20, 0.5), broker.embedded)
         self._in_flight = components.in_flight(broker, ledger.uuid, row.id, lease_seconds)
-        self._dispatch = components.dispatch(
-            row, ledger.attempts(row.id), retries, self._in_flight, self._uploader
-        )
+        self._dispatch = components.dispatch(row, attempts, retries, self._in_flight, self._uploader)
         self._link = BrokerLink(broker, scope, self._dispatch, self._uploader, clock, earlier_owner_died)
-        self._same_study = [other for other in ledger.runs(row.name) if other.id != row.id]
+        self._paced = (
+            PacedSearch(plan, row, self._protocol, self._dispatch, attempts, results)
+            if design.paced
+            else None
+        )
+        same_study = ledger.runs(row.name) if design.reuses_results else []
+        self._same_study = [other for other in same_study if other.id != row.id]
         self._manual: dict[str, Task] = {}
         """The tasks that are due and that a person does, by key."""
         self._changes = LedgerWrite()
@@ -120,6 +125,8 @@ class RunLoop:
         ticking = now >= self._next_tick
         if ticking:
             self._tick(now)
+        if self._paced:
+            self._paced.schedule(now - self._started)
         self._take_due_work()
         outgoing = self._start_attempts(now)
         self._end_if_done(now)
@@ -144,6 +151,8 @@ class RunLoop:
         for entry in due.entries:
             last = self._changes.receipts[-1] if self._changes.receipts else self._last_receipt
             self._changes.receipts.append(chain(entry, last, self._writer.row.epoch, timestamp()))
+            if self._paced:
+                self._paced.pacing.committed(entry.phase, self._clock.monotonic())
         for task in due.tasks:
             if task.job.pool is None:
                 self._manual[task.key] = task
@@ -156,15 +165,18 @@ class RunLoop:
     def _record_payloads(self, payloads: dict[str, bytes]) -> None:
         self._changes.payloads |= self._uploader.unrecorded(payloads)
 
-    def _record_result(self, result: Result) -> None:
-        if self._protocol.record(result):
+    def _record_result(self, result: Result) -> bool:
+        if wanted := self._protocol.record(result):
             self._changes.results.append(result)
             self._dispatch.done(result.key)
             self._manual.pop(result.key, None)
+        return wanted
 
     def _record_report(self, report: Report, now: float) -> None:
-        for key, body in report.results.items():
-            self._record_result(Result.of(key, body.encode(), report.attempt))
+        results = (Result.of(key, body.encode(), report.attempt) for key, body in report.results.items())
+        new = [result for result in results if self._record_result(result)]
+        if self._paced and self._dispatch.phase_of(report) == "evaluate":
+            self._paced.evaluated(new, report.ended - report.started, now)
         self._record_payloads(report.blobs)
         self._dispatch.close_with_report(report, now, self._changes)
 
@@ -174,7 +186,8 @@ class RunLoop:
             if request.id not in self._cancels:
                 self._apply(request)
         halt = self._halt
-        self._link.watch(now, self._changes, halt is not None, halt is not None and halt.stop_by is not None)
+        withdrawing = halt is not None or self._protocol.draining
+        self._link.watch(now, self._changes, withdrawing, halt is not None and halt.stop_by is not None)
 
     def _apply(self, request: Request) -> None:
         if request.kind == "cancel":
@@ -184,7 +197,7 @@ class RunLoop:
         self._changes.applied.append(request.id)
         if request.kind == "tell":
             for key, value in request.body["results"].items():
-                if key in self._manual:
+                if key in self._manual or self._paced:  # a paced search may not have handed the task over yet
                     self._record_result(Result.of(key, encode(value)))
         elif request.kind == "resume":
             self._resume(request.body)
@@ -200,6 +213,8 @@ class RunLoop:
             self._changes.applied += self._cancels
             self._cancels.clear()
             self._dispatch.reset_retries()
+            if self._paced:
+                self._paced.streak.length = 0
             self._changes.run["retries_reset_after"] = self._dispatch.last_number
             for task in list(self._manual.values()):
                 if task.args.get("until") == "resumed":
@@ -211,7 +226,8 @@ class RunLoop:
 
     def _start_attempts(self, now: float) -> list[OutgoingAttempt]:
         dispatch = self._dispatch
-        if not self._halt and (reason := error_reason(self._run, dispatch)):
+        reason = error_reason(self._run, dispatch) or (self._paced.pause_reason if self._paced else None)
+        if not self._halt and reason:
             self._halt, self._next_tick = _Halt(State.PAUSED, reason), now
         if not self._halt and self._seconds_left(now) <= 0 and dispatch.has_tasks_to_send:
             self._halt = _Halt(
@@ -233,16 +249,19 @@ class RunLoop:
             if dispatch.over_budget:
                 reason = budget_reason(dispatch.over_budget, dispatch.config.budget, dispatch.committed)
                 self._halt = _Halt(State.PAUSED, reason)
-            elif self._manual and not dispatch.has_tasks_to_send:
-                self._halt = _Halt(State.PAUSED, manual_reason(self._run, list(self._manual.values())))
+            elif (manual := self._open_manual_tasks()) and not dispatch.has_tasks_to_send:
+                self._halt = _Halt(State.PAUSED, manual_reason(self._run, manual[: dispatch.config.parallel]))
         halt = self._halt
         if halt and (not self._in_flight or (halt.stop_by is not None and now >= halt.stop_by)):
             self._end(halt.state, halt.reason, now)
 
+    def _open_manual_tasks(self) -> list[Task]:
+        return [task for key, task in self._manual.items() if self._protocol.wants(key)]
+
     def _end(self, state: State, reason: str | None, now: float) -> None:
         self.over = True
         self._changes.run |= {"state": state.value, "reason": reason, "waiting": None, "owner": None}
-        self._changes.run["evaluations"] = self._protocol.evaluations
+        self._changes.run |= self._progress_columns(now)
         self._changes.applied += self._cancels
         for attempt in self._in_flight:
             self._dispatch.give_up(attempt, Claim.UNKNOWN, now, self._changes)
@@ -253,12 +272,19 @@ class RunLoop:
         if waiting is None:
             waiting = waiting_reason(self._run, self._dispatch, self._link.worker_problems)
             if self._protocol.idle and self._dispatch.waits_only_for_workers:
-                self.stalled = Stalled(self._dispatch.unserved_queues, self._seconds_left(now))
-        progress = {"waiting": waiting, "evaluations": self._protocol.evaluations}
+                of_search = self._paced.seconds_left(now - self._started) if self._paced else math.inf
+                self.stalled = Stalled(
+                    self._dispatch.unserved_queues, min(self._seconds_left(now), of_search)
+                )
+        progress = {"waiting": waiting, **self._progress_columns(now)}
         self._changes.run |= {
             key: value for key, value in progress.items() if self._progress.get(key, "") != value
         }
         self._progress = progress
+
+    def _progress_columns(self, now: float) -> Json:
+        details = self._paced.progress(now - self._started) if self._paced else None
+        return {"evaluations": self._protocol.progress["evaluations"], "progress": details}
 
     def _commit(self, changes: LedgerWrite, now: float) -> None:
         changes.run["seconds"] = now - self._started

@@ -16,6 +16,7 @@ from trialfleet.planning.planner import Planned
 from trialfleet.results.branch import update_branch
 from trialfleet.results.history import History
 from trialfleet.scheduler.owner import Owner, process_name
+from trialfleet.scheduler.pacing import GUIDANCE_SLOTS
 from trialfleet.scheduler.run_loop import timestamp
 from trialfleet_broker.interface import Broker
 from trialfleet_core.designs.interface import study_commit
@@ -25,6 +26,7 @@ from trialfleet_core.protocol.receipts import chain
 Say = Callable[[str], None]
 Watch = Callable[[RunRow], None]
 
+MAX_EMBEDDED_SLOTS = 1024
 _POLL_SECONDS = 0.2
 
 
@@ -38,8 +40,13 @@ def submit(ledger: Ledger, planned: Planned, say: Say = _ignore) -> RunRow:
     earlier = ledger.runs_by_last_run(plan.name)
     known = next((row for row in earlier if row.id == plan.run_id), None)
     if known is None:
+        if planned.supersedes:
+            _require_stopped(ledger, planned.supersedes)
         blobs = {**planned.blobs, **first.payloads}
-        if ledger.create(plan, planned.config, blobs, chain(first.entry, None, 0, timestamp())) and earlier:
+        created = ledger.create(plan, planned.config, blobs, chain(first.entry, None, 0, timestamp()))
+        for notice in planned.notices if created else ():
+            say(notice)
+        if created and earlier and not planned.notices:
             last = History(ledger, earlier[-1])
             changed = differences(last.plan, plan, lambda name: blobs.get(name) or last.payload(name))
             say(
@@ -55,6 +62,30 @@ def submit(ledger: Ledger, planned: Planned, say: Say = _ignore) -> RunRow:
     return ledger.run(plan.run_id)
 
 
+def _require_stopped(ledger: Ledger, run: str) -> None:
+    """Refuse to inherit from a run that is making more outcomes. One whose owner was killed makes none."""
+    first = row = ledger.run(run)
+    while row.state in ACTIVE and row.owner and row.held_until == first.held_until > time.time():
+        time.sleep(_POLL_SECONDS)
+        row = ledger.run(run)
+    if row.head != first.head or row.held_until != first.held_until:
+        raise BadInput(
+            f"the study has changed, but its last run is still going. A new run would not inherit what that "
+            f"one measures from now on, so end it first: `trialfleet finish {run}` lets its running "
+            f"evaluations end, and `trialfleet cancel {run}` stops them"
+        )
+
+
+def finish(ledger: Ledger, row: RunRow) -> bool:
+    """Ask a run to end its search, queueing it if it is halted. Return false if it is finished already."""
+    if not History(ledger, row).design.paced:
+        raise BadInput(
+            f'only a run with [design] kind = "async" can be finished early; `trialfleet cancel {row.id}` '
+            "stops this one, and keeps its results"
+        )
+    return ledger.ask(row.id, "resume", {"controls": {**row.config, "finish": True}})
+
+
 def connect(url: str) -> Broker:
     from trialfleet_broker.redis import RedisBroker
 
@@ -64,8 +95,10 @@ def connect(url: str) -> Broker:
 
 
 @contextmanager
-def fleet(ledger: Ledger, broker: Broker | None, slots: int | None = None) -> Iterator[Broker]:
-    """Yield the broker that is given, or else an embedded broker with its own workers."""
+def fleet(
+    ledger: Ledger, broker: Broker | None, slots: int | None, run: str | None = None
+) -> Iterator[Broker]:
+    """Yield the broker that is given, or else an embedded one with its own workers, fitted to `run`."""
     if broker is not None:
         yield broker
         return
@@ -73,9 +106,23 @@ def fleet(ledger: Ledger, broker: Broker | None, slots: int | None = None) -> It
     from trialfleet_workers.runtime.embedded import embedded_workers
 
     local = LocalBroker(ledger.db.lock_folder)
-    make_room(slots := slots or default_slots())
-    with embedded_workers(local, slots):
+    history = History(ledger, ledger.run(run)) if run else None
+    spare = GUIDANCE_SLOTS if history and history.design.paced else 0
+    slots = slots or (_slots_for(ledger, history) if history else default_slots())
+    make_room(slots + spare)
+    with embedded_workers(local, slots, spare):
         yield local
+
+
+def _slots_for(ledger: Ledger, history: History) -> int:
+    """The run's `design.parallel`, which a pending request may have changed, or else the default."""
+    config = history.row.config
+    for request in ledger.requests(history.row.id):
+        config = request.body.get("controls", config)
+    if config.get("parallel") and not history.plan.evaluator.traits.manual:
+        return min(int(config["parallel"]), MAX_EMBEDDED_SLOTS)
+    # Few functions are written to be called from several threads, so that has to be asked for.
+    return 1 if history.plan.evaluator.kind == "function" else default_slots()
 
 
 def drive(

@@ -19,7 +19,7 @@ RESENT_SECONDS = 5
 
 
 def trace_run(writer: FencedWriter, receipts: Sequence[Receipt]) -> "RunTrace | None":
-    """Trace what `tenure` commits from now on, if this process sends traces."""
+    """Trace what `writer` commits from now on, if this process sends traces."""
     if (opened := span_exporter()) is None:
         return None
     trace = RunTrace(writer.ledger.uuid, writer.row, opened.send)

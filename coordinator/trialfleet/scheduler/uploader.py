@@ -1,7 +1,7 @@
-"""Keeping in the broker the blobs that a run's attempts need. The ledger has them all, to upload again."""
+"""Keeping in the broker the blobs that a run's attempts need. Any of them can be uploaded again."""
 
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 
@@ -9,7 +9,7 @@ from trialfleet.ledger.store import Ledger
 from trialfleet_broker.interface import PIECE_BYTES, Broker
 from trialfleet_core.errors import Refused, Unreachable
 from trialfleet_core.protocol.messages import TaskMessage
-from trialfleet_core.protocol.tasks import Job
+from trialfleet_core.protocol.tasks import Task
 from trialfleet_workers.runtime.blobs import BlobCache
 
 
@@ -30,6 +30,10 @@ class BlobUploader:
         self.large: LargeUpload | None = None
         """The blob that is being uploaded piece by piece."""
         self._uncommitted: dict[str, bytes] = {}
+        self._derived: dict[str, bytes] = {}
+        """Blobs that the ledger does not have, for as long as the broker must."""
+        self._most_needs = 0
+        """The most derived blobs that one task has needed."""
         self._jobs: set[str] = set()
         self._job_blobs: set[str] = set()
         self._attempt_blobs: dict[int, list[str]] = {}
@@ -38,7 +42,8 @@ class BlobUploader:
         self._missing: set[str] = set()
         self._begun: set[str] = set()
         """Blobs that were uploaded, in whole or in part, since nothing was last missing."""
-        self._released: set[str] = set()
+        self._released: dict[str, None] = {}
+        """Blobs that no open attempt needs, in the order in which they were last needed."""
 
     @property
     def complete(self) -> bool:
@@ -56,17 +61,25 @@ class BlobUploader:
         self._uncommitted = {}
 
     def read(self, digest: str) -> bytes | None:
-        body: bytes | None = self._uncommitted.get(digest) or self.cache.get(digest)
+        body: bytes | None = (
+            self._uncommitted.get(digest) or self._derived.get(digest) or self.cache.get(digest)
+        )
         return self._ledger.payloads([digest]).get(digest) if body is None else body
 
-    def require(self, attempt: int, job: Job, tasks: Iterable[TaskMessage]) -> None:
+    def require(self, attempt: int, tasks: Sequence[Task], messages: Iterable[TaskMessage]) -> None:
+        job = tasks[0].job
+        for task in tasks:
+            self._derived |= task.derived
+            self._most_needs = max(self._most_needs, len(task.derived))
         if job.digest not in self._jobs:
             self._jobs.add(job.digest)
             self._job_blobs |= {job.digest, *job.needs}
             self._missing |= self._job_blobs - self._uploaded
-        needs = [digest for task in tasks for digest in task.needs]
+        needs = [digest for message in messages for digest in message.needs]
         self._attempt_blobs.setdefault(attempt, []).extend(needs)
         self._references.update(needs)
+        for digest in needs:
+            self._released.pop(digest, None)
         self._missing.update(digest for digest in needs if digest not in self._uploaded)
 
     def release(self, attempt: int) -> None:
@@ -74,12 +87,17 @@ class BlobUploader:
             self._references[digest] -= 1
             if self._references[digest] <= 0:
                 del self._references[digest]
-                self._released.add(digest)
+                self._released[digest] = None
 
     def take_unneeded(self) -> set[str]:
         """Blobs that the caller should delete from the broker."""
-        unneeded = {d for d in self._released if d not in self._references and d not in self._job_blobs}
-        self._released = set()
+        # The next decision needs most of the last one's blocks of evidence again, so the latest are kept.
+        kept = [digest for digest in self._released if digest in self._derived and digest in self._uploaded]
+        kept = kept[-3 * self._most_needs :]  # enough for three arms
+        unneeded = self._released.keys() - kept - self._job_blobs
+        self._released = dict.fromkeys(kept)
+        for digest in unneeded:
+            self._derived.pop(digest, None)
         for blobs in (self._uploaded, self._missing, self._begun):
             blobs -= unneeded
         if self.large and self.large.digest in unneeded:

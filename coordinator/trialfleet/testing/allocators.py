@@ -58,4 +58,4 @@ def _picks(
     medians = np.array([[median(option.params)] * len(bound.metrics) for option in options], np.float64)
     forecast = Forecast(np.full(len(options), 0.9), medians[:, :, None] + np.array([-1.0, 0.0, 1.0]))
     request = AllocateRequest(options, forecast, evidence, bound.metrics, batch, seed, pending)
-    return list(options.take(ACTIONS["allocate"].answer(bound.plugin, request, bound.context())["rows"]))
+    return list(options.take(ACTIONS["allocate"].answer(bound.plugin, request, {}, bound.context())["rows"]))

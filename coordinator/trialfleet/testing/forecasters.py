@@ -113,7 +113,7 @@ def _forecast(
         request = ReflectRequest(evidence, bound.metrics, seed)
         cards = [
             Card(**card)
-            for card in ACTIONS["reflect"].answer(bound.plugin, request, bound.context())["cards"]
+            for card in ACTIONS["reflect"].answer(bound.plugin, request, {}, bound.context())["cards"]
         ]
     asked = ForecastRequest(options, evidence, bound.metrics, seed, cards, pending)
     forecast: Forecast = bound.plugin.forecast(asked, bound.context())

@@ -4,9 +4,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from statistics import mean
 
-from trialfleet_core.designs.findings import ranked, shown
+from trialfleet_core.designs.findings import count_ties, ranked, shown
 from trialfleet_core.digests import Json, derive_seed, digest, encode, shuffled
-from trialfleet_core.protocol.evaluations import Evaluation, average
+from trialfleet_core.protocol.evaluations import Evaluation, average, by_option
 from trialfleet_core.protocol.jobs import Jobs
 from trialfleet_core.protocol.lane import Lane, Picks, Steps, picks_output
 from trialfleet_core.protocol.outcomes import Outcome
@@ -38,7 +38,7 @@ def confirm(
     yield from lane.commit("finalists", None, picks_output(picks, "confirm"))
     again = yield from lane.measure("confirm", None, picks)
 
-    contenders = [("winner", (ranked(again, plan.metrics) or finalists)[0])]
+    contenders = [("winner", (ranked(again, plan) or finalists)[0])]
     if plan.baseline is not None:
         contenders.append(("baseline", Option.of(plan.baseline)))
     picks = _interleaved(plan, settings, jobs, contenders)
@@ -69,7 +69,7 @@ def _interleaved(
     return picks
 
 
-def confirmed_best(evaluations: Sequence[Evaluation], metrics: Sequence[Metric]) -> Json | None:
+def confirmed_best(evaluations: Sequence[Evaluation], plan: Plan) -> Json | None:
     """The winner, described by its final measurements alone, or `None` until they are all in."""
     confirming = [one for one in evaluations if isinstance(one, Confirmation)]
     finalists, final, baseline = (
@@ -77,7 +77,7 @@ def confirmed_best(evaluations: Sequence[Evaluation], metrics: Sequence[Metric])
     )
     if not final or not all(one.outcome for one in confirming):
         return None
-    winner = final[0].option
+    winner, metrics = final[0].option, plan.metrics
     result, values = _measure(final, metrics)
     chosen_on, _ = _measure([one for one in finalists if one.option.id == winner.id], metrics)
     interval = mean_interval(values)
@@ -89,6 +89,8 @@ def confirmed_best(evaluations: Sequence[Evaluation], metrics: Sequence[Metric])
         "cases": final[0].cases,
         "search_metrics": chosen_on.metrics,
     }
+    means = ((option, average(outcomes, metrics)) for option, outcomes in by_option(finalists))
+    best |= count_ties(winner, chosen_on.metrics.get(metrics[0].name), means, plan)
     if baseline:
         best["versus_baseline"] = _versus(winner, values, bool(best["confirmed"]), baseline, metrics)
     return best

@@ -29,6 +29,16 @@ class Evaluation:
     It is empty for a proposal that is not measured."""
     outcome: Outcome | None = None
 
+    @property
+    def inherited_from(self) -> str | None:
+        """The run that measured it, if this run took the outcome over."""
+        return None
+
+    @property
+    def public_key(self) -> str:
+        """What the id of its row in a lab sheet is derived from."""
+        return self.key
+
     def details(self) -> Json:
         """A subclass's own fields, as they stand in receipts and export lines."""
         return {}
@@ -54,7 +64,8 @@ def average(outcomes: Sequence[Outcome], metrics: Sequence[Metric]) -> Outcome:
     good = [outcome for outcome in outcomes if outcome.status == "ok"]
     if len(good) < 2:
         return good[0] if good else Outcome("failed")
-    return Outcome("ok", {metric.name: mean(o.metrics[metric.name] for o in good) for metric in metrics})
+    values = {m.name: [o.metrics[m.name] for o in good if m.name in o.metrics] for m in metrics}
+    return Outcome("ok", {name: mean(known) for name, known in values.items() if known})
 
 
 def by_option(evaluations: Sequence[Evaluation]) -> list[tuple[Option, list[Outcome]]]:

@@ -1,13 +1,14 @@
 """Forecasts, and the compact arrays in which they are stored."""
 
 import struct
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Self
 
 import numpy as np
 from numpy.typing import NDArray
 
+from trialfleet_core.digests import Json
 from trialfleet_core.errors import Fault, FaultKind
 
 _SHAPE = struct.Struct("<II")
@@ -69,3 +70,17 @@ class Forecast:
     @classmethod
     def join(cls, parts: Sequence["Forecast"]) -> Self:
         return cls(np.concatenate([p.success for p in parts]), np.concatenate([p.quantiles for p in parts]))
+
+
+def read_parts(parts: Sequence[Json], read: Callable[[str], bytes]) -> tuple[Forecast, list[int]]:
+    """The recorded forecast of a compact view, and the rows of its eligible options that it covers.
+
+    A part lists its `rows` if it was cut to a shortlist. A flat forecast is recorded for one option only.
+    """
+    forecasts, rows = [], list[int]()
+    for part in parts:
+        own = part.get("rows") or range(*part["part"])
+        forecast = Forecast.decode(read(part["blob"]))
+        forecasts.append(forecast if len(forecast.success) == len(own) else forecast.take([0] * len(own)))
+        rows += own
+    return Forecast.join(forecasts), rows

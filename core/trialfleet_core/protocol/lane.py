@@ -42,7 +42,64 @@ class Fork:
     replicates: Sequence["Steps[Any]"]
 
 
-Steps: TypeAlias = Generator[Work | Commit | Fork, Any, T]
+@dataclass(frozen=True)
+class Start:
+    """Start tasks without waiting for them. `NextEvent` gives their results."""
+
+    tasks: Sequence[Task]
+    queued: bool = False
+    """Whether they are picks that wait their turn, so that at most `Schedule.window` are sent at once."""
+
+
+@dataclass(frozen=True)
+class Schedule:
+    """What the coordinator wants of a lane that starts its own tasks, which knows nothing else of time.
+
+    A lane that acts on one must record it in its next receipt, under "schedule", so that it can be rebuilt.
+    """
+
+    open_picks: int = 1
+    """Make a decision whenever fewer picks than this are without an outcome."""
+    batch: int = 1
+    """The fewest picks that are worth a decision."""
+    window: int | None = 1
+    """The most evaluations that are sent at once. With 1, the run's result must not depend on timing."""
+    lockstep: bool = False
+    """Evaluations take much less time than a decision, so wait for all of them before the next one."""
+    stop: str | None = None
+    """Why no more picks are to be made, if the cause is the clock or a user."""
+    running: bool = False
+    """Whether any task is running. It is only set after a `Drain`."""
+
+    def to_json(self) -> Json:
+        return {name: value for name, value in vars(self).items() if value != getattr(Schedule, name)}
+
+
+@dataclass(frozen=True)
+class NextEvent:
+    """Wait for the result of any started task or, once all results have been taken, for a `Schedule`.
+
+    The lane's next receipt must list the results that it took, under "arrived", in order, each by its number
+    among the started tasks. When the run is rebuilt, the events are read from there.
+    """
+
+    progress: Callable[[], Json]
+    """Gives how far the lane has come, for display. It has at least the count of "evaluations"."""
+
+
+@dataclass(frozen=True)
+class Drain:
+    """From now on the lane wants only the results of tasks that are running, so no other is to be sent."""
+
+
+@dataclass(frozen=True)
+class Arrival:
+    number: int
+    task: Task
+    result: Result
+
+
+Steps: TypeAlias = Generator[Work | Commit | Fork | Start | NextEvent | Drain, Any, T]
 Picks: TypeAlias = list[tuple[Evaluation, Task]]
 
 
@@ -61,7 +118,7 @@ class Lane:
         return name
 
     def work(self, tasks: Sequence[Task], picks: Sequence[str] = ()) -> Steps[list[Result]]:
-        self._kept |= {task.job.digest: task.job.payload for task in tasks}
+        self._kept |= payloads_of(tasks)
         results: list[Result] = yield Work(tasks, self._kept, picks)
         return results
 
@@ -102,6 +159,14 @@ class Lane:
         return [evaluation for evaluation, _ in picks]
 
 
-def picks_output(picks: Picks, phase: str) -> Json:
+def payloads_of(tasks: Sequence[Task]) -> dict[str, bytes]:
+    """What the ledger must hold before these tasks are sent."""
+    payloads = {task.job.digest: task.job.payload for task in tasks}
+    for task in tasks:
+        payloads |= task.payloads
+    return payloads
+
+
+def picks_output(picks: Sequence[tuple[Evaluation, Task]], phase: str) -> Json:
     """The output of a phase that allows `picks` to be measured in `phase`."""
     return {"for": phase, "picks": [evaluation.to_pick() for evaluation, _ in picks]}

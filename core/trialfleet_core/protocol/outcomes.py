@@ -5,6 +5,7 @@ import math
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from difflib import get_close_matches
+from itertools import islice
 from numbers import Real
 from typing import Literal, Self
 
@@ -16,17 +17,20 @@ Status = Literal["ok", "failed", "timeout"]
 MAX_NOTES = 4000
 WALL_SECONDS = "wall_seconds"
 """The metric that the worker measures itself, so that no program returns it."""
+MAX_OTHER_VALUES = 64
 _MAX_KEYS_SHOWN = 20
 
 
 @dataclass(frozen=True)
 class Outcome:
-    """Only an `ok` outcome has metrics, and then it has all of them: a failure never becomes a number."""
+    """Only an `ok` outcome has metrics: a failure never becomes a number. See also `is_complete`."""
 
     status: Status
     metrics: Mapping[str, float] = field(default_factory=dict)
     notes: str | None = None
     reason: str | None = None
+    other_values: Mapping[str, float] = field(default_factory=dict, compare=False, repr=False)
+    """Further numbers that the evaluator returned. A later run that makes one a metric inherits it."""
 
     @classmethod
     def measured(cls, values: Mapping[str, object], names: Sequence[str], notes: str | None = None) -> Self:
@@ -43,11 +47,28 @@ class Outcome:
             if (number := _finite(value)) is None:
                 return cls("failed", notes=notes, reason=f"{metric} is {value!r:.60}, not a finite number")
             metrics[name] = number
-        return cls("ok", metrics, notes)
+        numbers = ((key, _finite(value)) for key, value in values.items() if key not in metrics)
+        others = ((key, number) for key, number in numbers if number is not None and len(str(key)) <= 100)
+        return cls(
+            "ok", metrics, notes, other_values={str(k): v for k, v in islice(others, MAX_OTHER_VALUES)}
+        )
+
+    @property
+    def cause(self) -> str | None:
+        """The first line of the reason. The lines after it quote the program's output."""
+        return self.reason and self.reason.partition("\n")[0]
+
+    def is_complete(self, metrics: Sequence[Metric]) -> bool:
+        """False for a success that was inherited from a run which did not measure one of the metrics."""
+        return self.status != "ok" or all(metric.name in self.metrics for metric in metrics)
 
     def feasible(self, metrics: Sequence[Metric]) -> bool:
-        """Whether it succeeded and meets every limit."""
-        return self.status == "ok" and all(metric.allows(self.metrics[metric.name]) for metric in metrics)
+        """Whether it succeeded, has the first metric, and is known to meet every limit."""
+        return (
+            self.status == "ok"
+            and metrics[0].name in self.metrics
+            and all(metric.allows(self.metrics.get(metric.name)) for metric in metrics)
+        )
 
     def standing(self, metrics: Sequence[Metric]) -> tuple[int, float]:
         """A sort key where higher is better.
@@ -55,12 +76,15 @@ class Outcome:
         Failures come lowest, then outcomes that break a limit, then the rest. The first metric orders each
         group.
         """
-        if self.status != "ok":
+        if self.status != "ok" or metrics[0].name not in self.metrics:
             return 0, 0.0
         return 2 if self.feasible(metrics) else 1, metrics[0].sign * self.metrics[metrics[0].name]
 
     def to_json(self) -> Json:
-        return {key: value for key, value in vars(self).items() if value is not None}
+        texts = {"notes": self.notes, "reason": self.reason}
+        return {"status": self.status, "metrics": self.metrics} | {
+            k: v for k, v in texts.items() if v is not None
+        }
 
     @classmethod
     def from_json(cls, data: Json) -> Self:

@@ -76,6 +76,23 @@ class EvolvePlan(Record):
     proposer: Binding
 
 
+class Inheritance(Record):
+    """What an async run takes over from the run before it."""
+
+    after: str
+    """The id of that run. It makes this run's id a new one even if nothing is taken over."""
+    fresh: bool = False
+    """The user asked to start again, so no later run inherits from before this one."""
+    picks: str | None = None
+    """The digest of a list of the earlier picks that are kept."""
+    scores: dict[str, tuple[float, ...]] = {}
+    """For each control arm, the scores of its comparisons so far."""
+    comparisons: int = 0
+    control_evaluations: int = 0
+    exploratory: bool = False
+    """Earlier comparisons had to be dropped, so this run's verdict is a second one."""
+
+
 class Plan(Record):
     protocol: int
     """The version of the protocol. See `versions.py`."""
@@ -97,6 +114,10 @@ class Plan(Record):
     earlier_results: str | None = Field(None, alias="memory")
     """The digest of the observations that the study's `[memory]` table names."""
 
+    evaluator_version: str | None = None
+    """The user's own version of the evaluator. While it is unchanged, outcomes are inherited."""
+    inheritance: Inheritance | None = None
+
     @property
     def run_id(self) -> str:
         return f"{self.name}-{digest(self.encode())[:8]}"
@@ -112,7 +133,11 @@ class Plan(Record):
     def pinned(self) -> set[str]:
         """The digests of all payloads that the run starts with, apart from sealed files."""
         own = (self.space, self.catalogue, self.earlier_results, self.evolve.tree if self.evolve else None)
-        return {*filter(None, own), *(name for _, plugin in self.plugins for name in plugin.needs)}
+        inherited = self.inheritance.picks if self.inheritance else None
+        return {
+            *filter(None, (*own, inherited)),
+            *(name for _, plugin in self.plugins for name in plugin.needs),
+        }
 
     @property
     def rules(self) -> Rules:
@@ -125,5 +150,10 @@ class RunConfig(Record, Section):
     budget: Budget = Budget()
     queue: str | None = Field(None, pattern=r"^[A-Za-z0-9][\w.-]{0,63}$")
     concurrency: int | None = Field(None, ge=1)
+    parallel: int | None = None
+    failures: int | None = None
+    """The keys of the async design with these names."""
+    finish: bool = False
+    """The user has asked for the search to end."""
     repo: str | None = None
     """Where the branch of an evolved repository goes."""

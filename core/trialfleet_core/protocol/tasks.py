@@ -1,6 +1,7 @@
 """Tasks, the jobs that they share, and their results."""
 
 import json
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, Self
@@ -98,6 +99,10 @@ class Task:
     args: Json
     needs: tuple[str, ...] = ()
     """Blobs that it may read beyond those of its job."""
+    payloads: Mapping[str, bytes] = field(default_factory=dict)
+    """Those of its `needs` that are new, by digest, and that the ledger must store."""
+    derived: Mapping[str, bytes] = field(default_factory=dict)
+    """Those of its `needs` that the ledger does not store, because rebuilding the run gives them again."""
     key: str = field(init=False)
 
     def __post_init__(self) -> None:

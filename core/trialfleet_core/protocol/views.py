@@ -1,44 +1,44 @@
-"""What an arm is shown in a round: its evidence, and the options that it may pick."""
+"""What an arm is shown when it picks: its evidence, and the options that it may pick."""
 
-import json
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
 
 import numpy as np
+from numpy.typing import NDArray
 
-from trialfleet_core.digests import Json, digest, encode, shuffled
-from trialfleet_core.protocol.outcomes import Observation, Outcome
+from trialfleet_core.digests import Json, digest, encode
+from trialfleet_core.protocol.evidence import Blocks, EvidenceLog
 from trialfleet_core.protocol.plan import ArmPlan, Plan
-from trialfleet_core.space.options import Catalogue
+from trialfleet_core.space.options import Catalogue, Option
 from trialfleet_core.space.space import Space
-from trialfleet_core.study.spec import Evidence
-
-
-def arm_evidence(kind: Evidence, seen: Sequence[Observation], notes: bool, seed: int) -> list[Observation]:
-    """Evidence in order of option id. Shuffling is a uniform permutation of whole outcomes.
-
-    A failure's reason can name its option, as notes can, and is never shown.
-    """
-    if kind == "none":
-        return []
-    ordered = sorted(seen, key=lambda one: one.option.id)
-    outcomes = [
-        Outcome(o.status, o.metrics, o.notes if notes else None) for o in (one.outcome for one in ordered)
-    ]
-    if kind == "shuffled":
-        outcomes = shuffled(outcomes, seed)
-    return [Observation(one.option, outcome) for one, outcome in zip(ordered, outcomes, strict=True)]
 
 
 @dataclass(frozen=True)
-class View:
+class TaskInputs:
+    """The part of a task that comes from a view. The fields are those of `Task`."""
+
+    args: Json
+    needs: tuple[str, ...]
+    payloads: Mapping[str, bytes] = field(default_factory=dict)
+    derived: Mapping[str, bytes] = field(default_factory=dict)
+
+
+class View(ABC):
     arm: ArmPlan
-    evidence: bytes
-    eligible: bytes
-    drawn: tuple[bytes, ...]
-    """The catalogue that `eligible` refers to, if it was drawn for this view."""
-    catalogue: Catalogue
     size: int
+    """At most how many options are eligible."""
+
+    @abstractmethod
+    def inputs(self, phase: str) -> TaskInputs: ...
+
+    @abstractmethod
+    def forecast_part(self, value: Json) -> object:
+        """How an allocate task names the result of one of its forecast tasks."""
+
+    @abstractmethod
+    def picked(self, value: Json) -> list[Option]:
+        """The options in the result of an allocate task."""
 
     @property
     def parts(self) -> list[list[int]]:
@@ -46,64 +46,78 @@ class View:
         chunk = self.arm.forecaster.traits.chunk or self.size
         return [[start, min(start + chunk, self.size)] for start in range(0, self.size, chunk)]
 
-    def options(self, rows: Sequence[int]) -> Catalogue:
-        """The options at these rows of the eligible ones."""
-        return _select(self.catalogue, json.loads(self.eligible)).take(rows)
+
+class Taken:
+    """The options that may not be picked again."""
+
+    def __init__(self, space: Space, ids: Iterable[str] = ()) -> None:
+        self.ids: set[str] = set()
+        self.blocks = Blocks()
+        self._listed = None if space.listed is None else space.listed.ids
+        self.left = None if space.listed is None else len(space.listed)
+        """How many listed options are not taken."""
+        for one in ids:
+            self.add(one)
+
+    def add(self, option: str) -> None:
+        if option not in self.ids:
+            self.ids.add(option)
+            self.blocks.add(b'"%b"' % option.encode())
+            if self._listed is not None and self.left:
+                number = np.uint64(int(option, 16))
+                row = min(int(self._listed.searchsorted(number)), len(self._listed) - 1)
+                self.left -= bool(self._listed[row] == number)
 
 
-def arm_view(
-    plan: Plan, space: Space, arm: ArmPlan, evidence: Sequence[Observation], taken: Sequence[str], seed: int
-) -> View:
-    """All of it follows from the arm's own evidence, so what is eligible tells the placebo nothing."""
-    if space.listed is not None:
-        return _view(plan, arm, evidence, space.listed, {"without": taken}, (), seed)
-    good = [one for one in evidence if one.outcome.status == "ok"]
-    good.sort(key=lambda one: one.outcome.standing(plan.metrics), reverse=True)
-    count = max(plan.design.candidates, plan.design.batch)
-    return drawn_view(
-        plan, arm, evidence, space.draw(count, seed, [one.option for one in good], set(taken)), seed
-    )
+class CompactView(View):
+    """A view that the ledger does not store. The worker draws the options, and the result names the picks.
+
+    So the ledger grows with the number of evaluations and not its square, and rebuilding a run draws nothing.
+    """
+
+    def __init__(
+        self,
+        plan: Plan,
+        arm: ArmPlan,
+        evidence: EvidenceLog,
+        taken: Taken,
+        seed: int,
+        batch: int,
+        pending: Iterable[Option] = (),
+    ) -> None:
+        assert plan.space
+        self.arm, traits = arm, arm.forecaster.traits
+        draws = max(plan.design.candidates, batch)
+        self.size = draws if taken.left is None else taken.left
+        if traits.shortlist:
+            self.size = min(self.size, max(traits.shortlist, batch))
+        blocks, excluded = evidence.blocks.blobs(), taken.blocks.blobs()
+        index = {
+            "protocol": plan.protocol,
+            "space": plan.space,
+            "evidence": [name for name, _ in blocks],
+            "taken": [name for name, _ in excluded],
+            "pending": [[one.id, one.params] for one in sorted(pending, key=lambda one: one.id)],
+            "near": [] if plan.catalogue else [[one.id, one.params] for one in evidence.best],
+            "draws": draws,
+            "size": self.size,
+            "shuffle": bool(traits.shortlist or traits.chunk),
+            "seed": seed,
+        }
+        name = digest(payload := encode(index))
+        derived = dict([*blocks, *excluded, (name, payload)])
+        self._inputs = TaskInputs({"view": name}, (plan.space, *derived), derived=derived)
+
+    def inputs(self, phase: str) -> TaskInputs:
+        return self._inputs
+
+    def forecast_part(self, value: Json) -> object:
+        return {"blob": value["blobs"]["forecast"], **value["covers"]}
+
+    def picked(self, value: Json) -> list[Option]:
+        return [Option(*pick) for pick in value.get("picks", ())]
 
 
-def drawn_view(
-    plan: Plan, arm: ArmPlan, evidence: Sequence[Observation], drawn: Catalogue, seed: int
-) -> View:
-    """A view of options that were drawn or proposed for this arm and round alone."""
-    payload = drawn.encode()
-    return _view(plan, arm, evidence, drawn, {"catalogue": digest(payload), "without": []}, (payload,), seed)
-
-
-def _view(
-    plan: Plan,
-    arm: ArmPlan,
-    evidence: Sequence[Observation],
-    catalogue: Catalogue,
-    eligible: Json,
-    drawn: tuple[bytes, ...],
-    seed: int,
-) -> View:
-    rows = catalogue.rows_without(eligible["without"])
-    traits = arm.forecaster.traits
-    if traits.shortlist or traits.chunk:
-        most = traits.shortlist and max(traits.shortlist, plan.design.batch)
-        rows = rows[np.argsort(catalogue.tie_break_keys(seed)[rows], kind="stable")[:most]]
-        eligible = {**eligible, "without": [], "rows": rows.tolist()}
-    return View(
-        arm, encode([one.to_json() for one in evidence]), encode(eligible), drawn, catalogue, len(rows)
-    )
-
-
-def read_evidence(payload: bytes) -> list[Observation]:
-    return [Observation.from_json(item) for item in json.loads(payload)]
-
-
-def read_eligible(payload: bytes, listed: str | None, load: Callable[[str], Catalogue]) -> Catalogue:
-    """The options that an `eligible` payload stands for. `listed` is the catalogue of the task's job."""
-    eligible = json.loads(payload)
-    return _select(load(eligible.get("catalogue", listed)), eligible)
-
-
-def _select(catalogue: Catalogue, eligible: Json) -> Catalogue:
-    return catalogue.take(
-        eligible["rows"] if "rows" in eligible else catalogue.rows_without(eligible["without"])
-    )
+def seeded_rows(options: Catalogue, rows: NDArray[np.intp], seed: int, most: int | None) -> NDArray[np.intp]:
+    """For a forecaster that sees only some options, or a few at a time: these rows in a seeded order."""
+    return rows[np.argsort(options.tie_break_keys(seed)[rows], kind="stable")[:most]]

@@ -71,6 +71,31 @@ def locate(column: Column, values: Sequence[Value]) -> tuple[Numbers, Numbers]:
     return numbers, ((np.log(numbers) if span.log else numbers) - low) / (high - low)
 
 
+def on_axis(column: Column, values: Sequence[Value]) -> NDArray[np.bool_]:
+    """For each value, whether the parameter can take it."""
+    span = column.range
+    if span is None:
+        return ~np.isnan(locate(column, values)[0])
+
+    def possible(value: Value) -> bool:
+        if not (is_number(value) and span.min <= value <= span.max):
+            return False
+        return extent(column) is None or not (_decimal(value) - _decimal(span.min)) % _decimal(span.step or 1)
+
+    return np.array(list(map(possible, values)), bool)
+
+
+def bound_reached(column: Column, value: Value) -> str | None:
+    """Which end of a range the value is at, or within a hundredth of the range of: "min" or "max"."""
+    span, count = column.range, extent(column)
+    if span is None or not is_number(value) or (count is not None and count < 3):
+        return None
+    place = float(locate(column, [value])[1][0])
+    if value <= span.min or place <= 0.01:
+        return "min"
+    return "max" if value + (span.step or 0) > span.max or value == span.max or place >= 0.99 else None
+
+
 def catalogue_of(columns: Sequence[Column], points: Numbers) -> Catalogue:
     """The options at these points. A range's levels become the values that it has among them."""
     filled, codes = list(columns), np.empty(points.shape, np.uint32)

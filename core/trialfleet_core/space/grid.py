@@ -9,7 +9,7 @@ from pydantic import model_validator
 from trialfleet_core.digests import Json
 from trialfleet_core.errors import BadInput
 from trialfleet_core.space.options import Column, Range, Value, fold, spelling
-from trialfleet_core.space.values import is_number, plain, positions, shown
+from trialfleet_core.space.values import is_number, matched, plain, positions, shown
 from trialfleet_core.study.sections import Section
 
 MAX_PARAMETERS = 1000
@@ -74,8 +74,30 @@ def grid_columns(grid: Json) -> tuple[Column, ...]:
                 f"[options] grid has both {shown(columns[fold(name)].name)} and {shown(name)}, "
                 "which differ only in case or spaces; rename one"
             )
-        columns[fold(name)] = _ranged(name, value) if isinstance(value, Mapping) else _listed(name, value)
+        columns[fold(name)] = _column(name, value)
     return tuple(columns[name] for name in sorted(columns))
+
+
+def grid_defaults(grid: Json) -> Json:
+    """For each parameter that has one, the value that it had in the runs before it was added."""
+    return {
+        name: value["default"]
+        for name, value in grid.items()
+        if isinstance(value, Mapping) and "default" in value
+    }
+
+
+def _column(name: str, given: object) -> Column:
+    if not isinstance(given, Mapping):
+        return _listed(name, given)
+    table = {key: value for key, value in given.items() if key != "default"}
+    if "values" in table and len(table) > 1:
+        other = next(key for key in table if key != "values")
+        raise BadInput(f'[options] grid.{name} has "values", and so cannot have {shown(other)}')
+    column = _listed(name, table["values"]) if "values" in table else _ranged(name, table)
+    if "default" in given:
+        matched(column, given["default"], f"[options] grid.{name}.default")
+    return column
 
 
 def with_text(columns: Sequence[Column], names: Sequence[str]) -> tuple[Column, ...]:

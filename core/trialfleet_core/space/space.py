@@ -10,7 +10,7 @@ import numpy as np
 
 from trialfleet_core.digests import Json, encode
 from trialfleet_core.errors import BadInput
-from trialfleet_core.space.axes import Numbers, catalogue_of, every_point, extent
+from trialfleet_core.space.axes import Numbers, catalogue_of, every_point, extent, locate, on_axis
 from trialfleet_core.space.drawing import Rng, nearby, scattered
 from trialfleet_core.space.exclusions import Condition, Rule, allowed, read_rules
 from trialfleet_core.space.grid import grid_columns, with_text
@@ -70,13 +70,27 @@ class Space:
         listed = None if self.listed is None else replace(self.listed, columns=tuple(columns))
         return replace(self, columns=tuple(columns), listed=listed)
 
-    def sample(self, count: int, seed: int) -> list[Option]:
+    def contains(self, options: Sequence[Option]) -> list[bool]:
+        """For each option, as `option` gives it, whether the search could pick it."""
+        if self.listed is not None:
+            return list(
+                np.isin(np.array([int(one.id, 16) for one in options], np.uint64), self.listed.ids).tolist()
+            )
+        inside, points = np.ones(len(options), bool), np.empty((len(options), len(self.columns)))
+        for index, column in enumerate(self.columns):
+            values = [one.params[column.name] for one in options]
+            points[:, index] = locate(column, values)[0]
+            inside &= on_axis(column, values)
+        return list((inside & allowed(self.rules, points)).tolist())
+
+    def sample(self, count: int, seed: int, taken: Collection[str] = ()) -> list[Option]:
         """Distinct options, spread over each parameter's levels. Fewer only if the space runs out."""
         if count < 1:
             return []
         if self.listed is not None:
-            return list(self.listed.take(spread_rows(self.listed, count, seed, self.drawing)))
-        return list(self._gather(count, seed, (), ()))
+            left = self.listed.take(self.listed.rows_without(list(taken))) if taken else self.listed
+            return list(left.take(spread_rows(left, count, seed, self.drawing)))
+        return list(self._gather(count, seed, (), taken))
 
     def draw(self, count: int, seed: int, near: Sequence[Option], taken: Collection[str]) -> Catalogue:
         """Up to `count` options that are not `taken`: some anywhere, some close to the first of `near`."""

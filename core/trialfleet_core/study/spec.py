@@ -16,6 +16,27 @@ STANDARD_ARMS: dict[str, Evidence] = {"memory": "true", "placebo": "shuffled", "
 MAX_METRICS = 32
 MAX_ARMS = 32
 MAX_EVALUATIONS = 10_000_000
+MAX_PARALLEL = 10_000
+DEFAULT_CONTROLS = 30
+_ASYNC_KEYS = (
+    "evaluations",
+    "parallel",
+    "first",
+    "controls",
+    "stop_at",
+    "patience",
+    "minutes",
+    "repeats",
+    "failures",
+)
+# Each with what the async design has in its place.
+_ROUNDS_KEYS = {
+    "rounds": "set evaluations, the number in all",
+    "batch": "set parallel, the most evaluations at once",
+    "arms": "set controls, the most evaluations for the placebo and neutral arms, which may be 0",
+    "replicates": "one search gives the verdict; set controls, the most evaluations spent on it",
+    "reuse": "no option is measured twice; set repeats to measure those in [memory] again",
+}
 NAME = re.compile(r"\w[\w.-]{0,63}")
 
 
@@ -46,7 +67,10 @@ class Metric(Section):
         """Multiply a value by this and more is better."""
         return 1 if self.goal == "max" else -1
 
-    def allows(self, value: float) -> bool:
+    def allows(self, value: float | None) -> bool:
+        """An unknown value is not known to meet a limit."""
+        if value is None:
+            return self.at_most is None and self.at_least is None
         return (self.at_most is None or value <= self.at_most) and (
             self.at_least is None or value >= self.at_least
         )
@@ -88,9 +112,10 @@ class Confirm(Section):
 
 
 class DesignSpec(Section):
-    """How many evaluations are made, and how they are divided."""
+    """The keys of `[design]`. `kind` decides which of them a study may have."""
 
-    sample: int = Field(10, ge=1, le=100_000)
+    kind: Literal["rounds", "async"] = "rounds"
+    sample: int = Field(10, ge=0, le=100_000)
     batch: int = Field(5, ge=1, le=100_000)
     rounds: int = Field(8, ge=0, le=100_000)
     replicates: int = Field(1, ge=1, le=10_000)
@@ -102,6 +127,36 @@ class DesignSpec(Section):
     proposals: int | None = Field(None, ge=1, le=10_000)
     plateau: int | None = Field(None, ge=1)
     retests: int = Field(12, ge=2, le=1000)
+    evaluations: int | None = Field(None, ge=1, le=MAX_EVALUATIONS)
+    parallel: int | None = Field(None, ge=1, le=MAX_PARALLEL)
+    first: tuple[Json, ...] = Field((), max_length=10_000)
+    controls: int | None = Field(None, ge=0, le=10_000)
+    stop_at: float | None = None
+    patience: int | None = Field(None, ge=1)
+    minutes: float | None = Field(None, gt=0)
+    repeats: bool = False
+    failures: int = Field(10, ge=1)
+
+    @model_validator(mode="after")
+    def _keys_of_its_kind(self) -> Self:
+        given = self.model_fields_set
+        if self.kind == "async":
+            for key in (key for key in _ROUNDS_KEYS if key in given):
+                raise ValueError(
+                    f'{key} belongs to the rounds design, not to kind = "async"; {_ROUNDS_KEYS[key]}'
+                )
+        elif stray := [key for key in _ASYNC_KEYS if key in given]:
+            raise ValueError(f'{stray[0]} needs kind = "async"')
+        elif self.sample < 1:
+            raise ValueError('sample is 0, but should be at least 1 unless kind = "async"')
+        return self
+
+    @property
+    def control_budget(self) -> int:
+        """The most evaluations that the async design spends on control picks."""
+        if self.controls is not None:
+            return self.controls
+        return DEFAULT_CONTROLS if self.evaluations is None or self.evaluations >= 2 * DEFAULT_CONTROLS else 0
 
 
 class Arm(Section):
@@ -201,6 +256,20 @@ class StudySpec(Section):
         return self
 
     @model_validator(mode="after")
+    def _tables_of_its_design(self) -> Self:
+        if self.design.kind != "async":
+            if "version" in self.evaluator:
+                raise ValueError('has [evaluator] version, which needs [design] kind = "async"')
+        elif self.evolve:
+            raise ValueError('has [evolve], which works in rounds; remove [design] kind = "async"')
+        elif self.arms:
+            raise ValueError(
+                f"has [arms.{next(iter(self.arms))}], which belongs to the rounds design; with "
+                'kind = "async", set [forecaster] for the search and [design] controls for its verdict'
+            )
+        return self
+
+    @model_validator(mode="after")
     def _consistent(self) -> Self:
         for name in self.arms:
             if name in STANDARD_ARMS or not NAME.fullmatch(name):
@@ -222,5 +291,7 @@ class StudySpec(Section):
     @property
     def arm_names(self) -> tuple[str, ...]:
         """The arms in `design.arms`, by default the standard three, and then every further arm defined."""
+        if self.design.kind == "async":
+            return tuple(STANDARD_ARMS) if self.design.control_budget else ("memory",)
         listed = tuple(STANDARD_ARMS) if self.design.arms is None else self.design.arms
         return (*listed, *(name for name in self.arms if name not in listed))

@@ -8,6 +8,7 @@ import time
 import traceback
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from numbers import Real
 from typing import Any
 
 from trialfleet_core.errors import BadInput, Fault, FaultKind
@@ -78,17 +79,18 @@ class FunctionEvaluator(Evaluator):
 def _outcome(returned: Any, metrics: Sequence[str], seconds: float, mask: Mask) -> Outcome:
     """Convert the return value through JSON, to read it exactly as the `python` evaluator does."""
     if hasattr(returned, "keys"):
-        # The other keys are only there to be listed if a metric is missing. Their values may be huge.
+        # Of the other keys, only numbers are kept. Their other values may be huge.
         keys, wanted = [key for key in returned.keys() if isinstance(key, str)], (*metrics, "notes")  # noqa: SIM118
-        returned = {mask.text(key): None for key in keys} | {k: returned[k] for k in keys if k in wanted}
+        numbers = {mask.text(key): returned[key] if isinstance(returned[key], Real) else None for key in keys}
+        returned = numbers | {k: returned[k] for k in keys if k in wanted}
     values = json.loads(json.dumps(returned, default=to_builtin, skipkeys=True))
     if not isinstance(values, dict):
-        numbers = values if isinstance(values, list) else [values]
+        listed = values if isinstance(values, list) else [values]
         names = [name for name in metrics if name != WALL_SECONDS]
-        if len(numbers) > len(names) > 0:
-            reason = f"the function returned {len(numbers):,} values for {', '.join(names)}"
+        if len(listed) > len(names) > 0:
+            reason = f"the function returned {len(listed):,} values for {', '.join(names)}"
             return Outcome("failed", reason=reason)
-        values = dict(zip(names, numbers, strict=False))
+        values = dict(zip(names, listed, strict=False))
     notes = values.get("notes")
     if not isinstance(notes, str | None):
         notes = json.dumps(notes, ensure_ascii=False)

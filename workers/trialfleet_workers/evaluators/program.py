@@ -108,8 +108,9 @@ class ProgramEvaluator(Program, Evaluator):
         values[WALL_SECONDS] = result.ending.seconds
         if result.sealed and (absent := [name for name in request.metrics if name not in values]):
             return Outcome("failed", reason=f'the metric "{absent[0]}" is missing')
-        # The other keys are only there to be listed if a metric is missing.
-        safe: Json = {result.mask.text(key): None for key in values if key not in request.metrics}
+        # Of the other keys, only numbers are kept, and nothing of a sealed evaluation.
+        others = () if result.sealed else (key for key in values if key not in request.metrics)
+        safe: Json = {result.mask.text(key): values[key] for key in others}
         safe |= {name: _masked_metric(values[name], result) for name in request.metrics if name in values}
         notes = None if result.sealed or reply.get("notes") is None else _text(reply["notes"], result)
         return Outcome.measured(safe, request.metrics, notes)

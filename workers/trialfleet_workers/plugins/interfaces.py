@@ -85,6 +85,8 @@ class Plugin(Section):
     """Change it whenever the same request would get another answer: it is part of every task's key."""
     earlier_versions: ClassVar[Sequence[type["Plugin"]]] = ()
     """Classes that still answer as earlier versions did, so that runs begun with them can continue."""
+    takes_unknown_metrics: ClassVar[bool] = False
+    """Whether its evidence may hold successes that lack a metric. Otherwise those are left out of it."""
 
     def bind(self, pinning: Pinning) -> Traits:
         """Check the study and pin what tasks will need. Runs where the study is, and may raise `BadInput`."""

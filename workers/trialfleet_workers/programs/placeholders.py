@@ -26,6 +26,14 @@ def fill(command: Sequence[str], values: Mapping[str, Value]) -> list[str]:
     return [_BRACES.sub(replacement, argument) for argument in command]
 
 
+def fill_only(command: Sequence[str], values: Mapping[str, Value]) -> list[str]:
+    """Put these values in their places, and leave every other placeholder and escape as it is."""
+    folded = {fold(name): _as_argument(value) for name, value in values.items()}
+    return [
+        _BRACES.sub(lambda found: folded.get(fold(found["name"] or ""), found[0]), one) for one in command
+    ]
+
+
 def _as_argument(value: Value) -> str:
     return "" if value is None else value if isinstance(value, str) else json.dumps(value)
 

@@ -16,6 +16,8 @@ from trialfleet_workers.sandboxes.interface import (
 )
 from trialfleet_workers.sandboxes.output import MAX_OUTPUT_BYTES, Mask, Output
 
+OVER_LIMIT = "the program passed its"
+"""How the reason starts if a limit ended the program. Recorded reasons are matched against it."""
 _SIGNALS = {number.value: number.name for number in signal.Signals}
 
 
@@ -56,7 +58,7 @@ class ProgramResult:
                 limit = f"output limit of {MAX_OUTPUT_BYTES >> 30} GB"
         # The limit is the cause, so any error that was printed goes below the first line.
         errors = {name: one for name, one in self._excerpts().items() if one.rank is Rank.ERROR}
-        return f"the program passed its {limit}{_context(errors)}"
+        return f"{OVER_LIMIT} {limit}{_context(errors)}"
 
     def explain(self, message: str, min_rank: Rank = Rank.NOISE) -> str:
         """`message` and the likeliest error in the output, on one line, followed by the output around it.

@@ -33,8 +33,11 @@ class _ThreadPool(TaskPool):
 
 
 @contextmanager
-def embedded_workers(broker: LocalBroker, slots: int) -> Iterator[None]:
-    """Serve every queue, named ones too, until the block ends. Programs still running then are stopped."""
+def embedded_workers(broker: LocalBroker, slots: int, spare: int = 0) -> Iterator[None]:
+    """Serve every queue, named ones too, until the block ends. Programs still running then are stopped.
+
+    `spare` threads are not announced as slots. A run that keeps to its slots has them free for forecasts.
+    """
     with scratch_folder() as scratch:
         runner = Runner("embedded", BlobCache(None))
         consumer = TaskConsumer(broker, runner, Slot(scratch))
@@ -42,7 +45,7 @@ def embedded_workers(broker: LocalBroker, slots: int) -> Iterator[None]:
         ready = threading.Event()
         worker: Any = broker.app.WorkController(
             pool=_ThreadPool,
-            concurrency=slots,
+            concurrency=slots + spare,
             queues=[broker.prefix + pool for pool in POOLS],
             ready_callback=lambda _: ready.set(),
             without_heartbeat=True,

@@ -10,6 +10,7 @@ from trialfleet.planning.planner import Planned
 from trialfleet.results.exports import evaluation_lines
 from trialfleet.results.history import History
 from trialfleet.results.presentation.registry import presentation_of
+from trialfleet_core.designs.findings import tie_breakers
 from trialfleet_core.digests import Json
 from trialfleet_core.protocol.outcomes import Outcome
 from trialfleet_core.space.options import Column
@@ -32,6 +33,7 @@ def checked(planned: Planned) -> Json:
             "options": space.size if space else None,
             "parameters": [_parameter(column) for column in space.columns] if space else [],
             "metrics": [metric.model_dump(exclude_none=True) for metric in plan.metrics],
+            "design": plan.design.kind,
             "arms": [arm.name for arm in plan.arms],
             "replicates": plan.design.replicates,
             "evaluator": plan.evaluator.kind,
@@ -42,6 +44,7 @@ def checked(planned: Planned) -> Json:
                 "usd": f"{cost.usd.normalize():f}",
             },
             "warnings": planned.warnings,
+            "notices": planned.notices,
         }
     )
 
@@ -55,7 +58,7 @@ def _parameter(column: Column) -> Json:
 
 def progress(row: RunRow) -> Json:
     state = {"run": row.id, "state": row.state, "reason": row.reason, "waiting": row.held_up}
-    return {**state, "evaluations": row.evaluations, "planned": row.planned}
+    return {**state, "evaluations": row.evaluations, "planned": row.planned or None, "progress": row.progress}
 
 
 def listing(rows: Sequence[RunRow]) -> Json:
@@ -69,14 +72,20 @@ def summary(history: History) -> Json:
     sentences = shown.best_sentences() if found["evaluations"] else []
     if found["verdict"] and shown.has_controls:
         sentences += shown.verdict_sentences(found["verdict"])
-    return fitted({**found, "planned": history.row.planned, "explanation": " ".join(sentences)})
+    return fitted({**found, "planned": history.row.planned or None, "explanation": " ".join(sentences)})
 
 
 def page(history: History, best_first: bool, offset: int, limit: int) -> Json:
     """A page ends early at the size limit, but has at least one row, so that paging always advances."""
-    lines, metrics = evaluation_lines(history), history.plan.metrics
+    lines, plan = evaluation_lines(history), history.plan
+    contenders = {one.option.id for one in history.design.contenders(history.picks)}
+
+    def rank(line: Json) -> tuple[object, ...]:
+        outcome = Outcome(line["status"], line["metrics"])
+        return line["option"] in contenders, outcome.standing(plan.metrics), tie_breakers(outcome, plan)
+
     if best_first:
-        lines.sort(key=lambda line: Outcome(line["status"], line["metrics"]).standing(metrics), reverse=True)
+        lines.sort(key=rank, reverse=True)
     rows: list[Json] = []
     room = MAX_BYTES - _ENVELOPE_BYTES
     for line in lines[offset : offset + limit]:

@@ -66,4 +66,5 @@ def _add_tools(server: MCPServer[None], tools: Tools) -> None:
     server.add_tool(tools.status, annotations=_READS)
     server.add_tool(tools.wait, annotations=_READS)
     server.add_tool(tools.results, annotations=_READS)
+    server.add_tool(tools.finish, annotations=_STOPS)
     server.add_tool(tools.cancel, annotations=_STOPS)

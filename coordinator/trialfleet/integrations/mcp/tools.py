@@ -14,7 +14,7 @@ from trialfleet.fleet.settings import Settings
 from trialfleet.integrations.mcp import answers
 from trialfleet.ledger.records import ACTIVE
 from trialfleet.ledger.store import Ledger
-from trialfleet.planning.earlier import EarlierRuns
+from trialfleet.planning.earlier import EarlierRuns, Flags
 from trialfleet.planning.planner import Planned, plan_file
 from trialfleet.results.history import History
 from trialfleet.scheduler import running
@@ -29,6 +29,9 @@ Study = Annotated[
     _Name, Field(description="The path of a study's TOML file, absolute or from the server's folder.")
 ]
 Run = Annotated[_Name, Field(description="A run's id, or a study's name for its most recently started run.")]
+Fresh = Annotated[bool, Field(description="Async design: keep no results of the study's last run.")]
+KeepResults = Annotated[bool, Field(description="Async design: keep them although the evaluator changed.")]
+RetryFailed = Annotated[bool, Field(description="Async design: measure failed options again.")]
 
 
 @contextmanager
@@ -44,18 +47,30 @@ class Tools:
     def __init__(self, ledger: Ledger, settings: Settings) -> None:
         self._ledger, self._settings = ledger, settings
 
-    def check(self, study: Study) -> dict[str, Any]:
+    def check(
+        self,
+        study: Study,
+        fresh: Fresh = False,
+        keep_results: KeepResults = False,
+        retry_failed: RetryFailed = False,
+    ) -> dict[str, Any]:
         """Validate a study, and show how it is read and the most that it can cost. Runs nothing."""
         with _as_tool_error():
-            return answers.checked(self._plan(study))
+            return answers.checked(self._plan(study, Flags(fresh, keep_results, retry_failed)))
 
-    def submit(self, study: Study) -> dict[str, Any]:
+    def submit(
+        self,
+        study: Study,
+        fresh: Fresh = False,
+        keep_results: KeepResults = False,
+        retry_failed: RetryFailed = False,
+    ) -> dict[str, Any]:
         """Start a study's run and return at once. It executes the study's programs and pays for its models.
 
         Submitting the same study again continues its run if that is paused or cancelled, and repeats no work.
         """
         with _as_tool_error():
-            planned = self._plan(study)
+            planned = self._plan(study, Flags(fresh, keep_results, retry_failed))
             warnings = list(planned.warnings)
             row = running.submit(self._ledger, planned, warnings.append)
             return answers.fitted({**answers.progress(row), "warnings": warnings})
@@ -103,14 +118,21 @@ class Tools:
         with _as_tool_error():
             return answers.page(self._history(run), order == "best", offset, limit)
 
+    def finish(self, run: Run) -> dict[str, Any]:
+        """End an async search: pick no more, let running evaluations end, confirm and conclude."""
+        with _as_tool_error():
+            row = self._ledger.run(run)
+            running.finish(self._ledger, row)
+            return answers.fitted(answers.progress(self._ledger.run(row.id)))
+
     def cancel(self, run: Run) -> dict[str, Any]:
         """Stop a run and its programs. Finished results are kept, and `submit` continues it."""
         with _as_tool_error():
             row = running.cancel(self._ledger, self._settings, self._ledger.run(run).id)
             return answers.fitted(answers.progress(row))
 
-    def _plan(self, study: str) -> Planned:
-        return plan_file(Path(study), EarlierRuns(self._ledger))
+    def _plan(self, study: str, flags: Flags) -> Planned:
+        return plan_file(Path(study), EarlierRuns(self._ledger), flags)
 
     def _history(self, run: str) -> History:
         return History(self._ledger, self._ledger.run(run))

@@ -6,9 +6,9 @@ from decimal import Decimal
 
 from trialfleet.report import sample_size
 from trialfleet.report.data import ReportData, ReportSection
-from trialfleet.report.text import duration, setting
+from trialfleet.report.text import setting
 from trialfleet.results.accounts import cost_sentences
-from trialfleet.results.text import count
+from trialfleet.results.text import count, duration
 from trialfleet_core.digests import Json
 from trialfleet_core.study.spec import STANDARD_ARMS
 

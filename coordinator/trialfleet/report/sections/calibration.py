@@ -63,11 +63,11 @@ def records(run: ReportData) -> dict[str, Calibration]:
     for made in run.history.forecasts():
         position = made.position
         if own := picked.get((position.replicate, position.round, position.arm)):
-            rows = np.flatnonzero(np.isin(made.options.ids, np.array(list(own), dtype=np.uint64)))
+            rows = [row for row, id in enumerate(made.ids.tolist()) if id in own]
             quantiles[position.arm].append(made.forecast.quantiles[rows])
+            measured = [own.pop(id) for id in made.ids[rows].tolist()]
             outcomes[position.arm] += (
-                [own[id].metrics[metric.name] for metric in run.plan.metrics]
-                for id in made.options.ids[rows].tolist()
+                [one.metrics[metric.name] for metric in run.plan.metrics] for one in measured
             )
     return {
         arm: Calibration(np.concatenate(quantiles[arm]), np.array(outcomes[arm]))

@@ -7,8 +7,7 @@ import numpy as np
 from trialfleet.report.data import FURTHER, ReportData, ReportSection
 from trialfleet.report.panels import Panel, Picture
 from trialfleet.report.scales import Numbers, Scale
-from trialfleet.report.text import duration, time_unit
-from trialfleet.results.text import count
+from trialfleet.results.text import count, duration, time_unit
 
 _COLOURS = ("#8fa6c4", *FURTHER[::2], *FURTHER[1::2])
 _STEPS = 120

@@ -4,6 +4,7 @@ from collections import Counter
 from functools import cached_property
 
 from trialfleet.results.branch import branch_name, kept
+from trialfleet.results.failures import cause_rows, group_failures
 from trialfleet.results.presentation.rounds import RoundsPresentation
 from trialfleet.results.text import Block, count
 from trialfleet_core.designs.evolve.candidates import candidates_in
@@ -69,7 +70,20 @@ class EvolvePresentation(RoundsPresentation):
             (f"round {one.round}", self.measured(one.retested.metrics), f"{one.hypothesis:.70}")
             for one in keeps
         ]
-        return [Block(self.best_title(), paragraphs=self.best_sentences()), Block(title, rows)]
+        return [
+            Block(self.best_title(), paragraphs=self.best_sentences()),
+            Block(title, rows),
+            *self._crashes(),
+        ]
+
+    def _crashes(self) -> list[Block]:
+        """Proposals that gave no candidate to measure, and so are not among the failed evaluations."""
+        crashed = (
+            one for one in candidates_in(self.history.picks) if one.decision == Decision.CRASH and not one.key
+        )
+        groups = group_failures(("crash", one.why or "", {}) for one in crashed)
+        rows = cause_rows((group.times, group.message) for group in groups[:3])
+        return [Block("Proposals that crashed, by their commonest causes:", rows)] if rows else []
 
     def unconfirmed_sentences(self, best: Json) -> list[str]:
         return []

@@ -96,7 +96,7 @@ class Presentation(ABC):
         if (best := self.summary["best"]) is None:
             return ["No option has succeeded within the limits."]
         if "cases" not in best:
-            return self.unconfirmed_sentences(best)
+            return self._tie_sentences(best) + self.unconfirmed_sentences(best)
         interval = f" (90% interval {span(best['interval'])})" if best["interval"] else ""
         if best["confirmed"]:
             sentences = [f"Confirmed: the mean of {count(best['n'], 'fresh measurement')}{interval}."]
@@ -108,12 +108,24 @@ class Presentation(ABC):
                 else "their mean breaks a limit"
             )
             sentences = [f"Not confirmed by its fresh measurements: {cause}."]
+        sentences += self._tie_sentences(best)
         if best["cases"] == "sealed":
             sides = [self.measured(best[key]) or "nothing" for key in ("search_metrics", "metrics")]
             sentences.append(f"On the search cases: {sides[0]}. On the sealed cases: {sides[1]}.")
         if "versus_baseline" in best:
             sentences.append(self._baseline_sentence(best, best["versus_baseline"]))
         return sentences
+
+    def _tie_sentences(self, best: Json) -> list[str]:
+        if not best.get("ties"):
+            return []
+        first, *others = (metric.name for metric in self.plan.metrics)
+        broken = f"the tie was broken by {', then '.join(others)}" if others else "any of them is as good"
+        return [f"It ties on {first} with {count(best['ties'], 'other ' + self.subject)}; {broken}."]
+
+    def closing_blocks(self) -> list[Block]:
+        """What the terminal shows last."""
+        return []
 
     def unconfirmed_sentences(self, best: Json) -> list[str]:
         if self.plan.evaluator.traits.recorded:

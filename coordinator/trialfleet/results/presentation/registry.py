@@ -1,9 +1,11 @@
 """The presentation of each design."""
 
 from trialfleet.results.history import History
+from trialfleet.results.presentation.asynchronous import AsyncPresentation
 from trialfleet.results.presentation.evolve import EvolvePresentation
 from trialfleet.results.presentation.interface import Presentation
 from trialfleet.results.presentation.rounds import RoundsPresentation
+from trialfleet_core.designs.asynchronous.design import AsyncDesign
 from trialfleet_core.designs.evolve.design import EvolveDesign
 from trialfleet_core.designs.interface import Design
 from trialfleet_core.designs.rounds.design import RoundsDesign
@@ -11,6 +13,7 @@ from trialfleet_core.designs.rounds.design import RoundsDesign
 _PRESENTATIONS: dict[type[Design], type[Presentation]] = {
     RoundsDesign: RoundsPresentation,
     EvolveDesign: EvolvePresentation,
+    AsyncDesign: AsyncPresentation,
 }
 
 

@@ -1,6 +1,6 @@
 """The evolve design."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import replace
 
 from trialfleet_core.designs.evolve.candidates import Candidate, Repeat, candidates_in
@@ -31,8 +31,8 @@ class EvolveDesign(RoundsDesign):
         **SHARED_PHASES,
         "sample": {None: 0, "hold": 0},
         "evaluate": {"sample": 0, "select": 0},
-        "hold": {"evaluate": 0},
-        "propose": {"evaluate": 1, "decide": 1},
+        "hold": {"evaluate": 0, "decide": 0},
+        "propose": {"evaluate": 1, "decide": 1, "hold": 1},
         "reflect": {"propose": 0},
         "forecast": {"reflect": 0, "propose": 0},
         "allocate": {"forecast": 0},
@@ -84,7 +84,7 @@ class EvolveDesign(RoundsDesign):
                 "n": one.retest.n,
                 "interval": None,
             }
-        return best_seen([one for one in measured if one.round == 0], self.plan.metrics)
+        return best_seen([one for one in measured if one.round == 0], self.plan)
 
     def credited(self, pick: Evaluation) -> Outcome | None:
         """A candidate that was not kept may owe its score to noise."""
@@ -103,13 +103,13 @@ class EvolveDesign(RoundsDesign):
             *(one.decision for one in candidates_in(evaluations)),
         ]
 
-    def read_search(self, outputs: Sequence[tuple[Receipt, Json]]) -> list[Evaluation]:
+    def read_search(self, outputs: Sequence[tuple[Receipt, Json]], read: Read) -> list[Evaluation]:
         latest = {one["candidate"]: one for _, output in outputs for one in output.get("decisions", ())}
         return [
             replace(one, **Candidate.fields_from(latest[one.name]))
             if isinstance(one, Candidate) and one.name in latest
             else one
-            for one in super().read_search(outputs)
+            for one in super().read_search(outputs, read)
         ]
 
     def read_pick(self, receipt: Receipt, pick: Json) -> Evaluation:
@@ -117,13 +117,18 @@ class EvolveDesign(RoundsDesign):
             return super().read_pick(receipt, pick)
         return Candidate.from_pick(receipt, "evaluate", pick, **Candidate.fields_from(pick["extra"]))
 
+    def binding_phases(self, task_phases: Sequence[str]) -> Collection[str]:
+        """The incumbent is measured again among the candidates."""
+        return [*task_phases, "evaluate"] if "retest" in task_phases else task_phases
+
     def read_repeats(self, tasks: Iterable[Task]) -> Iterator[Evaluation]:
         for task in tasks:
             if task.phase == "retest":
                 option, position = Option(task.args["option"], task.args["params"]), task.position
                 yield Repeat("retest", position.replicate, position.round, position.arm, option, task.key)
 
-    def export_lines(self, picks: Sequence[Evaluation]) -> list[Json]:
-        """Every proposal has a line, measured or not, and every line has a `decision`."""
-        lines = [one.to_json() for one in picks if one.outcome or isinstance(one, Candidate)]
-        return [line | {"decision": line.get("decision")} for line in lines]
+    def is_exported(self, pick: Evaluation) -> bool:
+        return pick.outcome is not None or isinstance(pick, Candidate)
+
+    def export_line(self, pick: Evaluation, times: tuple[float | None, float | None]) -> Json:
+        return (line := pick.to_json()) | {"decision": line.get("decision")}

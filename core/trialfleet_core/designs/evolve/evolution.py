@@ -1,5 +1,6 @@
 """A replicate that evolves a repository: rounds of proposal, evaluation, retest and decision."""
 
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
@@ -10,11 +11,15 @@ from trialfleet_core.designs.evolve.proposals import Lineage, Proposal
 from trialfleet_core.designs.rounds.replicate import Replicate
 from trialfleet_core.digests import Json, encode, shuffled
 from trialfleet_core.protocol.evaluations import Evaluation, average
+from trialfleet_core.protocol.evidence import EvidenceLog
 from trialfleet_core.protocol.lane import Picks, Steps
-from trialfleet_core.protocol.outcomes import Outcome
+from trialfleet_core.protocol.outcomes import Observation, Outcome
 from trialfleet_core.protocol.tasks import Job, Position, Task
 from trialfleet_core.protocol.trees import START, blobs_of, tree_option
 from trialfleet_core.space.options import Option
+
+MAX_CRASHES = 5
+"""If a replicate begins with so many proposals that all crash, the run pauses without trying the rest."""
 
 
 @dataclass
@@ -35,16 +40,51 @@ class Evolution(Replicate):
     proposer: Job
     confined: bool
 
+    def __post_init__(self) -> None:
+        self._truth = EvidenceLog(self.plan)
+
     def steps(self) -> Steps[list[Evaluation]]:
         design = self.plan.design
         picks = yield from self.sample([START])
         lineages = [Lineage(arm, [one.outcome for one in picks if one.outcome]) for arm in self.plan.arms]
-        for round in range(1, design.rounds + 1):
-            growing = [one for one in lineages if round - one.advanced_in <= (design.plateau or round)]
-            if not growing:
-                break
-            picks += yield from self._round(round, growing)
+        self._learn(picks)
+        round, last, crashes = 0, design.rounds, list[Candidate]()
+        while (round := round + 1) <= last and (growing := self._growing(lineages, round)):
+            picks += (candidates := (yield from self._round(round, growing)))
+            self._learn(candidates)
+            crashes += candidates
+            if self._only_crashes(picks) and (
+                len(crashes) >= MAX_CRASHES or round == last or not self._growing(lineages, round + 1)
+            ):
+                yield from self._hold_after(round, crashes)
+                # The rounds that only crashed do not count, since the user has now dealt with the cause.
+                last, crashes = round + design.rounds, []
+                for lineage in lineages:
+                    lineage.advanced_in = round
         return picks
+
+    def _growing(self, lineages: Sequence[Lineage], round: int) -> list[Lineage]:
+        return [one for one in lineages if round - one.advanced_in <= (self.plan.design.plateau or round)]
+
+    def _learn(self, picks: Sequence[Evaluation]) -> None:
+        for one in picks:
+            if one.outcome:
+                self._truth.add(Observation(one.option, one.outcome))
+
+    def _only_crashes(self, picks: Sequence[Evaluation]) -> bool:
+        chosen = (one for one in picks if isinstance(one, Candidate) and one.chosen)
+        return self.plan.rules.pause_on_crashes and all(one.decision == Decision.CRASH for one in chosen)
+
+    def _hold_after(self, round: int, candidates: Sequence[Candidate]) -> Steps[None]:
+        crashed = [one for one in candidates if one.chosen]
+        causes = Counter(
+            (one.outcome and one.outcome.cause) or (one.why or "").partition("\n")[0] for one in crashed
+        )
+        reason = (
+            f"every proposal has crashed ({len(crashed)} in a row): {causes.most_common(1)[0][0]}. "
+            "Fix the cause, and run the study again; `trialfleet logs {run} --failed` shows the output"
+        )
+        return self.hold(round, round, reason, crashed[-1].name)
 
     def allocated(self, picks: Picks) -> Json:
         """The later `select` receipt picks these, together with proposals that needed no forecast."""
@@ -65,7 +105,7 @@ class Evolution(Replicate):
     def _propose(self, round: int, lineages: Sequence[Lineage]) -> Steps[list[list[Proposal]]]:
         count = self.plan.design.proposals or self.plan.design.batch
         tasks = []
-        for lineage in lineages:
+        for lineage in self.in_secret_order(round, lineages, self._truth):
             position = Position("propose", self.lane.replicate, round, lineage.arm.name)
             changes = self.jobs.changes.get(lineage.option.id, {})
             briefing = self.lane.keep(encode(lineage.briefing(self.plan, self.seed("placebo", round))))
@@ -76,8 +116,8 @@ class Evolution(Replicate):
         values = yield from self.lane.phase("propose", round, tasks)
         answers = list(zip(tasks, values, strict=True))
         return [
-            [self._proposal(lineage, *answer) for answer in answers[place * count : (place + 1) * count]]
-            for place, lineage in enumerate(lineages)
+            [self._proposal(lineage, task, value) for task, value in answers if task.arm == lineage.arm.name]
+            for lineage in lineages
         ]
 
     def _proposal(self, lineage: Lineage, task: Task, value: Json) -> Proposal:
@@ -116,7 +156,9 @@ class Evolution(Replicate):
         if not crowded:
             return
         views = [lineage.view(self.plan, fresh, self.seed("shuffle", round)) for lineage, fresh in crowded]
-        chosen = {(pick.arm, pick.option.id) for pick, _ in (yield from self.guide(round, views))}
+        chosen = {
+            (pick.arm, pick.option.id) for pick, _ in (yield from self.guide(round, views, self._truth))
+        }
         for lineage, fresh in crowded:
             for candidate in (proposal.candidate for proposal in fresh):
                 if (lineage.arm.name, candidate.option.id) not in chosen:

@@ -7,12 +7,14 @@ import numpy as np
 
 from trialfleet_core.designs.evolve.candidates import Candidate
 from trialfleet_core.designs.evolve.decisions import RECENT
-from trialfleet_core.digests import Json, shuffled
+from trialfleet_core.digests import Json, derive_seed, shuffled
 from trialfleet_core.protocol.evaluations import average
+from trialfleet_core.protocol.evidence import EvidenceLog
 from trialfleet_core.protocol.outcomes import Observation, Outcome
 from trialfleet_core.protocol.plan import ArmPlan, Plan
+from trialfleet_core.protocol.stored_views import StoredView
 from trialfleet_core.protocol.trees import START
-from trialfleet_core.protocol.views import View, arm_evidence, drawn_view
+from trialfleet_core.protocol.views import View
 from trialfleet_core.space.options import Catalogue, Column, Option
 
 MAX_HISTORY = 200
@@ -42,7 +44,7 @@ class Proposal:
         decided = {"decision": candidate.decision and candidate.decision.value, "why": candidate.why}
         if self.advances:
             decided = {"decision": "keep", "why": "it gains beyond noise"}
-        said = {"notes": outcome and (outcome.notes or outcome.reason)} if notes else {}
+        said = {"notes": outcome and (outcome.notes or outcome.cause)} if notes else {}
         metrics = (candidate.retest and candidate.retest.metrics) or (outcome.metrics if outcome else {})
         return {"status": outcome and outcome.status, "metrics": metrics, **decided, **said}
 
@@ -66,7 +68,8 @@ class Lineage:
         earlier = self.proposals[-MAX_HISTORY:] if self.arm.evidence != "none" else []
         feedback = [one.feedback(plan.design.notes) for one in earlier]
         if self.arm.evidence == "shuffled":
-            feedback = shuffled(feedback, seed)
+            secret = derive_seed(seed, "secret", feedback) if plan.rules.secret_shuffles else seed
+            feedback = shuffled(feedback, secret)
         history = [
             {"hypothesis": one.candidate.hypothesis, **said}
             for one, said in zip(earlier, feedback, strict=True)
@@ -90,5 +93,5 @@ class Lineage:
             [column.levels.index(option.params[column.name]) for column in columns] for option in options
         ]
         ids = np.array([int(option.id, 16) for option in options], np.uint64)
-        evidence = arm_evidence(self.arm.evidence, seen, plan.design.notes, seed)
-        return drawn_view(plan, self.arm, evidence, Catalogue(columns, np.array(codes, np.uint32), ids), seed)
+        evidence = EvidenceLog(plan, seen).shown_to(self.arm.evidence, seed)
+        return StoredView(plan, self.arm, evidence, Catalogue(columns, np.array(codes, np.uint32), ids), seed)

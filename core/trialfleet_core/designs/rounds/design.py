@@ -13,8 +13,6 @@ from trialfleet_core.protocol.evaluations import Evaluation
 from trialfleet_core.protocol.jobs import Jobs
 from trialfleet_core.protocol.lane import Fork, Lane, Steps
 from trialfleet_core.protocol.receipts import Receipt
-from trialfleet_core.protocol.views import read_evidence
-from trialfleet_core.space.space import Space
 
 
 class RoundsDesign(Design):
@@ -28,13 +26,10 @@ class RoundsDesign(Design):
         "allocate": {"forecast": 0},
     }
     picking_phases = frozenset({"sample", "allocate", "finalists", "choose"})
-    interim_is_exploratory = True
+    reuses_results = True
 
     def search(self, jobs: Jobs, lane: Lane, read: Read) -> Steps[Searched]:
-        plan = self.plan
-        assert plan.space
-        space = Space.decode(read(plan.space), plan.rules.drawing)
-        earlier = read_evidence(read(plan.earlier_results)) if plan.earlier_results else []
+        plan, (space, earlier) = self.plan, self.read_space(read)
         return self.replicated(lane, lambda own: search_space(Replicate(plan, jobs, own), space, earlier))
 
     def replicated(self, lane: Lane, steps: Callable[[Lane], Steps[list[Evaluation]]]) -> Steps[Searched]:
@@ -54,14 +49,14 @@ class RoundsDesign(Design):
         """The evaluations that the verdict ranks."""
         return completed(evaluations)
 
-    def verdict(self, evaluations: Sequence[Evaluation], exploratory: bool) -> Json:
-        return judge(self.plan, self.compared(evaluations), exploratory)
+    def verdict(self, evaluations: Sequence[Evaluation], ended: Searched | None) -> Json:
+        return judge(self.plan, self.compared(evaluations), exploratory=ended is None or ended.second_look)
 
     def interim_verdict(self, verdict: Json, active: bool) -> Json | None:
         """Its tests are valid for one look only, so a run that is still going shows none."""
         return verdict if verdict["replicates"] and not active else None
 
-    def read_search(self, outputs: Sequence[tuple[Receipt, Json]]) -> list[Evaluation]:
+    def read_search(self, outputs: Sequence[tuple[Receipt, Json]], read: Read) -> list[Evaluation]:
         replicates: dict[int, list[Evaluation]] = defaultdict(list)
         for receipt, output in outputs:
             own = replicates[receipt.replicate or 0]

@@ -4,16 +4,20 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 from itertools import count
-from typing import Any, ClassVar
+from typing import Any, ClassVar, TypeVar
 
 from trialfleet_core.digests import Json, derive_seed, shuffled
 from trialfleet_core.protocol.evaluations import Evaluation
+from trialfleet_core.protocol.evidence import EvidenceLog
+from trialfleet_core.protocol.guidance import Answers, Guidance
 from trialfleet_core.protocol.jobs import Jobs
 from trialfleet_core.protocol.lane import Lane, Picks, Steps, picks_output
 from trialfleet_core.protocol.plan import Plan
 from trialfleet_core.protocol.tasks import HOLD, Position, Task
 from trialfleet_core.protocol.views import View
 from trialfleet_core.space.options import Option
+
+T = TypeVar("T")
 
 
 @dataclass
@@ -41,32 +45,43 @@ class Replicate:
             outcomes = [one.outcome for one in evaluations if one.outcome]
             if any(outcome.status == "ok" for outcome in outcomes):
                 return evaluations
-            yield from self._hold(outcomes[0].reason or outcomes[0].status, picks[0][1].key, retake)
+            cause, rules = outcomes[0].cause or outcomes[0].status, self.plan.rules
+            start = self.failed_sample.format(replicate=self.lane.replicate, cause=cause, fix=rules.fix_word)
+            reason = (
+                f"{start} or, if the cause was elsewhere, run the study again to repeat these measurements"
+            )
+            yield from self.hold(0, retake, reason, picks[0][1].key)
 
-    def _hold(self, cause: str, after: str, retake: int) -> Steps[None]:
+    def hold(self, round: int, number: int, reason: str, after: str) -> Steps[None]:
         """Pause until the run is resumed. The reason is part of the task's key, so the protocol fixes it."""
-        replicate = self.lane.replicate
-        start = self.failed_sample.format(replicate=replicate, cause=cause, fix=self.plan.rules.fix_word)
-        reason = f"{start} or, if the cause was elsewhere, run the study again to repeat these measurements"
-        args = {"reason": reason, "until": "resumed", "after": after}
-        task = Task(HOLD, Position("hold", replicate, 0), ["hold", replicate, retake], args)
-        yield from self.lane.phase("hold", 0, [task])
+        replicate, args = self.lane.replicate, {"reason": reason, "until": "resumed", "after": after}
+        task = Task(HOLD, Position("hold", replicate, round), ["hold", replicate, number], args)
+        yield from self.lane.phase("hold", round, [task])
 
-    def guide(self, round: int, views: Sequence[View]) -> Steps[Picks]:
-        """Reflect, forecast and allocate for each view, and return the picks, which are then committed."""
-        cards = yield from self._reflect(round, views)
-        forecasts = yield from self._forecast(round, views, cards)
-        tasks = []
-        for view in views:
-            parts = forecasts[view.arm.name]
-            args = {"forecast": parts, "batch": min(self.plan.design.batch, view.size)}
-            tasks.append(self._task("allocate", round, view, args, *parts))
+    def guide(self, round: int, views: Sequence[View], truth: EvidenceLog) -> Steps[Picks]:
+        """Reflect, forecast and allocate for each view, and commit the picks."""
+        guidance = Guidance(self.jobs, self.lane.replicate, round, lambda phase: self.seed(phase, round))
+        sent = self.in_secret_order(round, views, truth)
+        reflected = yield from self._phase("reflect", round, guidance.reflect(sent))
+        forecasts = yield from self._phase("forecast", round, guidance.forecast(sent, reflected))
+        tasks = [guidance.allocate(view, forecasts, self.plan.design.batch) for view in sent]
         results = yield from self.lane.work(tasks)
+        values = {task.arm: result.value for task, result in zip(tasks, results, strict=True)}
         picks = []
-        for view, result in zip(views, results, strict=True):
-            picks += self.picks(round, view.arm.name, list(view.options(result.value["rows"])))
+        for view in views:
+            picks += self.picks(round, view.arm.name, view.picked(values[view.arm.name]))
         yield from self.lane.commit("allocate", round, self.allocated(picks), tasks, results)
         return picks
+
+    def in_secret_order(self, round: int, by_arm: Sequence[T], truth: EvidenceLog) -> Sequence[T]:
+        """The order in which arms' tasks are sent, so that a plug-in cannot tell its arm from its turn."""
+        if not self.plan.rules.secret_shuffles:
+            return by_arm
+        return shuffled(by_arm, truth.secret(self.seed("turns", round)))
+
+    def _phase(self, phase: str, round: int, tasks: Sequence[Task]) -> Steps[Answers]:
+        values = (yield from self.lane.phase(phase, round, tasks)) if tasks else []
+        return list(zip(tasks, values, strict=True))
 
     def allocated(self, picks: Picks) -> Json:
         """The output of the allocate phase."""
@@ -89,31 +104,3 @@ class Replicate:
     def evaluate(self, round: int, picks: Picks) -> Steps[list[Evaluation]]:
         """Measure in an order shuffled across arms, so that caches and drift favour none of them."""
         return self.lane.measure("evaluate", round, picks, partial(shuffled, seed=self.seed("order", round)))
-
-    def _task(self, phase: str, round: int, view: View, args: Json, *needs: str) -> Task:
-        arm = view.arm.name
-        position = Position(phase, self.lane.replicate, round, arm)
-        args = {"evidence": self.lane.keep(view.evidence), "seed": self.seed(phase, round), **args}
-        if phase != "reflect":
-            args["eligible"] = self.lane.keep(view.eligible)
-            needs += (args["eligible"], *map(self.lane.keep, view.drawn))
-        return Task(self.jobs.of(phase, arm), position, position.label(), args, (args["evidence"], *needs))
-
-    def _reflect(self, round: int, views: Sequence[View]) -> Steps[dict[str | None, Json]]:
-        tasks = [self._task("reflect", round, v, {}) for v in views if v.arm.forecaster.traits.reflects]
-        values = (yield from self.lane.phase("reflect", round, tasks)) if tasks else []
-        return {task.arm: {"cards": value["cards"]} for task, value in zip(tasks, values, strict=True)}
-
-    def _forecast(
-        self, round: int, views: Sequence[View], cards: dict[str | None, Json]
-    ) -> Steps[dict[str | None, list[str]]]:
-        tasks = [
-            self._task("forecast", round, view, {"part": part, **cards.get(view.arm.name, {})})
-            for view in views
-            for part in view.parts
-        ]
-        values = yield from self.lane.phase("forecast", round, tasks)
-        forecasts: dict[str | None, list[str]] = {}
-        for task, value in zip(tasks, values, strict=True):
-            forecasts.setdefault(task.arm, []).append(value["blobs"]["forecast"])
-        return forecasts

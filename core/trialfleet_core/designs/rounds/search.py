@@ -4,30 +4,44 @@ from collections.abc import Sequence
 
 from trialfleet_core.designs.rounds.replicate import Replicate
 from trialfleet_core.protocol.evaluations import Evaluation
+from trialfleet_core.protocol.evidence import EvidenceLog
 from trialfleet_core.protocol.lane import Steps
 from trialfleet_core.protocol.outcomes import Observation
 from trialfleet_core.protocol.plan import ArmPlan
-from trialfleet_core.protocol.views import View, arm_evidence, arm_view
+from trialfleet_core.protocol.stored_views import StoredView
+from trialfleet_core.protocol.views import CompactView, Taken, View
 from trialfleet_core.space.space import Space
 
 
 def search_space(
     replicate: Replicate, space: Space, earlier: Sequence[Observation]
 ) -> Steps[list[Evaluation]]:
-    plan = replicate.plan
-    evaluations = yield from replicate.sample(space.sample(plan.design.sample, replicate.seed("sample")))
+    plan, evaluations = replicate.plan, list[Evaluation]()
+    known = {arm.name: EvidenceLog(plan, earlier) for arm in plan.arms}
+    taken = {arm.name: Taken(space) for arm in plan.arms}
+    everything = EvidenceLog(plan)
+
+    def learn(measured: Sequence[Evaluation]) -> None:
+        evaluations.extend(measured)
+        for one in measured:
+            assert one.outcome
+            everything.add(observation := Observation(one.option, one.outcome))
+            for arm in [one.arm] if one.arm else known:
+                known[arm].add(observation)
+                taken[arm].add(one.option.id)
 
     def view(arm: ArmPlan, round: int) -> View:
-        own = [one for one in evaluations if one.arm in (None, arm.name)]
-        seen = [*earlier, *(Observation(one.option, one.outcome) for one in own if one.outcome)]
-        evidence = arm_evidence(arm.evidence, seen, plan.design.notes, replicate.seed("placebo", round))
-        taken = sorted(one.option.id for one in own)
-        return arm_view(plan, space, arm, evidence, taken, replicate.seed("eligible", round))
+        """All of it follows from what the arm is shown, so its options tell the placebo nothing."""
+        evidence = known[arm.name].shown_to(arm.evidence, replicate.seed("placebo", round))
+        seed = replicate.seed("eligible", round)
+        if plan.rules.compact_views:
+            return CompactView(plan, arm, evidence, taken[arm.name], seed, plan.design.batch)
+        return StoredView.of_space(plan, arm, evidence, space, taken[arm.name].ids, seed)
 
+    learn((yield from replicate.sample(space.sample(plan.design.sample, replicate.seed("sample")))))
     for round in range(1, plan.design.rounds + 1):
         views = [found for arm in plan.arms if (found := view(arm, round)).size]
-        if not views:
+        if not views or not (picks := (yield from replicate.guide(round, views, everything))):
             break
-        picks = yield from replicate.guide(round, views)
-        evaluations += yield from replicate.evaluate(round, picks)
+        learn((yield from replicate.evaluate(round, picks)))
     return evaluations

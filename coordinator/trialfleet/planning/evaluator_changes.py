@@ -1,0 +1,97 @@
+"""Whether two evaluators measure the same thing, so that outcomes of one can stand for the other's."""
+
+import json
+import re
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+
+from trialfleet.planning.differences import plugin_changes
+from trialfleet_core.digests import Json
+from trialfleet_core.protocol.outcomes import Outcome
+from trialfleet_core.protocol.plan import Binding, Plan
+from trialfleet_core.space.options import Params
+from trialfleet_workers.programs import placeholders
+from trialfleet_workers.programs.confinement import Confinement
+from trialfleet_workers.programs.results import OVER_LIMIT
+
+_LIMITS = ("timeout", "memory", "disk", "cpus", "max_processes")
+_SANDBOX_KEYS = (*_LIMITS, "isolation", "network", "sealed")
+"""Keys that decide whether a program may finish, and not what it measures when it does."""
+
+
+@dataclass(frozen=True)
+class EvaluatorChange:
+    old: Plan
+    new: Plan
+    defaults: Params
+    """The value that each new parameter had in the old run."""
+    read: Callable[[str], bytes]
+
+    def differences(self) -> list[str]:
+        """What has changed in what is measured, in the study's terms."""
+        versions = self.old.evaluator_version, self.new.evaluator_version
+        if None not in versions:
+            return (
+                [] if versions[0] == versions[1] else [f"evaluator.version ({versions[0]} to {versions[1]})"]
+            )
+        old, new = self.old.evaluator, self.new.evaluator
+        if old.kind == new.kind == "table":
+            return [] if self._tables_agree() else ["the values in the evaluator's table"]
+        old, new = self._essential(old), self._essential(new)
+        if (command := list(old.settings.get("command", ()))) in self._without_new_placeholders(
+            new.settings.get("command", ())
+        ):
+            new = new.model_copy(update={"settings": {**new.settings, "command": command}})
+        return list(plugin_changes("evaluator", old, new, self.read))
+
+    def _essential(self, evaluator: Binding) -> Binding:
+        settings = {key: value for key, value in evaluator.settings.items() if key not in _SANDBOX_KEYS}
+        if "patterns" in settings:
+            shared = {m.name for m in self.old.metrics} & {m.name for m in self.new.metrics}
+            patterns = {name: text for name, text in settings.pop("patterns").items() if name in shared}
+            settings |= {"patterns": patterns} if patterns else {}
+        traits = type(evaluator.traits)(data=evaluator.traits.data)
+        return evaluator.model_copy(
+            update={"version": "", "settings": settings, "traits": traits, "sealed": {}}
+        )
+
+    def _without_new_placeholders(self, command: Sequence[str]) -> Iterator[list[str]]:
+        """The commands that may have become this one by gaining the new parameters' placeholders."""
+        if not (self.defaults and command):
+            return
+        yield placeholders.fill_only(command, self.defaults)
+        names = "|".join(re.escape(name) for name in self.defaults)
+        for flag in ("", r"(?:-[\w.-]+[\0 ])?"):
+            gained = re.compile(rf"[\0 ]{flag}[^\0 ]*\{{(?:{names})\}}[^\0 ]*", re.IGNORECASE)
+            yield gained.sub("", "\0".join(command)).split("\0")
+
+    def stopped_by_old_limit(self, outcome: Outcome) -> bool:
+        """Whether a limit ended the program, and some limit is higher now."""
+        if outcome.status != "timeout" and not (outcome.reason or "").startswith(OVER_LIMIT):
+            return False
+        before, now = (_limits(plan.evaluator) for plan in (self.old, self.new))
+        return any(
+            now[key] != before[key] and (now[key] is None or before[key] is None or now[key] > before[key])
+            for key in _LIMITS
+        )
+
+    def _tables_agree(self) -> bool:
+        """Only the rows and metrics that a study uses are pinned, so only those of both are compared."""
+        (old_names, old_rows), (new_names, new_rows) = self._table(self.old), self._table(self.new)
+        shared = [name for name in old_names if name in new_names]
+
+        def project(names: list[str], rows: list[list[float | None]]) -> list[str]:
+            return sorted(repr([row[names.index(name)] for name in shared]) for row in rows)
+
+        return all(
+            project(old_names, old_rows[key]) == project(new_names, new_rows[key])
+            for key in old_rows.keys() & new_rows.keys()
+        )
+
+    def _table(self, plan: Plan) -> tuple[list[str], Json]:
+        names, rows = json.loads(self.read(plan.evaluator.traits.data["table"]))
+        return names, rows
+
+
+def _limits(evaluator: Binding) -> Json:
+    return {key: evaluator.settings.get(key, Confinement.model_fields[key].default) for key in _LIMITS}

@@ -1,0 +1,222 @@
+"""What an async run takes over from the last run of its study."""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, replace
+
+from trialfleet.ledger.records import ACTIVE
+from trialfleet.planning.binding import Binder
+from trialfleet.planning.differences import differences
+from trialfleet.planning.earlier import Flags
+from trialfleet.planning.evaluator_changes import EvaluatorChange
+from trialfleet.results.history import History
+from trialfleet.results.text import count
+from trialfleet_core.designs.asynchronous.comparisons import CONTROL_ARMS, Comparisons
+from trialfleet_core.designs.asynchronous.picks import InheritedPick, Pick, read_inherited
+from trialfleet_core.digests import Json, encode
+from trialfleet_core.errors import BadInput
+from trialfleet_core.protocol.evaluations import Evaluation
+from trialfleet_core.protocol.outcomes import Outcome
+from trialfleet_core.protocol.plan import Binding, Inheritance, Plan
+from trialfleet_core.space.grid import grid_defaults
+from trialfleet_core.space.options import Option, Params, fold
+from trialfleet_core.space.space import Space
+
+_GIVE_DEFAULT = (
+    "give that value as its default in [options.grid], as in { min = 1, max = 9, default = 4 } or "
+    "{ values = [1, 2], default = 1 }, or "
+)
+
+
+@dataclass(frozen=True)
+class Inherited:
+    inheritance: Inheritance | None = None
+    kept: int = 0
+    """How many outcomes the run starts with."""
+    notices: list[str] = field(default_factory=list)
+    supersedes: str | None = None
+    """The run that it follows, if that is still active."""
+
+
+def inherit(plan: Plan, binder: Binder, space: Space, runs: Sequence[History], flags: Flags) -> Inherited:
+    """`plan` has no inheritance yet. `runs` are those of its name, the one last run first."""
+    same_seed = [run for run in runs if run.plan.seed == plan.seed and run.plan.space]
+    if not same_seed:
+        other = "has another seed" if runs and runs[0].plan.space else "evolved a repository"
+        return Inherited(
+            notices=[f"{runs[0].row.id} {other}, so none of its evaluations are kept."] if runs else []
+        )
+    last = same_seed[0]
+    if not flags and last.plan.model_copy(update={"inheritance": None}).run_id == plan.run_id:
+        return Inherited(
+            last.plan.inheritance, sum(bool(one.outcome) for one in read_inherited(last.plan, last.payload))
+        )
+    if flags.fresh:
+        dropped = count(len(last.observations()), "evaluation")
+        notice = f"This is a new run. Kept 0 evaluations. Dropped {dropped} of {last.row.id}, for --fresh."
+        return Inherited(Inheritance(after=last.row.id, fresh=True), notices=[notice])
+    # If the last run had another evaluator and the user has gone back, the results before it are good again.
+    sources = (_Source(run, plan, binder, space, flags) for run in _since_fresh_start(same_seed))
+    first = next(sources)
+    source = first if first.usable else next((one for one in sources if one.usable), first)
+    return replace(
+        source.inherited(after=last.row.id), supersedes=last.row.id if last.row.state in ACTIVE else None
+    )
+
+
+def _since_fresh_start(runs: Sequence[History]) -> Iterator[History]:
+    for run in runs:
+        yield run
+        if run.plan.inheritance and run.plan.inheritance.fresh:
+            return
+
+
+class _Source:
+    """An earlier run, as seen from the new plan."""
+
+    def __init__(self, run: History, plan: Plan, binder: Binder, space: Space, flags: Flags) -> None:
+        self._run, self._plan, self._binder, self._space, self._flags = run, plan, binder, space, flags
+        before = {fold(column.name) for column in run.design.read_space(run.payload)[0].columns}
+        self._defaults = grid_defaults(binder.study.options.grid or {})
+        added = {
+            column.name: self._defaults.get(column.name)
+            for column in space.columns
+            if fold(column.name) not in before
+        }
+        self._evaluator = EvaluatorChange(run.plan, plan, added, self._read)
+        self._changes = [] if flags.keep_results else self._evaluator.differences()
+        self.usable = not self._changes
+        self._dropped: Counter[str] = Counter()
+
+    def _read(self, digest: str) -> bytes:
+        return self._binder.blobs.get(digest) or self._run.payload(digest)
+
+    def inherited(self, after: str) -> Inherited:
+        earlier = list({one.key: one for one in self._run.picks if one.phase == "evaluate"}.values())
+        verdict, verdict_notice = self._verdict()
+        picks = self._picks(earlier, keeps_comparisons="scores" in verdict) if self.usable else []
+        if not self.usable:
+            self._dropped[f"the evaluator has changed: {', '.join(self._changes[:5])}"] = sum(
+                bool(one.outcome) for one in earlier
+            )
+        stored = self._binder.keep(encode([one.to_stored() for one in picks])) if picks else None
+        kept = [one for one in picks if one.outcome]
+        notices = [*self._notices(kept, len(picks) - len(kept)), *verdict_notice]
+        return Inherited(Inheritance(after=after, picks=stored, **verdict), len(kept), notices)
+
+    def _picks(self, earlier: Sequence[Evaluation], keeps_comparisons: bool) -> list[InheritedPick]:
+        manual = self._plan.evaluator.traits.manual and self._run.plan.evaluator.traits.manual
+        picks = [pick for one in earlier if (one.outcome or manual) and (pick := self._converted(one))]
+        kept = []
+        for pick, inside in zip(picks, self._space.contains([one.option for one in picks]), strict=True):
+            pick.outside = not inside or pick.measured_params is not None
+            pick.comparison = pick.comparison if keeps_comparisons else None
+            if pick.measured_params is not None:  # it must not stand for the option that lacks the parameter
+                pick.option = Option(Option.of(pick.measured_params).id, pick.option.params)
+            if (outcome := pick.outcome) and outcome.status != "ok" and not pick.outside:
+                if self._flags.retry_failed:
+                    self._dropped["they did not succeed, and --retry-failed measures them again"] += 1
+                    pick.outcome = None
+                elif self._evaluator.stopped_by_old_limit(outcome):
+                    self._dropped["a limit that is now higher stopped them, so they can be picked again"] += 1
+                    continue
+            if pick.outcome or not pick.outside:
+                kept.append(pick)
+        return kept
+
+    def _converted(self, one: Evaluation) -> InheritedPick | None:
+        """The pick in terms of the new parameters and metrics, or `None` if its values no longer fit."""
+        run = self._run
+        if isinstance(one, InheritedPick):
+            pick = replace(one)
+        else:
+            pick = InheritedPick("evaluate", 0, 0, one.arm, one.option, one.key, one.outcome, run=run.row.id)
+            pick.comparison, pick.times = (
+                one.comparison if isinstance(one, Pick) else None,
+                list(run.times(one.key)),
+            )
+            pick.other_values = run.results[one.key].value.get("other_values", {}) if one.outcome else {}
+            pick.first_key = one.public_key if run.plan.evaluator.traits.manual else None
+        measured = pick.measured_params or pick.option.params
+        params = self._params(measured)
+        try:
+            pick.option = self._space.option(params, "")
+        except BadInput:
+            self._dropped["a parameter now has values of another type"] += bool(one.outcome)
+            return None
+        pick.measured_params = None if set(map(fold, measured)) <= set(map(fold, params)) else measured
+        if pick.outcome and pick.outcome.status == "ok":
+            known = {
+                fold(name): value for name, value in (pick.other_values | dict(pick.outcome.metrics)).items()
+            }
+            names = [metric.name for metric in self._plan.metrics]
+            pick.outcome = Outcome(
+                "ok",
+                {name: known.pop(fold(name)) for name in names if fold(name) in known},
+                pick.outcome.notes,
+            )
+            pick.other_values = known
+        return pick
+
+    def _params(self, measured: Params) -> Json:
+        given, params = {fold(name): value for name, value in measured.items()}, {}
+        for name in (column.name for column in self._space.columns):
+            if fold(name) not in given and name not in self._defaults:
+                way = _GIVE_DEFAULT if self._binder.study.options.grid else ""
+                raise BadInput(
+                    f'"{name}" is a new parameter, and its value in {self._run.row.id} is not known; '
+                    f"{way}run with --fresh to keep no results"
+                )
+            params[name] = given.get(fold(name), self._defaults.get(name))
+        return params
+
+    def _verdict(self) -> tuple[Json, list[str]]:
+        """The fields of `Inheritance` that continue the earlier verdict or mark this one as a second look."""
+        old, new = self._run.plan, self._plan
+        before = Comparisons.among(old, self._run.picks)
+        if not (before.count or self._run.row.tested):
+            return {"exploratory": before.exploratory}, []
+        same = (
+            before.count
+            and self.usable
+            and (old.metrics[0].name, old.metrics[0].goal) == (new.metrics[0].name, new.metrics[0].goal)
+            and _guidance(old.arms[0].forecaster) == _guidance(new.arms[0].forecaster)
+            and _guidance(old.allocator) == _guidance(new.allocator)
+        )
+        if not same:
+            notice = "The evidence for a verdict starts again, so this second verdict will be exploratory."
+            return {"exploratory": True}, [notice] if new.design.control_budget else []
+        scores = {arm: before.test(arm, final=True).values for arm in CONTROL_ARMS}
+        spent = {"comparisons": before.count, "control_evaluations": before.control_evaluations}
+        return {"scores": scores, "exploratory": before.exploratory, **spent}, []
+
+    def _notices(self, kept: Sequence[InheritedPick], unmeasured: int) -> Iterator[str]:
+        run, metrics = self._run, self._plan.metrics
+        changed = differences(run.plan, self._plan, self._read)
+        yield (
+            f"The study has changed since {run.row.id}: {changed}. This is a new run."
+            if changed
+            else "This is a new run."
+        )
+        remarks = {
+            "outside the space now, and only evidence": sum(one.outside for one in kept),
+            "without a value for a new metric": sum(
+                not one.outcome.is_complete(metrics) for one in kept if one.outcome
+            ),
+        }
+        details = "; ".join(f"{number:,} {remark}" for remark, number in remarks.items() if number)
+        yield f"Kept {count(len(kept), 'evaluation')} of {run.row.id}{f' ({details})' if details else ''}."
+        for cause, dropped in (+self._dropped).items():
+            yield f"Dropped {count(dropped, 'evaluation')}, because {cause}."
+        if not self.usable and +self._dropped:
+            yield (
+                "If it still measures the same thing, run once with --keep-results. With [evaluator] "
+                "version set, results are kept until that changes."
+            )
+        if unmeasured and not self._flags.retry_failed:
+            yield f"Carried over {count(unmeasured, 'unanswered row')}."
+
+
+def _guidance(plugin: Binding) -> tuple[object, ...]:
+    """What decides a forecaster's or allocator's answers. Its other traits only say how tasks are sized."""
+    return plugin.kind, plugin.version, plugin.settings, plugin.needs, plugin.traits.data

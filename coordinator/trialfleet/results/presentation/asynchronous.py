@@ -1,0 +1,150 @@
+"""The presentation of the async design."""
+
+import shlex
+from collections import Counter
+
+from trialfleet.ledger.records import ACTIVE, State
+from trialfleet.results.presentation.interface import Presentation, interval_text, p_text, verdict_caveats
+from trialfleet.results.text import Block, count, number
+from trialfleet_core.digests import Json
+from trialfleet_core.space.axes import bound_reached
+from trialfleet_core.stats.betting import THRESHOLD
+
+_VERDICTS = {
+    "helps": "Picks made from the true outcomes ranked higher than those from shuffled outcomes or none.",
+    "harms": "Picks made from the true outcomes ranked lower than those from shuffled outcomes or none.",
+}
+_SCOPE = (
+    "That holds for some stage of this one search. It does not show that the best result is better for it, "
+    "or that another search would agree; the rounds design, with replicates, tests those."
+)
+
+
+class AsyncPresentation(Presentation):
+    def overview(self) -> str:
+        if not self.has_controls:
+            return ""
+        return "It is one search, with a few control picks in it that test whether its guidance learned."
+
+    def settings(self) -> list[tuple[str, str]]:
+        design, inheritance = self.plan.design, self.plan.inheritance
+        keys = {
+            name: getattr(design, name)
+            for name in ("evaluations", "sample", "stop_at", "patience", "minutes")
+        }
+        keys |= {"controls": design.control_budget, "seed": self.plan.seed}
+        text = "; ".join(f"{name} {number(value)}" for name, value in keys.items() if value is not None)
+        follows = [("continues", inheritance.after)] if inheritance and inheritance.picks else []
+        return [("design", f"async; {text}"), *follows]
+
+    def best_sentences(self) -> list[str]:
+        return self._bound_sentences() + super().best_sentences()
+
+    def _bound_sentences(self) -> list[str]:
+        if (best := self.summary["best"]) is None or self.plan.catalogue:
+            return []
+        space, _ = self.history.design.read_space(self.history.payload)
+        reached = [
+            f"{column.name} is at its {bound} of {number(getattr(column.range, bound))}"
+            for column in space.columns
+            if (bound := bound_reached(column, best["params"].get(column.name)))
+        ]
+        if not reached:
+            return []
+        return [
+            f"It lies at the bound of a range: {', and '.join(reached[:5])}. A better option may lie beyond. "
+            "Widen the range and run the study again; the results so far are kept."
+        ]
+
+    def verdict_blocks(self) -> list[Block]:
+        verdict = self.summary["verdict"]
+        if not self.has_controls or not self.summary["evaluations"]:
+            return []
+        rows = [["memory against", "comparisons", "e-value", "effect", "90% interval", ""]]
+        rows += [
+            [
+                row["against"],
+                str(row["n"]),
+                f"{row['e_value']:.3g}",
+                f"{row['effect']:+.2f}",
+                interval_text(row["interval"]),
+                p_text(row["p"]),
+            ]
+            for row in verdict["comparisons"]
+        ]
+        spent = count(verdict["control_evaluations"], "control evaluation")
+        evidence = Block(f"Evidence from {spent} (an e-value of {THRESHOLD:g} decides):", rows)
+        title = f"Verdict{'' if self.finished else ' so far'}: {verdict['result']}"
+        return [evidence] * (verdict["result"] != "untested") + [
+            Block(title, paragraphs=self.verdict_sentences(verdict))
+        ]
+
+    def verdict_sentences(self, verdict: Json) -> list[str]:
+        if not self.has_controls:
+            return ["It has no control picks. Set [design] controls, for example to 30, to get a verdict."]
+        if verdict["result"] == "untested":
+            return [f"No comparison {'was' if self.finished else 'has been'} completed after the sample."]
+        sentences = (
+            [_VERDICTS[verdict["result"]], _SCOPE]
+            if verdict["result"] in _VERDICTS
+            else self._undecided(verdict)
+        )
+        if verdict["exploratory"]:
+            sentences.append(
+                "Exploratory: an earlier run of this study was tested too, and its evidence could not "
+                "be carried over, so this is a second look."
+            )
+        return sentences + verdict_caveats(verdict)
+
+    def _undecided(self, verdict: Json) -> list[str]:
+        rows, budget = verdict["comparisons"], self.plan.design.control_budget
+        beaten = [row["against"] for row in rows if row["decided"] == "helps"]
+        sentences = [
+            f"Memory beat the {beaten[0]} arm, but not both controls."
+            if beaten
+            else "Memory has not clearly beaten, or lost to, both controls."
+        ]
+        if self.finished and (undecided := sum(row["decided"] is None for row in rows)):
+            used_up = (
+                verdict["control_evaluations"] + undecided > budget or max(row["n"] for row in rows) >= budget
+            )
+            keys = "controls and evaluations" if used_up else "evaluations"
+            sentences.append(f"To gather more evidence, raise [design] {keys} and run the study again.")
+        return sentences
+
+    def closing_blocks(self) -> list[Block]:
+        row, lines = self.history.row, list[str]()
+        if sources := Counter(run for one in self.history.picks if (run := one.inherited_from)):
+            runs = ", ".join(sources) if len(sources) <= 3 else count(len(sources), "earlier run")
+            lines.append(f"Inherited {count(sources.total(), 'evaluation')} from {runs}.")
+        if self.finished:
+            lines.append(self._why_finished())
+        name = shlex.quote(row.id)
+        if row.state in ACTIVE:
+            lines.append(f"Next: trialfleet wait {name}, or end it early with: trialfleet finish {name}")
+        elif row.state == State.PAUSED and self.plan.evaluator.traits.manual:
+            lines.append(f"Next: trialfleet ask {name}")
+        elif not self.finished:
+            lines.append(
+                f"Next: trialfleet resume {name}, or conclude it as it is with: trialfleet finish {name}"
+            )
+        elif self.summary["outcomes"]["ok"]:
+            lines.append(f"Next: trialfleet report {name}")
+        else:
+            lines.append(f"Next: trialfleet logs {name} --failed")
+        return [Block("\n".join(lines))]
+
+    def _why_finished(self) -> str:
+        design, metric = self.plan.design, self.plan.metrics[0].name
+        cause = self.summary["stopped_by"]
+        if cause == "options":
+            return "Every option has been measured."
+        if cause == "finish":
+            return "It was finished on request. To search on, change the study and run it again."
+        reasons = {
+            "evaluations": "It made all its evaluations",
+            "stop_at": f"{metric} reached {number(design.stop_at or 0)}",
+            "patience": f"There was no new best in {count(design.patience or 0, 'evaluation')}",
+            "minutes": "Its time was up",
+        }
+        return f"{reasons[cause]}. To search on, change [design] {cause} and run the study again."

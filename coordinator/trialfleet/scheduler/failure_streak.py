@@ -1,0 +1,30 @@
+"""Noticing that a search's evaluations have begun to fail one after another."""
+
+from collections.abc import Iterable
+
+from trialfleet_core.protocol.outcomes import Outcome
+from trialfleet_core.protocol.tasks import Result
+
+
+class FailureStreak:
+    def __init__(self, newest_first: Iterable[Result] = ()) -> None:
+        """Start from the results that the search's evaluations have had since the run was last resumed."""
+        self.length, self._cause = 0, ""
+        for result in newest_first:
+            if (outcome := Outcome.from_json(result.value)).status == "ok":
+                break
+            self.length, self._cause = self.length + 1, self._cause or outcome.cause or outcome.status
+
+    def add(self, result: Result) -> None:
+        outcome = Outcome.from_json(result.value)
+        self.length = 0 if outcome.status == "ok" else self.length + 1
+        self._cause = outcome.cause or outcome.status
+
+    def pause_reason(self, run: str, limit: int | None) -> str | None:
+        if limit is None or self.length < limit:
+            return None
+        return (
+            f"{self.length} evaluations in a row have failed, the last because {self._cause}. "
+            "Fix the cause, and run the study with --retry-failed. To go on regardless, use "
+            f"`trialfleet resume {run}`, or raise [design] failures"
+        )

@@ -1,0 +1,114 @@
+"""The verdict from one search: scoring comparisons, and betting on their scores."""
+
+from collections import deque
+from collections.abc import Iterable, Sequence
+
+from trialfleet_core.designs.asynchronous.picks import InheritedPick, Pick
+from trialfleet_core.digests import Json
+from trialfleet_core.protocol.evaluations import Evaluation
+from trialfleet_core.protocol.plan import Inheritance, Plan
+from trialfleet_core.stats.betting import EProcess
+
+CONTROL_ARMS = ("placebo", "neutral")
+COMPARED_PICKS = 3
+"""How many options each arm allocates in a comparison."""
+
+
+class Comparisons:
+    """All comparisons of a search and of the runs whose verdict it continues.
+
+    Each is scored only when all that were committed before it have been. Otherwise the order would depend
+    on how long evaluations take, which can depend on their outcomes.
+    """
+
+    def __init__(self, plan: Plan) -> None:
+        self._plan = plan
+        before = plan.inheritance or Inheritance(after="")
+        self.count, self.control_evaluations = before.comparisons, before.control_evaluations
+        self.exploratory = before.exploratory
+        self._tests = {arm: EProcess.of(before.scores.get(arm, ())) for arm in CONTROL_ARMS}
+        self._open: dict[str, deque[tuple[list[Pick], Pick]]] = {arm: deque() for arm in CONTROL_ARMS}
+
+    @classmethod
+    def among(cls, plan: Plan, evaluations: Iterable[Evaluation]) -> "Comparisons":
+        comparisons, members = cls(plan), dict[int, list[Pick]]()
+        for one in evaluations:
+            if isinstance(one, Pick) and one.comparison and not isinstance(one, InheritedPick):
+                members.setdefault(one.comparison, []).append(one)
+        for number in sorted(members):
+            comparisons.add(members[number])
+        return comparisons
+
+    def add(self, members: Sequence[Pick]) -> None:
+        """Add a comparison that has been committed. Its picks get their outcomes later."""
+        memory = [one for one in members if one.arm == "memory"]
+        self.count += 1
+        self.control_evaluations += len(members) - len(memory)
+        for one in members:
+            for arm in one.control_of:
+                self._open[arm].append((memory, one))
+
+    def test(self, arm: str, final: bool = False) -> EProcess:
+        """The evidence against one control. If `final`, a pick without an outcome will never have one."""
+        waiting = self._open[arm]
+        while waiting and (final or all(one.outcome for one in (*waiting[0][0], waiting[0][1]))):
+            self._tests[arm] = self._tests[arm].after(self._score(*waiting.popleft()))
+        return self._tests[arm]
+
+    def _score(self, memory: Sequence[Pick], control: Pick) -> float:
+        """The share of memory's picks that beat the control's. A tie, or a pair not measured, counts half."""
+        halves, metrics = 0, self._plan.metrics
+        for one in memory:
+            if one.outcome and control.outcome:
+                ours, theirs = one.outcome.standing(metrics), control.outcome.standing(metrics)
+                halves += (ours > theirs) + (ours >= theirs)
+            else:
+                halves += 1
+        return halves / (2 * len(memory))
+
+    def next_controls(self, room: int) -> list[str]:
+        """The arms of the next comparison, or none if it does not fit in `controls` or in `room` picks.
+
+        A control pick that memory made too costs no evaluation, so the number of comparisons is limited as
+        well. A forecaster that ignores its evidence would otherwise be compared for ever.
+        """
+        budget = self._plan.design.control_budget
+        if self.count >= budget:
+            return []
+        arms = [arm for arm in CONTROL_ARMS if not self.test(arm).decided]
+        fits = self.control_evaluations + len(arms) <= budget and COMPARED_PICKS + len(arms) <= room
+        return arms if fits else []
+
+    def verdict(self, final: bool) -> Json:
+        plan = self._plan
+        tests = {arm: self.test(arm, final) for arm in CONTROL_ARMS if plan.design.control_budget}
+        return {
+            "result": _result(list(tests.values())),
+            "exploratory": self.exploratory,
+            "comparisons": [_row(arm, test) for arm, test in tests.items()],
+            "control_evaluations": self.control_evaluations,
+            "notes": plan.design.notes,
+            "recorded_values": plan.evaluator.traits.recorded,
+        }
+
+
+def _result(tests: Sequence[EProcess]) -> str:
+    if not any(test.n for test in tests):
+        return "untested"
+    if all(test.greater for test in tests):
+        return "helps"
+    return "harms" if all(test.less for test in tests) else "inconclusive"
+
+
+def _row(against: str, test: EProcess) -> Json:
+    return {
+        "arm": "memory",
+        "against": against,
+        "n": test.n,
+        "e_value": test.e_value,
+        "p": test.p,
+        "effect": test.effect,
+        "interval": list(test.interval),
+        "harm_e_value": test.mirror_e_value,
+        "decided": "helps" if test.greater else "harms" if test.less else None,
+    }

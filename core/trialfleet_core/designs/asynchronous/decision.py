@@ -1,0 +1,59 @@
+"""One decision of an async search: the tasks that lead from the outcomes so far to the next picks."""
+
+from collections.abc import Generator, Sequence
+from dataclasses import dataclass
+
+from trialfleet_core.designs.asynchronous.comparisons import COMPARED_PICKS
+from trialfleet_core.digests import Json, derive_seed, shuffled
+from trialfleet_core.protocol.guidance import Guidance
+from trialfleet_core.protocol.tasks import Task
+from trialfleet_core.protocol.views import View
+from trialfleet_core.space.options import Option
+
+_SHORTLIST, _SHORTLIST_PER_PICK = 20, 4
+"""A forecast is recorded for so many options, and so many more for each pick that is made from it."""
+
+
+@dataclass
+class Choice:
+    option: Option
+    arm: str
+    compared: bool
+    control_of: list[str]
+
+
+def decide(
+    guidance: Guidance, memory: View, controls: Sequence[View], picks: int, secret: int
+) -> Generator[list[Task], list[Json], list[Choice]]:
+    """Yield the tasks of each stage, take their values, and return at most `picks` choices.
+
+    With `controls`, the first choices are a comparison. In it, the arms' tasks differ in their evidence only.
+    """
+    views = shuffled([memory, *controls], derive_seed(secret, "turns"))
+    own = picks - len(controls)
+    tasks = guidance.reflect(views)
+    reflected = list(zip(tasks, (yield tasks) if tasks else [], strict=True))
+    tasks = guidance.forecast(views, reflected, shortlist=[_SHORTLIST + _SHORTLIST_PER_PICK * own, own])
+    forecasts = list(zip(tasks, (yield tasks), strict=True))
+
+    compared = [guidance.allocate(view, forecasts, COMPARED_PICKS) for view in views] if controls else []
+    needs_more = not controls or min(own, memory.size) > COMPARED_PICKS
+    values = yield compared + ([guidance.allocate(memory, forecasts, own)] if needs_more else [])
+    batches = {
+        view.arm.name: view.picked(value) for view, value in zip(views, values[: len(compared)], strict=False)
+    }
+    choices = _comparison(batches, [view.arm.name for view in controls], secret) if controls else []
+    chosen = {choice.option.id for choice in choices}
+    plain = [option for option in memory.picked(values[-1]) if option.id not in chosen] if needs_more else []
+    return (choices + [Choice(option, "memory", False, []) for option in plain])[:picks]
+
+
+def _comparison(batches: dict[str, list[Option]], controls: Sequence[str], secret: int) -> list[Choice]:
+    """Memory's whole batch, and of each control's batch one pick at a uniform position, in a random order."""
+    if not all(batches.values()):
+        return [Choice(option, "memory", False, []) for option in batches["memory"]]
+    choices = {option.id: Choice(option, "memory", True, []) for option in batches["memory"]}
+    for arm in controls:
+        option = shuffled(batches[arm], derive_seed(secret, "position", arm))[0]
+        choices.setdefault(option.id, Choice(option, arm, True, [])).control_of.append(arm)
+    return shuffled(list(choices.values()), derive_seed(secret, "order"))

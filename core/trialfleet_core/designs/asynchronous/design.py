@@ -1,0 +1,73 @@
+"""The async design."""
+
+from collections.abc import Collection, Sequence
+from typing import ClassVar
+
+from trialfleet_core.designs.asynchronous.comparisons import Comparisons
+from trialfleet_core.designs.asynchronous.picks import Pick, read_inherited
+from trialfleet_core.designs.asynchronous.search import Search
+from trialfleet_core.designs.interface import SHARED_PHASES, Design, PhaseOrder, Read, Searched
+from trialfleet_core.digests import Json
+from trialfleet_core.protocol.evaluations import Evaluation
+from trialfleet_core.protocol.jobs import Jobs
+from trialfleet_core.protocol.lane import Fork, Lane, Steps
+from trialfleet_core.protocol.receipts import Receipt
+
+_SEARCH_PHASES = ("decide", "allocate", "close", "evaluate")
+
+
+class AsyncDesign(Design):
+    phase_order: ClassVar[PhaseOrder] = {
+        **SHARED_PHASES,
+        "sample": {None: 0},
+        "decide": {"sample": 1, "allocate": 1},
+        "allocate": {"decide": 0},
+        "close": {"sample": 0, "decide": 0, "allocate": 0},
+        "evaluate": {"close": 0},
+    }
+    picking_phases = frozenset({"sample", "allocate", "finalists", "choose"})
+    reuses_results = False  # it inherits outcomes instead, and the user is told which
+    paced = True
+    added_fields = ("started", "ended", "inherited", "comparison", "steps", "artifacts")
+
+    def search(self, jobs: Jobs, lane: Lane, read: Read) -> Steps[Searched]:
+        own = Lane(0, lane.after)
+        search = Search(self.plan, jobs, own, *self.read_space(read), read_inherited(self.plan, read))
+        [(picks, cause)] = yield Fork([search.steps()])
+        lane.after = own.after
+        return Searched(list(picks), facts={"stopped_by": cause})
+
+    @property
+    def search_evaluations(self) -> int:
+        return self.plan.design.evaluations or 0
+
+    @property
+    def evaluations(self) -> int:
+        return super().evaluations if self.search_evaluations else 0
+
+    def contenders(self, evaluations: Sequence[Evaluation]) -> Sequence[Evaluation]:
+        return [one for one in evaluations if not isinstance(one, Pick) or one.in_space]
+
+    def verdict(self, evaluations: Sequence[Evaluation], ended: Searched | None) -> Json:
+        return Comparisons.among(self.plan, evaluations).verdict(final=ended is not None)
+
+    def interim_verdict(self, verdict: Json, active: bool) -> Json | None:
+        """An e-value stays valid however often it is looked at."""
+        return verdict
+
+    def read_search(self, outputs: Sequence[tuple[Receipt, Json]], read: Read) -> list[Evaluation]:
+        inherited: list[Evaluation] = [pick for pick in read_inherited(self.plan, read) if pick.outcome]
+        return inherited + [
+            Pick.from_pick(receipt, "evaluate", pick, **pick.get("extra", {}))
+            for receipt, output in outputs
+            for pick in output["picks"]
+        ]
+
+    def binding_phases(self, task_phases: Sequence[str]) -> Collection[str]:
+        """A result is bound by whichever receipt comes next after it."""
+        of_search = {"reflect", "forecast", "allocate", "evaluate"}.intersection(task_phases)
+        return {*task_phases, *(_SEARCH_PHASES if of_search else ())}
+
+    def export_line(self, pick: Evaluation, times: tuple[float | None, float | None]) -> Json:
+        added = dict.fromkeys(self.added_fields) | {"started": times[0], "ended": times[1]}
+        return (line := pick.to_json()) | added | {"steps": [], "artifacts": []} | line

@@ -1,0 +1,77 @@
+"""What an async search knows at one moment: its picks, their outcomes, and whether it has to stop."""
+
+from collections.abc import Sequence
+
+from trialfleet_core.designs.asynchronous.comparisons import CONTROL_ARMS, Comparisons
+from trialfleet_core.designs.asynchronous.picks import Pick
+from trialfleet_core.digests import Json
+from trialfleet_core.protocol.evidence import EvidenceLog
+from trialfleet_core.protocol.outcomes import Observation, Outcome
+from trialfleet_core.protocol.plan import Plan
+from trialfleet_core.protocol.views import Taken
+from trialfleet_core.space.space import Space
+from trialfleet_core.study.spec import MAX_EVALUATIONS
+
+
+class SearchState:
+    def __init__(
+        self, plan: Plan, space: Space, earlier: Sequence[Observation], inherited: Sequence[Pick]
+    ) -> None:
+        """`earlier` are the results in `[memory]`, and `inherited` are picks with outcomes."""
+        self._plan = plan
+        self.picks: list[Pick] = []
+        self.open: dict[str, Pick] = {}
+        """The picks that have no outcome yet, by the key of their task."""
+        self.evidence = EvidenceLog(plan, earlier)
+        self.taken = Taken(space, () if plan.design.repeats else (one.option.id for one in earlier))
+        self.comparisons = Comparisons(plan)
+        self.stop: str | None = None
+        """Why the search makes no more picks, once that is so."""
+        self._best: float | None = None
+        self._failures = self._since_best = 0
+        for pick in inherited:
+            assert pick.outcome
+            self.picks.append(pick)
+            self.taken.add(pick.option.id)
+            self._learn(pick, pick.outcome)
+
+    @property
+    def room(self) -> int:
+        """How many more picks `design.evaluations` allows."""
+        return max((self._plan.design.evaluations or MAX_EVALUATIONS) - len(self.picks), 0)
+
+    def add(self, picks: Sequence[Pick]) -> None:
+        self.picks += picks
+        for pick in picks:
+            self.open[pick.key] = pick
+            self.taken.add(pick.option.id)
+        if members := [pick for pick in picks if pick.comparison]:
+            self.comparisons.add(members)
+
+    def record(self, key: str, outcome: Outcome) -> None:
+        pick = self.open.pop(key)
+        pick.outcome = outcome
+        self._since_best += 1
+        self._learn(pick, outcome)
+        if (patience := self._plan.design.patience) and self._since_best >= patience:
+            self.stop = self.stop or "patience"
+
+    def _learn(self, pick: Pick, outcome: Outcome) -> None:
+        metrics, target = self._plan.metrics, self._plan.design.stop_at
+        self.evidence.add(Observation(pick.option, outcome))
+        self._failures += outcome.status != "ok"
+        if pick.in_space and outcome.feasible(metrics):
+            value = outcome.standing(metrics)[1]
+            if self._best is None or value > self._best:
+                self._best, self._since_best = value, 0
+            if target is not None and value >= metrics[0].sign * target:
+                self.stop = self.stop or "stop_at"
+
+    def progress(self) -> Json:
+        primary, arms = self._plan.metrics[0], CONTROL_ARMS if self._plan.design.control_budget else ()
+        return {
+            "evaluations": len(self.picks) - len(self.open),
+            "failures": self._failures,
+            "best": None if self._best is None else {primary.name: primary.sign * self._best},
+            "e_values": {arm: self.comparisons.test(arm).e_value for arm in arms},
+        }

@@ -1,0 +1,91 @@
+"""The observations of a search, and what each kind of arm is shown of them."""
+
+import json
+from bisect import insort
+from collections.abc import Iterable, Sequence
+from hashlib import sha256
+
+from trialfleet_core.digests import derive_seed, digest, encode, shuffled
+from trialfleet_core.protocol.outcomes import Observation, Outcome
+from trialfleet_core.protocol.plan import Plan
+from trialfleet_core.space.options import Option
+from trialfleet_core.study.spec import Evidence
+
+BLOCK = 128
+"""How many items a block holds. It is part of task keys, so changing it needs a new protocol version."""
+
+
+class Blocks:
+    """A growing list of JSON values as blobs. A full block never changes, so adding a value costs little."""
+
+    def __init__(self) -> None:
+        self._full: list[tuple[str, bytes]] = []
+        self._rest: list[bytes] = []
+
+    def add(self, encoded: bytes) -> None:
+        self._rest.append(encoded)
+        if len(self._rest) == BLOCK:
+            self._full.append(_block(self._rest))
+            self._rest = []
+
+    def blobs(self) -> list[tuple[str, bytes]]:
+        """Each block's digest and bytes, in order."""
+        return [*self._full, _block(self._rest)] if self._rest else list(self._full)
+
+
+def _block(items: Sequence[bytes]) -> tuple[str, bytes]:
+    block = b"[%b]" % b",".join(items)
+    return digest(block), block
+
+
+class EvidenceLog:
+    """Observations in the order in which they became known."""
+
+    def __init__(self, plan: Plan, observations: Iterable[Observation] = ()) -> None:
+        self._plan, self._parents = plan, plan.rules.drawing.parents
+        self.observations: list[Observation] = []
+        self.blocks = Blocks()
+        self._hash = sha256()
+        self._best: list[tuple[int, float, str, int]] = []
+        for one in observations:
+            self.add(one)
+
+    def add(self, observation: Observation) -> None:
+        """A failure's reason can name its option, so it is never shown. Notes are, if the study says so."""
+        option, given = observation.option, observation.outcome
+        outcome = Outcome(given.status, given.metrics, given.notes if self._plan.design.notes else None)
+        grade, value = outcome.standing(self._plan.metrics)
+        if grade:
+            insort(self._best, (-grade, -value, option.id, len(self.observations)))
+            del self._best[self._parents :]
+        self.observations.append(shown := Observation(option, outcome))
+        self.blocks.add(encoded := encode(shown.to_json()))
+        self._hash.update(encoded)
+
+    @property
+    def best(self) -> list[Option]:
+        """The few best options, near which new ones are drawn."""
+        return [self.observations[entry[-1]].option for entry in self._best]
+
+    def secret(self, seed: int) -> int:
+        """A seed that cannot be worked out from `seed` without knowing which option had which outcome."""
+        return derive_seed(seed, "secret", self._hash.hexdigest())
+
+    def shown_to(self, kind: Evidence, seed: int) -> "EvidenceLog":
+        """What an arm sees. The placebo gets a uniform permutation of whole outcomes."""
+        if kind != "shuffled":
+            return self if kind == "true" else EvidenceLog(self._plan)
+        ordered = by_id(self.observations)
+        outcomes = shuffled(
+            [one.outcome for one in ordered], self.secret(seed) if self._plan.rules.secret_shuffles else seed
+        )
+        return EvidenceLog(self._plan, map(Observation, (one.option for one in ordered), outcomes))
+
+
+def by_id(observations: Iterable[Observation]) -> list[Observation]:
+    """The order in which plug-ins get evidence, which says nothing of when it was measured."""
+    return sorted(observations, key=lambda one: one.option.id)
+
+
+def read_evidence(payload: bytes) -> list[Observation]:
+    return [Observation.from_json(item) for item in json.loads(payload)]
