@@ -55,7 +55,7 @@ class PacedSearch:
         """Tell the protocol what is wanted now that the run has been active for `seconds`."""
         protocol, dispatch = self._protocol, self._dispatch
         schedule = self.pacing.schedule(dispatch.config, self._slots, dispatch.retries.embedded, seconds)
-        dispatch.most_evaluations = schedule.window
+        dispatch.most_evaluations = schedule.window or dispatch.config.parallel
         protocol.schedule(replace(schedule, running=protocol.draining and bool(dispatch.in_flight)))
         if protocol.draining:
             dispatch.drop_tasks()

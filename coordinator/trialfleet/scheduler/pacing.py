@@ -59,7 +59,7 @@ class Pacing:
         evaluation = fmean(self._evaluation_seconds) if self._evaluation_seconds else math.inf
         decision = median(self._decision_seconds) if self._decision_seconds else 0
         batch = PAID_BATCH if paid or decision >= _SLOW_SECONDS else 1
-        if plan.evaluator.traits.cheap or evaluation < min(_INSTANT_SECONDS, decision):
+        if plan.evaluator.traits.cheap or evaluation <= min(_INSTANT_SECONDS, decision):
             return Schedule(
                 parallel,
                 batch,
