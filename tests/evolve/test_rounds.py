@@ -224,3 +224,28 @@ def test_a_wrong_study_is_refused(desk, change, message):
     }
     assert message in desk.call("run", desk.study(**evolving(desk, "", files=cases) | change), code=2).err
     assert not (desk.folder / ".trialfleet").exists()
+
+
+@pytest.mark.parametrize(
+    ("crash", "cause"),
+    [
+        ("sys.exit('Error: not logged in')", "not logged in"),
+        ("save(crash=time.time())", "the candidate is broken"),
+    ],
+)
+def test_a_run_whose_proposals_all_crash_pauses_with_the_cause_and_gets_its_rounds_again(desk, crash, cause):
+    agent = f"save(value=2) if os.path.exists({str(desk.folder / 'fixed')!r}) else {crash}"
+    study = evolving(desk, agent, "process", design={"rounds": 2})
+    reason = desk.run(code=3, **study)["reason"]
+    assert "every proposal has crashed (2 in a row)" in reason and cause in reason
+    (desk.folder / "fixed").touch()
+    assert "awaits review" in desk.run(code=3, **study)["reason"]
+    assert [line["decision"] for line in candidates(desk, "small")] == ["crash", "crash", "review", "reject"]
+    desk.call("verify", "small", "--recompute")
+
+
+def test_check_names_a_forecaster_only_if_one_chooses_among_proposals(desk):
+    study = evolving(desk, "")
+    assert "forecaster" not in desk.call("check", desk.study(**study)).out
+    study["design"]["proposals"] = 3
+    assert "forecaster: random" in desk.call("check", desk.study(**study)).out

@@ -185,3 +185,18 @@ def test_without_the_extra_the_command_says_what_to_install(desk, monkeypatch):
     monkeypatch.setitem(sys.modules, "mcp.server.mcpserver", None)
     monkeypatch.delitem(sys.modules, "trialfleet.integrations.mcp.server", raising=False)
     assert "trialfleet[mcp]" in desk.call("mcp", code=2).err
+
+
+def test_an_agent_can_change_and_finish_an_async_search(agent):
+    def study(**design):
+        tables = {"design": {"kind": "async", "controls": 0, **design}, "budget": {"evaluations": 5}}
+        return agent.desk.study("async.toml", name="async", **tables)
+
+    run = agent("submit", study=study())["run"]
+    assert agent.finish(run)["state"] == "paused"
+    agent("finish", run=run)
+    assert agent.finish(run)["stopped_by"] == "finish"
+    assert any(
+        "Kept 5 evaluations" in notice for notice in agent("check", study=study(evaluations=7))["notices"]
+    )
+    assert agent.finish(agent("submit", study=study(evaluations=7))["run"])["evaluations"] == 7

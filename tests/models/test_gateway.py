@@ -1,6 +1,7 @@
 """The gateway by itself, with the test in the place of the program."""
 
 import json
+import socket
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -169,6 +170,17 @@ def test_malformed_requests_are_refused_and_the_gateway_carries_on(bind):
         assert client.post("/chat/completions", content=b" " * (16 * 2**20 + 1)).status_code == 413
         assert client.post("/embeddings", json={}).status_code == 404
         assert chat(gateway).status_code == 200
+
+
+def test_a_client_that_stops_sending_before_it_reads_gets_its_reply(bind):
+    body = json.dumps({"model": "small", "messages": [{"role": "user", "content": "hi"}]})
+    with serving(bind(), 1) as gateway, socket.socket(socket.AF_UNIX) as client:
+        client.connect(str(gateway.sockets["TRIALFLEET_GATEWAY"]))
+        client.sendall(
+            f"POST /v1/chat/completions HTTP/1.1\r\nContent-Length: {len(body)}\r\n\r\n{body}".encode()
+        )
+        client.shutdown(socket.SHUT_WR)
+        assert client.makefile("rb").read().startswith(b"HTTP/1.1 200 OK")
 
 
 @pytest.mark.parametrize("cap", [{"model_calls": 5}, {"tokens": 2000}, {"usd": 0.006}], ids=str)

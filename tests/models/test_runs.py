@@ -1,6 +1,7 @@
 """Whole runs with embedded workers, against the scripted server."""
 
 import json
+import re
 import sys
 from collections import Counter
 from itertools import count
@@ -119,3 +120,16 @@ def test_a_spending_limit_pauses_the_run_even_if_the_program_prints_a_score(requ
     server.script = lambda request: "hi"
     lines = desk.export(desk.run(**study)["run"])
     assert [line["metrics"] for line in lines] == [{"score": 1}] * 5
+
+
+def test_a_model_guides_an_async_search_with_several_picks_a_forecast_and_within_its_estimate(desk, server):
+    server.script = learner
+    design = {"kind": "async", "evaluations": 30, "sample": 8, "controls": 4, "parallel": 1}
+    tables = {"forecaster": llm(server, reflect=False), "design": design}
+    most = int(re.search(r"at most (\d+) model calls", desk.call("check", desk.study(**tables)).out)[1])
+    assert "budget" in desk.run(code=3, budget={"model_calls": 4}, **tables)["reason"]
+    summary = desk.run(**tables)
+    calls = {arm: spent["model_calls"] for arm, spent in summary["spent_by_arm"].items()}
+    assert summary["evaluations"] == 30 and len(server.requests) == sum(calls.values()) <= most
+    assert calls["memory"] <= 7 and calls["placebo"] == calls["neutral"] >= 2
+    desk.call("verify", "small", "--recompute")

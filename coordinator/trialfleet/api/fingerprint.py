@@ -192,6 +192,9 @@ class _Traversal:
         members = {
             name: member for name, member in sorted(vars(kind).items()) if _is_user_defined(name, member)
         }
+        if "__pydantic_fields__" in members:
+            # From Python 3.14, these functions refer to the whole class, where pydantic keeps addresses.
+            members = {name: member for name, member in members.items() if not name.startswith("__annotate")}
         return [kind.__name__.encode(), self._digest(kind.__bases__), self._digest(members)]
 
 

@@ -3,7 +3,6 @@
 import asyncio
 import os
 import socket
-import sys
 import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import Executor, ThreadPoolExecutor
@@ -14,7 +13,7 @@ from typing import Any
 
 from tornado import httputil
 from tornado.http1connection import HTTP1Connection, HTTP1ConnectionParameters
-from tornado.iostream import IOStream, StreamClosedError, UnsatisfiableReadError
+from tornado.iostream import IOStream, UnsatisfiableReadError
 from tornado.log import gen_log
 from tornado.netutil import add_accept_handler, bind_unix_socket
 
@@ -69,7 +68,7 @@ class _Server:
     def __init__(self, listener: socket.socket, handler: Handler, threads: Executor) -> None:
         self.closing = asyncio.Event()
         self._listener, self._handler, self._threads = listener, handler, threads
-        self._connections: dict[IOStream, asyncio.Task[None]] = {}
+        self._connections: dict[socket.socket, asyncio.Task[None]] = {}
         self._stop_accepting: Callable[[], None] | None = None
 
     async def run(self, poll: Callable[[], None]) -> None:
@@ -81,8 +80,9 @@ class _Server:
                     await self.closing.wait()
         self._accept_if_room()
         self._listener.close()
-        for stream in self._connections:
-            stream.close()
+        for connection in self._connections:
+            with suppress(OSError):  # the program has closed it already
+                connection.shutdown(socket.SHUT_RDWR)
         await asyncio.gather(*self._connections.values())
 
     def _accept_if_room(self) -> None:
@@ -94,74 +94,75 @@ class _Server:
             self._stop_accepting = None
 
     def _accepted(self, connection: socket.socket, address: object) -> None:
-        stream = IOStream(connection)
-        self._connections[stream] = asyncio.create_task(self._serve(stream))
+        self._connections[connection] = asyncio.create_task(self._serve(connection))
         self._accept_if_room()
 
-    async def _serve(self, stream: IOStream) -> None:
-        """A connection counts towards the limit until its handler returns, even if the program has left."""
-        exchange = _Exchange(HTTP1Connection(stream, False, _LIMITS), self._handler, self._threads)
+    async def _serve(self, connection: socket.socket) -> None:
+        """A connection counts towards the limit until its handler returns, even if the program has left.
+
+        Tornado closes a socket as soon as the client stops sending, and some clients do so before they read
+        the response. So Tornado reads from a duplicate of the socket, and the response goes to the original.
+        """
         try:
-            with closing(stream), suppress(StreamClosedError, UnsatisfiableReadError):
-                await exchange.connection.read_response(exchange)
-            if exchange.responding:
-                await exchange.responding
+            with connection, suppress(OSError, UnsatisfiableReadError):  # which covers a closed stream
+                with closing(IOStream(connection.dup())) as stream:
+                    request = _Request(HTTP1Connection(stream, False, _LIMITS))
+                    await request.connection.read_response(request)
+                if request.complete:
+                    response = await asyncio.wrap_future(self._threads.submit(request.answer, self._handler))
+                    async with asyncio.timeout(TRANSFER_SECONDS):
+                        await asyncio.get_running_loop().sock_sendall(connection, response)
         finally:
-            del self._connections[stream]
+            del self._connections[connection]
             self._accept_if_room()
 
 
-class _Exchange(httputil.HTTPMessageDelegate):
-    """One request and its response.
+class _Request(httputil.HTTPMessageDelegate):
+    """One request, as Tornado's parser hands it over.
 
     Tornado's `RequestHandler` is not used, because it parses bodies as forms and refuses the `Host`
     headers that some clients send over a Unix socket.
     """
 
-    def __init__(self, connection: HTTP1Connection, handler: Handler, threads: Executor) -> None:
+    def __init__(self, connection: HTTP1Connection) -> None:
         self.connection = connection
-        self.responding: asyncio.Task[None] | None = None
-        self._handler, self._threads = handler, threads
+        self.complete = False
         self._method = self._path = ""
         self._chunks: list[bytes] = []
+        self._refusal: RefusedRequest | None = None
 
     def headers_received(self, start_line: Any, headers: httputil.HTTPHeaders) -> None:
         self._method, self._path = start_line.method, start_line.path.partition("?")[0].removeprefix("/v1")
         if self._method == "POST" and (refusal := _length_refusal(headers.get("Content-Length", ""))):
-            self.connection.set_max_body_size(sys.maxsize)  # otherwise Tornado adds a response of its own
-            self._send(refusal.status, "application/json", encode(refusal.body))
+            self._refusal = refusal
+            self.finish()
 
     def data_received(self, chunk: bytes) -> None:
         self._chunks.append(chunk)
 
     def finish(self) -> None:
-        self.responding = asyncio.create_task(self._respond())
+        self.complete = True
+        self.connection.detach()
 
-    async def _respond(self) -> None:
-        try:
-            self._send(*await asyncio.wrap_future(self._threads.submit(self._response)))
-        except BaseException:
-            self.connection.close()
-            raise
+    def answer(self, handler: Handler) -> bytes:
+        status, content_type, body = self._response(handler)
+        head = (
+            f"HTTP/1.1 {status} {responses.get(status, 'Error')}\r\nContent-Type: {content_type}\r\n"
+            f"Content-Length: {len(body)}\r\nX-Should-Retry: false\r\nConnection: close\r\n\r\n"
+        )
+        return head.encode() + (b"" if self._method == "HEAD" else body)
 
-    def _response(self) -> tuple[int, str, bytes]:
+    def _response(self, handler: Handler) -> tuple[int, str, bytes]:
         try:
+            if self._refusal:
+                raise self._refusal
             body = _json_object(b"".join(self._chunks)) if self._method == "POST" else {}
-            status, reply = self._handler(self._method, self._path, body)
+            status, reply = handler(self._method, self._path, body)
         except RefusedRequest as refusal:
             return refusal.status, "application/json", encode(refusal.body)
         if status == 200 and body.get("stream") and "choices" in reply:
             return status, "text/event-stream", _events(reply, body.get("stream_options"))
         return status, "application/json", encode(reply)
-
-    def _send(self, status: int, content_type: str, data: bytes) -> None:
-        start_line = httputil.ResponseStartLine("HTTP/1.1", status, responses.get(status, "Error"))
-        headers = {"Content-Type": content_type, "Content-Length": str(len(data)), "X-Should-Retry": "false"}
-        body = None if self._method == "HEAD" else data
-        self.connection.write_headers(start_line, httputil.HTTPHeaders(headers), body)
-        self.connection.finish()
-        if (stream := self.connection.stream).writing():
-            asyncio.get_running_loop().call_later(TRANSFER_SECONDS, stream.close)
 
 
 def _length_refusal(length: str) -> RefusedRequest | None:
