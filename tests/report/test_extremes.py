@@ -8,7 +8,7 @@ import sys
 import matplotlib
 import pytest
 
-from support.reports import MadeUp, many_picks, pick
+from support.reports import MadeUp, candidate, many_picks, pick
 from trialfleet.report.page import render
 from trialfleet_core.study.spec import MAX_ARMS, Metric
 
@@ -59,8 +59,8 @@ def test_any_finite_scores_can_be_drawn(real, scores):
 
 def test_proposed_options_need_no_space_and_may_have_no_outcome(real, shown):
     picks = [pick(0, 0, None, {}, 1)]
-    picks += [pick(0, n, "memory", {"patch": f"p{n}"}, n, decision="keep") for n in range(1, 15)]
-    picks += [pick(0, 15, "memory", {"patch": "bad"}, None, decision="invalid")]
+    picks += [candidate(n, {"patch": f"p{n}"}, n, "keep") for n in range(1, 15)]
+    picks += [candidate(15, {"patch": "bad"}, None, "invalid")]
     page = shown(MadeUp(real, picks, space=None, catalogue=None, arms=real.plan.arms[:1]))
     assert page.inner_text(".metrics dd") == "14"
     assert not page.locator("#parameters").count()

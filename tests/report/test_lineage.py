@@ -6,20 +6,17 @@ import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
-from support.reports import MadeUp, pick
+from support.reports import MadeUp, pick, sections
 from support.repos import by_turn, candidates, evolving
 from trialfleet.report.data import ReportData
 from trialfleet.report.page import render
+from trialfleet.report.scales import Scale
 from trialfleet.report.sections import lineage
 from trialfleet.report.sections.changes import read_diff
 from trialfleet_core.designs.evolve.decisions import Decision, Ruling
 from trialfleet_core.designs.evolve.lineage import lineages
 
 HOSTILE = "</pre><script>alert(1)</script><img src=x>\u202e"
-
-
-def sections(page):
-    return page.eval_on_selector_all("section", "all => all.map(one => one.id)")
 
 
 def test_keeps_are_shown_with_their_evidence_and_diffs_and_stay_text(desk, report):
@@ -107,13 +104,13 @@ def test_a_long_night_gives_a_page_of_bounded_size(desk, shown):
             return MadeUp(real, picks)
 
         page = shown(night(1000))
-        assert "200 keeps lead" in page.inner_text("#keeps") and page.locator(".change").count() == 30
+        assert "200 kept changes lead" in page.inner_text("#keeps") and page.locator(".change").count() == 30
         assert "794 rarer reasons" in page.inner_text("#lineage")
         assert len(render(night(5000))) < 1.02 * len(page.content().encode()) < 1_500_000
 
 
 def test_one_broken_candidate_does_not_flatten_the_picture():
-    scale = lineage._scale(np.array([5.0, 4.0]), np.array([4.0] * 10 + [5.5] * 9 + [1e9]), -1)
+    scale = Scale.without_worst(np.array([4.0] * 10 + [5.5] * 9 + [1e9]), -1, keep=np.array([5.0, 4.0]))
     assert scale.ends[0] < 4 and 5.5 < scale.ends[1] < 6
 
 

@@ -5,15 +5,17 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from support.reports import MadeUp, pick
+from support.reports import MadeUp, candidate, pick
 from trialfleet.report.data import ReportData
 from trialfleet.report.sample_size import advice, replicates_needed
 from trialfleet.report.scales import Scale
-from trialfleet.report.sections.calibration import Record, records
-from trialfleet.report.sections.failures import causes
+from trialfleet.report.sections.calibration import Calibration, records
 from trialfleet.report.sections.parameters import influences
 from trialfleet.report.sections.progress import best_so_far
 from trialfleet.report.sections.timeline import busy, without_pauses
+from trialfleet.results.failures import group_failures
+from trialfleet_core.designs.evolve.candidates import Retest
+from trialfleet_core.designs.evolve.design import EvolveDesign
 from trialfleet_core.protocol.outcomes import Outcome
 from trialfleet_core.stats.inference import ALPHA, sign_flip
 from trialfleet_core.study.spec import Metric
@@ -62,17 +64,20 @@ def test_best_so_far_is_the_median_climb_from_the_sample_within_limits(real):
 
 def test_a_proposal_that_was_not_kept_is_never_the_best_so_far(real):
     picks = [pick(0, 0, None, {"x": 0}, 1)]
-    picks += [pick(0, 1, "memory", {"x": x}, x, decision=word) for x, word in ((9, "reject"), (2, "keep"))]
-    assert best_so_far(ReportData(MadeUp(real, picks)))["memory"].median.tolist() == [1, 1, 2]
+    picks += [candidate(1, {"x": x}, x, word) for x, word in ((9, "reject"), (2, "keep"))]
+    picks[-1].retest = Retest(2, {"score": 2.0}, {"score": 1.0}, 1.0, [1.0, 1.0])
+    history = MadeUp(real, picks)
+    history.design = EvolveDesign(history.plan)
+    assert best_so_far(ReportData(history))["memory"].median.tolist() == [1, 1, 2]
 
 
 def test_coverage_pairs_each_pick_with_its_own_forecast(desk):
     run = desk.run(forecaster={"kind": "gp"}, design={"arms": ["memory"], "batch": 4})["run"]
     with desk.history(run) as history:
         told = {
-            (one.round, option.id): quantiles[0].tolist()
+            (one.position.round, f"{option:016x}"): quantiles[0].tolist()
             for one in history.forecasts()
-            for option, quantiles in zip(one.options, one.forecast.quantiles, strict=True)
+            for option, quantiles in zip(one.ids.tolist(), one.forecast.quantiles, strict=True)
         }
         pairs = [(told[p.round, p.option.id], p.outcome.metrics["score"]) for p in history.picks if p.arm]
         record = records(ReportData(history))["memory"]
@@ -82,7 +87,7 @@ def test_coverage_pairs_each_pick_with_its_own_forecast(desk):
 
 def test_an_outcome_at_the_end_of_its_range_is_covered_despite_single_precision():
     quantiles = np.float32([[[0.1, 0.5, 0.7]]] * 4).astype(float)
-    assert Record(quantiles, np.array([[0.1], [0.7], [0.09], [0.71]])).coverage == [0.5]
+    assert Calibration(quantiles, np.array([[0.1], [0.7], [0.09], [0.71]])).coverage == [0.5]
 
 
 def test_many_levels_do_not_make_a_parameter_matter(real):
@@ -100,7 +105,7 @@ def test_causes_differ_by_exit_code_and_not_by_the_numbers_that_they_quote():
         "exited with 1: step 3e4 diverged",
         "exited with 2: step 1 diverged",
     ]
-    found = causes([("failed", message, {"rate": 9, "x": n}) for n, message in enumerate(messages)])
+    found = group_failures([("failed", message, {"rate": 9, "x": n}) for n, message in enumerate(messages)])
     assert [(cause.times, cause.shared) for cause in found] == [(2, {"rate": 9}), (1, {})]
 
 

@@ -4,20 +4,10 @@ import shlex
 import sys
 
 from support.model_server import ModelServer, learner, prompt_of
+from support.reports import cells, sections
 from support.servers import wait_for
 
 NAMES = ["<script>alert(1)</script>", "=1+1", "$(x)", "$x^2$", '"><img src=x>', "$\\frac{$ 漢字 {{7*7}}"]
-
-
-def sections(page):
-    return page.locator("section").evaluate_all("all => all.map(one => one.id)")
-
-
-def cells(page, table):
-    rows = page.locator(f"{table} tbody tr").evaluate_all(
-        "all => all.map(row => [...row.cells].map(c => c.textContent))"
-    )
-    return {row[0]: [cell for cell in row[1:] if cell] for row in rows}
 
 
 def test_a_finished_run_gives_its_answer_then_pictures_then_a_command_that_verifies(desk, report):
@@ -46,7 +36,8 @@ def test_a_finished_run_gives_its_answer_then_pictures_then_a_command_that_verif
     assert list(cells(page, "#coverage")) == ["memory", "placebo", "neutral"]
     assert page.locator("#arms figure").first.locator("use").count() == 6
     assert (
-        page.locator("section:has(figure)").count() == page.locator("section:has(figure):has(.aid)").count()
+        page.locator("section:has(figure)").count()
+        == page.locator("section:has(figure):has(.caption)").count()
     )
     program, *arguments = shlex.split(page.inner_text("#record pre"))
     assert program == "trialfleet" and summary["head"] in arguments

@@ -11,6 +11,8 @@ from playwright.sync_api import sync_playwright
 
 from trialfleet.ledger.records import Attempt, AttemptState, State
 from trialfleet.results.history import ArmForecast, History
+from trialfleet_core.designs.evolve.candidates import Candidate
+from trialfleet_core.designs.evolve.decisions import Decision
 from trialfleet_core.designs.interface import Searched
 from trialfleet_core.protocol.evaluations import Evaluation
 from trialfleet_core.protocol.forecasts import Forecast
@@ -48,6 +50,17 @@ def opened(page, path):
         assert page.evaluate("document.documentElement.scrollWidth") <= width
     assert (requests, complaints) == ([path.as_uri()], [])
     return page
+
+
+def sections(page):
+    return page.locator("section").evaluate_all("all => all.map(one => one.id)")
+
+
+def cells(page, table):
+    rows = page.locator(f"{table} tbody tr").evaluate_all(
+        "all => all.map(row => [...row.cells].map(c => c.textContent))"
+    )
+    return {row[0]: [cell for cell in row[1:] if cell] for row in rows}
 
 
 class MadeUp(History):
@@ -95,6 +108,15 @@ def pick(replicate, round, arm, params, outcome):
         outcome = Outcome("ok", {"score": float(outcome)})
     key = json.dumps([replicate, round, arm, params])
     return Evaluation("evaluate", replicate, round, arm, Option.of(params), key, outcome)
+
+
+def candidate(round, params, score, decision):
+    """An evolve run's proposal, which is not measured if `score` is `None`."""
+    one = pick(0, round, "memory", params, score)
+    place = (one.phase, one.replicate, one.round, one.arm, one.option, one.key, one.outcome)
+    return Candidate(
+        *place, name=one.key, parent=None, hypothesis="", patch=None, decision=Decision(decision)
+    )
 
 
 def many_picks(arms, metrics, replicates, rounds, batch):

@@ -18,7 +18,8 @@ from trialfleet_core.study.spec import Metric
 
 # Mid-tones, which show on a light page and on a dark one.
 BLUE, ORANGE, GREY, GREEN = "#2b74d9", "#e08214", "#8a9099", "#14997a"
-FURTHER = (GREEN, "#c65ba6", "#7d62d9", "#b59a10", "#d6504a", "#2fa8c9", "#9a6a44")
+PINK, RED, BROWN = "#c65ba6", "#d6504a", "#9a6a44"
+FURTHER = (GREEN, PINK, "#7d62d9", "#b59a10", RED, "#2fa8c9", BROWN)
 _STANDARD = {"memory": BLUE, "placebo": ORANGE, "neutral": GREY}
 
 
@@ -45,7 +46,7 @@ class ReportData:
 
     @cached_property
     def compared(self) -> list[Evaluation]:
-        """The search's evaluations, in the rounds that every arm has completed."""
+        """Of a run in rounds, the evaluations in the rounds that every arm has completed."""
         assert isinstance(self.history.design, RoundsDesign)
         return self.history.design.compared(self.history.picks)
 
@@ -58,6 +59,11 @@ class ReportData:
         """Each option that the search measured, once, with its mean outcome."""
         search = [one for one in self.history.picks if one.phase == "evaluate"]
         return [(option, average(outcomes, self.plan.metrics)) for option, outcomes in by_option(search)]
+
+    @cached_property
+    def contenders(self) -> set[str]:
+        """The ids of the options that can be the best. An inherited one may be outside the space."""
+        return {one.option.id for one in self.history.design.contenders(self.history.picks)}
 
     @cached_property
     def starts(self) -> list[Evaluation]:

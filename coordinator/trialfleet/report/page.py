@@ -17,16 +17,19 @@ from trialfleet.report.sections import (
     calibration,
     cards,
     changes,
+    evidence,
     failures,
     lineage,
     parameters,
     pareto,
     progress,
     record,
+    search,
     timeline,
 )
 from trialfleet.results.history import History
 from trialfleet.results.text import count, duration, number, printable, span
+from trialfleet_core.designs.asynchronous.design import AsyncDesign
 from trialfleet_core.designs.evolve.design import EvolveDesign
 from trialfleet_core.designs.interface import Design
 from trialfleet_core.designs.rounds.design import RoundsDesign
@@ -35,8 +38,16 @@ Build = Callable[[ReportData], ReportSection | None]
 """It gives `None` when the run has nothing for the section."""
 
 _DESIGN_SECTIONS: dict[type[Design], tuple[Build, ...]] = {
-    RoundsDesign: (progress.section, arms.section, calibration.section, parameters.section),
+    AsyncDesign: (
+        answer.of_one_search,
+        search.section,
+        evidence.section,
+        calibration.section,
+        parameters.section,
+    ),
+    RoundsDesign: (answer.of_rounds, progress.section, arms.section, calibration.section, parameters.section),
     EvolveDesign: (
+        answer.of_rounds,
         progress.of_several_lineages,
         lineage.section,
         changes.section,
@@ -48,9 +59,9 @@ _LAST_SECTIONS = (pareto.section, timeline.section, cards.section, failures.sect
 
 
 def render(history: History) -> str:
-    """The whole page. It holds no clock reading, so a finished run always gives the same one."""
+    """The whole page. It does not show the present time, so a finished run always gives the same page."""
     run, templates = ReportData(history), _templates()
-    builds = (answer.section, *_DESIGN_SECTIONS[type(history.design)], *_LAST_SECTIONS)
+    builds = (*_DESIGN_SECTIONS[type(history.design)], *_LAST_SECTIONS)
     sections = [section for build in builds if (section := build(run))]
     bodies = [
         Markup(templates.get_template(f"{section.name}.html").render(section.content, run=run))
@@ -93,5 +104,5 @@ def _templates() -> Environment:
 
 
 def _visible(value: object) -> object:
-    """Control and direction characters are spelled out, or a name could reorder the words around it."""
+    """Escape control and direction characters, with which a name could reorder the words around it."""
     return printable(value) if isinstance(value, str) and not isinstance(value, Markup) else value

@@ -39,7 +39,7 @@ class Picture:
 
 
 class Panel:
-    """Marks are given in the units of the scales. Its size follows theirs, so callers bound their number."""
+    """Marks are given in the units of the scales. The SVG grows with their number, so callers limit it."""
 
     def __init__(self, x: Scale, y: Scale, shape: str = "box") -> None:
         self._x, self._y, self._shape = x, y, shape
@@ -75,6 +75,12 @@ class Panel:
         dots.set(markerfacecolor=colour, markeredgewidth=0, alpha=alpha)
         self._add(dots)
 
+    def outlines(self, x: ArrayLike, y: ArrayLike, colour: str, size: float, marker: str) -> None:
+        """Unfilled marks, such as "o" for rings and "x" for crosses."""
+        marks = Line2D(self._x.place(x), self._y.place(y), linestyle="", marker=marker, markersize=size - 1)
+        marks.set(markerfacecolor="none", markeredgecolor=colour, markeredgewidth=1.25)
+        self._add(marks)
+
     def band(self, x: ArrayLike, low: ArrayLike, high: ArrayLike, colour: str, alpha: float = 0.15) -> None:
         points = np.column_stack([self._x.place(x), self._y.place(low), self._y.place(high)])
         points = points[np.isfinite(points).all(axis=1)]
@@ -83,7 +89,7 @@ class Panel:
             self._add(PolyCollection([outline], facecolors=colour, linewidths=0, alpha=alpha))
 
     def _add(self, marks: Line2D | PolyCollection) -> None:
-        """Marks lie in the order given, but no band tints a line."""
+        """Marks are drawn in the order given, except that lines are always drawn over bands."""
         marks.set(transform=self._figure.transFigure, zorder=int(isinstance(marks, Line2D)))
         self._figure.add_artist(marks)
 
@@ -100,12 +106,12 @@ class Panel:
 
 
 def shape_for(pictures: int) -> str:
-    """The shape with which this many fill their rows."""
+    """The shape with which this many pictures leave no gap in a row of the page."""
     return "box" if pictures in (1, 2, 4) else "square"
 
 
 def _inline(svg: str, prefix: str) -> Markup:
-    """Styles become attributes, and the ids in use, which Matplotlib draws at random, become fixed."""
+    """Turn styles into attributes, and replace Matplotlib's random ids with repeatable ones."""
     root, ids = ElementTree.fromstring(svg), dict[str, str]()
     for element in list(root.iter()):
         element.tag = element.tag.rpartition("}")[2]

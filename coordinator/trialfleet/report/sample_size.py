@@ -12,15 +12,15 @@ from trialfleet_core.stats.inference import ALPHA
 POWER = 0.8
 
 # An effect under this share of its spread among replicates would need many hundreds of them.
-_SLIGHT = 0.1
+_TINY_EFFECT = 0.1
 
 
 def advice(differences: Mapping[str, Sequence[float]]) -> list[str]:
     """`differences` has, for each control, memory's lead in mean rank in each replicate."""
-    if level := [control for control, leads in differences.items() if _about_zero(leads)]:
+    if no_effect := [control for control, leads in differences.items() if _about_zero(leads)]:
         return [
-            f"The effect seen against {' and '.join(level)} is about zero, so no number of replicates can be "
-            "promised to settle it: more would mostly narrow the interval."
+            f"The effect seen against {' and '.join(no_effect)} is about zero, so no number of "
+            "replicates can be promised to settle it: more would mostly narrow the interval."
         ]
     effects = {control: fmean(leads) for control, leads in differences.items()}
     behind, ahead = min(effects, key=effects.__getitem__), max(effects, key=effects.__getitem__)
@@ -39,17 +39,18 @@ def advice(differences: Mapping[str, Sequence[float]]) -> list[str]:
 
 
 def _about_zero(leads: Sequence[float]) -> bool:
-    """Slight, or within half a standard error of zero, where even its sign is close to a toss-up."""
-    return abs(fmean(leads)) <= max(stdev(leads) * max(_SLIGHT, 0.5 / math.sqrt(len(leads))), 1e-9)
+    """Whether the mean is tiny, or within half a standard error of zero, where its sign is uncertain."""
+    return abs(fmean(leads)) <= max(stdev(leads) * max(_TINY_EFFECT, 0.5 / math.sqrt(len(leads))), 1e-9)
 
 
 def replicates_needed(differences: Sequence[Sequence[float]]) -> int:
     """The fewest, beyond those made, at which all the tests pass together with the chance `POWER`.
 
-    The t-test stands in for the sign-flip test. Adding up the chances that each misses errs towards more.
+    The t-test approximates the sign-flip test. The chances that each test fails are added up, which
+    overestimates the number a little.
     """
     made = len(differences[0])
-    sizes = np.arange(made + 1, made + 20 / _SLIGHT**2)
+    sizes = np.arange(made + 1, made + 20 / _TINY_EFFECT**2)
     strengths = [abs(fmean(leads)) / max(stdev(leads), 1e-12) for leads in differences]
     missing = sum(ndtr(stdtrit(sizes - 1, 1 - ALPHA) - strength * np.sqrt(sizes)) for strength in strengths)
     fewest = int(sizes[np.argmax(missing <= 1 - POWER)])

@@ -1,4 +1,4 @@
-"""Scales: where a value stands along an axis, and which values are marked."""
+"""Scales: the position of a value along an axis, and the ticks of that axis."""
 
 import math
 from dataclasses import dataclass
@@ -10,7 +10,7 @@ from numpy.typing import ArrayLike, NDArray
 
 Numbers = NDArray[np.float64]
 
-_FARTHEST = 1e300  # programs give the largest float as a penalty, and a margin around that would overflow
+_LARGEST = 1e300  # programs give the largest float as a penalty, and a margin around that would overflow
 _LOG_RATIO = 300
 _MARGIN = 0.05
 
@@ -28,23 +28,35 @@ class Scale:
     def around(cls, values: ArrayLike, whole: bool = False) -> Self:
         """A scale with room for every finite value: logarithmic if they span orders of magnitude."""
         numbers = np.asarray(values, dtype=np.float64)
-        finite = numbers[np.isfinite(numbers)].clip(-_FARTHEST, _FARTHEST)
+        finite = numbers[np.isfinite(numbers)].clip(-_LARGEST, _LARGEST)
         low, high = (float(finite.min()), float(finite.max())) if finite.size else (0.0, 0.0)
         log = not whole and low > 0 and high > low * _LOG_RATIO and np.median(finite) < high / 20
         if log:
             low, high = math.log10(low), math.log10(high)
-        alike = high - low <= max(abs(high) * 1e-9, 1 / _FARTHEST)
+        constant = high - low <= max(abs(high) * 1e-9, 1 / _LARGEST)
         margin = (
-            max(abs(high) * _MARGIN, whole, 1 / _FARTHEST if high else 1) if alike else (high - low) * _MARGIN
+            max(abs(high) * _MARGIN, whole, 1 / _LARGEST if high else 1)
+            if constant
+            else (high - low) * _MARGIN
         )
         return cls(low - margin, high + margin, bool(log), whole)
+
+    @classmethod
+    def without_worst(cls, values: Numbers, sign: int, keep: Numbers) -> Self:
+        """A scale for `keep` and all but the worst tenth of `values`, so that outliers do not flatten it."""
+        ordered = np.sort(sign * values)
+        return cls.around(np.append(keep, sign * ordered[len(ordered) // 10 :]))
+
+    def count_beyond(self, values: Numbers) -> int:
+        low, high = self.ends
+        return int(((values < low) | (values > high)).sum())
 
     @property
     def ends(self) -> list[float]:
         return [10 ** min(end, 308) if self.log else end for end in (self.low, self.high)]
 
     def place(self, values: ArrayLike) -> Numbers:
-        """From 0 to 1. A value beyond the scale stands at its end, and one that is not finite nowhere."""
+        """Positions from 0 to 1. A value beyond the scale is clipped, and one that is not finite is NaN."""
         numbers = np.asarray(values, dtype=np.float64)
         numbers = np.where(np.isfinite(numbers), numbers, np.nan)
         if self.log:
@@ -52,7 +64,7 @@ class Scale:
         return np.asarray((numbers.clip(self.low, self.high) - self.low) / (self.high - self.low))
 
     def ticks(self, most: int) -> list[tuple[float, str]]:
-        """The place and label of some round values."""
+        """The position and label of some round values."""
         locator = MaxNLocator(
             most, steps=[1, 2, 5, 10], integer=self.whole or self.log, min_n_ticks=1 if self.whole else 2
         )
@@ -74,13 +86,19 @@ def _label(value: float) -> str:
 
 
 def quartiles(values: ArrayLike) -> Numbers:
-    """By halves rather than by NumPy's interpolation, which overflows, and makes nothing of an infinity."""
+    """It averages neighbours, because NumPy's interpolation overflows, and gives NaN for infinities."""
     ordered = np.sort(np.asarray(values, dtype=np.float64))
     places = np.array([0.25, 0.5, 0.75]) * (len(ordered) - 1)
     below, above = ordered[np.floor(places).astype(int)], ordered[np.ceil(places).astype(int)]
     return np.asarray(below / 2 + above / 2)
 
 
-def spread(total: int, most: int) -> NDArray[np.intp]:
-    """At most `most` of `total` places, evenly apart, with the first and the last."""
+def evenly_spaced(total: int, most: int) -> NDArray[np.intp]:
+    """At most `most` evenly spaced indices below `total`, including the first and the last."""
     return np.linspace(0, total - 1, min(total, most)).round().astype(np.intp)
+
+
+def thinned(chosen: NDArray[np.bool_], most: int) -> NDArray[np.intp]:
+    """At most `most` of the indices at which `chosen` is true."""
+    rows = np.flatnonzero(chosen)
+    return rows[evenly_spaced(len(rows), most)]

@@ -18,7 +18,7 @@ def setting(params: Mapping[str, object]) -> str:
 
 
 def percent(share: float) -> str:
-    """Rounding never turns a few into none, or most into all."""
+    """A share that is not exactly 0 or 1 is never shown as 0% or 100%."""
     if 0 < share < 0.005:
         return "<1%"
     return ">99%" if 0.995 <= share < 1 else f"{share:.0%}"

@@ -1,7 +1,7 @@
 """The answer: the best option, whether it beats the baseline, whether memory helped, and what it cost."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from decimal import Decimal
 
 from trialfleet.report import sample_size
@@ -12,6 +12,7 @@ from trialfleet.results.text import count, duration
 from trialfleet_core.digests import Json
 from trialfleet_core.study.spec import STANDARD_ARMS
 
+_VERDICT_QUESTION = "Did memory of earlier results help the search?"
 _VERDICTS = {
     "helps": ("Yes, it helps", "good"),
     "harms": ("No, it harms", "bad"),
@@ -29,7 +30,21 @@ class Answer:
     advice: Sequence[str] = ()
 
 
-def section(run: ReportData) -> ReportSection:
+def of_rounds(run: ReportData) -> ReportSection:
+    return _section(run, _verdict_of_rounds(run))
+
+
+def of_one_search(run: ReportData) -> ReportSection:
+    """Its verdict is valid at any time, so an unfinished run shows the verdict so far."""
+    verdict = run.summary["verdict"]
+    answer = _verdict(run, verdict)
+    if run.finished or not run.shown.has_controls:
+        return _section(run, answer)
+    headline = "Not yet known" if verdict["result"] == "untested" else f"So far: {answer.headline.lower()}"
+    return _section(run, replace(answer, headline=headline))
+
+
+def _section(run: ReportData, verdict: Answer) -> ReportSection:
     best = run.summary["best"]
     sentences = (
         run.shown.best_sentences() if run.summary["evaluations"] else ["Nothing has been measured yet."]
@@ -40,7 +55,7 @@ def section(run: ReportData) -> ReportSection:
         "facts": run.shown.best_facts(best) if best else {},
         "sentences": sentences,
         "measurements": _measurements(run, best),
-        "replies": [_baseline(run, versus), _memory(run), _cost(run)],
+        "replies": [_baseline(run, versus), verdict, _cost(run)],
     }
     return ReportSection("answer", "The answer", content)
 
@@ -86,36 +101,37 @@ def _baseline(run: ReportData, sentence: str | None) -> Answer:
     return Answer(question, "Not shown", "unsure", sentences)
 
 
-def _memory(run: ReportData) -> Answer:
-    question, verdict = "Did memory of earlier results help the search?", run.summary["verdict"]
-    if verdict is None and set(STANDARD_ARMS) <= set(run.colours):
-        return Answer(
-            question,
-            "Not yet known",
-            "none",
-            ["The verdict waits for the run to end, since looking early finds effects that are not there."],
-        )
-    verdict = verdict or run.history.findings["verdict"]
+def _verdict(run: ReportData, verdict: Json) -> Answer:
     headline, tone = _VERDICTS[verdict["result"]]
-    sentences = run.shown.verdict_sentences(verdict)
-    advice = []
-    if verdict["result"] == "inconclusive":
-        leads = {
-            row["against"]: [ranks[row["arm"]] - ranks[row["against"]] for ranks in run.scores.values()]
-            for row in verdict["comparisons"]
-        }
-        advice = sample_size.advice(leads)
     if verdict["exploratory"] and verdict["result"] != "untested":
         headline, tone = f"{headline} (exploratory)", "unsure"
-    return Answer(question, headline, tone, sentences, advice)
+    return Answer(_VERDICT_QUESTION, headline, tone, run.shown.verdict_sentences(verdict))
+
+
+def _verdict_of_rounds(run: ReportData) -> Answer:
+    verdict = run.summary["verdict"]
+    if verdict is None and set(STANDARD_ARMS) <= set(run.colours):
+        reason = "The verdict waits for the run to end, since looking early finds effects that are not there."
+        return Answer(_VERDICT_QUESTION, "Not yet known", "none", [reason])
+    verdict = verdict or run.history.findings["verdict"]
+    if verdict["result"] != "inconclusive":
+        return _verdict(run, verdict)
+    leads = {
+        row["against"]: [ranks[row["arm"]] - ranks[row["against"]] for ranks in run.scores.values()]
+        for row in verdict["comparisons"]
+    }
+    return replace(_verdict(run, verdict), advice=sample_size.advice(leads))
 
 
 def _cost(run: ReportData) -> Answer:
     summary, seconds = run.summary, run.history.row.seconds
-    headline = count(summary["evaluations"], "evaluation")
+    inherited = sum(bool(one.inherited_from) for one in run.history.picks)
+    headline = count(summary["evaluations"] - inherited, "evaluation")
     if usd := Decimal(summary["spent"]["usd"]):
         headline = f"${usd:,.2f} and {headline}" if usd >= Decimal("0.01") else f"${usd:f} and {headline}"
     sentences = [f"It {'took' if run.finished else 'has run for'} {duration(seconds)}."] if seconds else []
+    if inherited:
+        sentences.append(f"It inherited {inherited:,} more from earlier runs.")
     if again := len(run.history.repeats):
         sentences.insert(0, f"Measuring gains and incumbents again took {again:,} more.")
     if summary["evaluations"] and not summary["spent"]["model_calls"]:

@@ -4,7 +4,7 @@ import numpy as np
 
 from trialfleet.report.data import GREY, ReportData, ReportSection
 from trialfleet.report.panels import Panel, Picture, shape_for
-from trialfleet.report.scales import Numbers, Scale, spread
+from trialfleet.report.scales import Numbers, Scale, evenly_spaced
 from trialfleet.results.text import count
 from trialfleet_core.digests import Json
 
@@ -15,18 +15,18 @@ _TIE = 1e-12
 
 def section(run: ReportData) -> ReportSection | None:
     """An active run gets no interval and no p-value: stopping when they look good would make them false."""
-    verdict, judged = run.history.findings["verdict"], run.summary["verdict"] is not None
+    verdict, shows_tests = run.history.findings["verdict"], run.summary["verdict"] is not None
     if len(run.colours) < 2 or not verdict["arms"]:
         return None
-    rows = _drawn(verdict)
+    rows = _drawn_pairs(verdict)
     leads = [
         np.array([ranks[row["arm"]] - ranks[row["against"]] for ranks in run.scores.values()]) for row in rows
     ]
-    reach = max([0.05, *(float(np.abs(some).max()) for some in leads)])
-    y, shape = Scale.around(np.concatenate([[-reach / 3, reach / 3], *leads])), shape_for(len(rows))
+    largest = max([0.05, *(float(np.abs(some).max()) for some in leads)])
+    y, shape = Scale.around(np.concatenate([[-largest / 3, largest / 3], *leads])), shape_for(len(rows))
     content = {
         "verdict": verdict,
-        "judged": judged,
+        "shows_tests": shows_tests,
         "pictures": [
             _picture(run, row, some, y, shape) for row, some in zip(rows, leads, strict=True) if len(some) > 1
         ],
@@ -35,8 +35,8 @@ def section(run: ReportData) -> ReportSection | None:
     return ReportSection("arms", "Arms compared", content)
 
 
-def _drawn(verdict: Json) -> list[Json]:
-    """The verdict's own comparisons, and then the leader's."""
+def _drawn_pairs(verdict: Json) -> list[Json]:
+    """The verdict's own comparisons, and then the best arm against each other arm."""
     own = {frozenset((row["arm"], row["against"])) for row in verdict["comparisons"]}
     leader = verdict["arms"][0]["arm"]
     others = [
@@ -48,7 +48,7 @@ def _drawn(verdict: Json) -> list[Json]:
 
 
 def _picture(run: ReportData, row: Json, leads: Numbers, y: Scale, shape: str) -> Picture:
-    shown = spread(len(leads), _REPLICATES_DRAWN)
+    shown = evenly_spaced(len(leads), _REPLICATES_DRAWN)
     x, drawn = np.array(list(run.scores))[shown], leads[shown]
     across = Scale.around(x, whole=True)
     panel, edges, own = Panel(across, y, shape), across.ends, run.colours[row["arm"]]
@@ -65,5 +65,5 @@ def _picture(run: ReportData, row: Json, leads: Numbers, y: Scale, shape: str) -
         panel.dots(x[side], drawn[side], colour, 7 if len(x) <= 30 else 4.5)
     note = f"ahead in {int((leads > _TIE).sum()):,} of {count(len(leads), 'replicate')}"
     if ties := int((abs(leads) <= _TIE).sum()):
-        note += f", level in {ties:,}"
+        note += f", tied in {ties:,}"
     return panel.picture(f"{row['arm']} against {row['against']}", "replicate", "lead in mean rank", note)

@@ -7,7 +7,7 @@ import numpy as np
 
 from trialfleet.report.data import GREY, ReportData, ReportSection
 from trialfleet.report.panels import Panel, Picture, shape_for
-from trialfleet.report.scales import Numbers, Scale, spread
+from trialfleet.report.scales import Numbers, Scale, evenly_spaced
 from trialfleet.results.text import count
 from trialfleet_core.protocol.outcomes import Outcome
 
@@ -23,7 +23,7 @@ class Calibration:
 
     @property
     def coverage(self) -> list[float]:
-        """For each metric. Forecasts are stored in single precision, so an end counts give or take that."""
+        """For each metric, the share from p10 to p90, allowing for the forecasts' single precision."""
         low, high = self.quantiles[..., 0], self.quantiles[..., 2]
         slack = high * 1e-6 - low * 1e-6
         with np.errstate(over="ignore"):
@@ -32,7 +32,7 @@ class Calibration:
 
     @property
     def flat(self) -> bool:
-        """Whether one forecast of the first metric stood for every pick."""
+        """Whether every pick had the same forecast of the first metric."""
         return len(self.outcomes) > 1 and bool((self.quantiles[:, 0] == self.quantiles[0, 0]).all())
 
 
@@ -78,7 +78,7 @@ def records(run: ReportData) -> dict[str, Calibration]:
 
 def _picture(run: ReportData, arm: str, record: Calibration, scale: Scale, shape: str) -> Picture:
     total, name, colour = len(record.outcomes), run.primary.name, run.colours[arm]
-    shown = spread(total, _PICKS_DRAWN)
+    shown = evenly_spaced(total, _PICKS_DRAWN)
     (low, middle, high), outcomes = record.quantiles[shown, 0].T, record.outcomes[shown, 0]
     panel = Panel(scale, scale, shape)
     panel.segments((low, high), (outcomes, outcomes), colour, 1 if len(shown) < 100 else 0.6)

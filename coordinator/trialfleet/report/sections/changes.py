@@ -45,7 +45,7 @@ def _with_diffs(run: ReportData, lines: Sequence[Candidate]) -> list[tuple[Candi
 
 
 def read_diff(patch: str) -> Diff:
-    """A line is a heading by its place, not its look: a removed line of SQL also begins with three dashes."""
+    """Headers are found by position, because a removed SQL comment also begins with three dashes."""
     lines: list[tuple[str, str]] = []
     counts, room, heading = dict.fromkeys(("file", "same", *_KINDS.values()), 0), _DIFF_CHARACTERS, True
     for text in patch.removesuffix("\n").split("\n"):

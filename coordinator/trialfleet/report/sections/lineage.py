@@ -4,11 +4,10 @@ from collections import Counter
 from collections.abc import Sequence
 
 import numpy as np
-from numpy.typing import NDArray
 
 from trialfleet.report.data import BLUE, GREY, ORANGE, ReportData, ReportSection, direction
 from trialfleet.report.panels import Panel, Picture
-from trialfleet.report.scales import Numbers, Scale, spread
+from trialfleet.report.scales import Numbers, Scale, thinned
 from trialfleet.results.text import count
 from trialfleet_core.designs.evolve.candidates import Candidate
 from trialfleet_core.designs.evolve.decisions import Decision
@@ -39,7 +38,7 @@ def section(run: ReportData) -> ReportSection | None:
 
 
 def _leading(run: ReportData, every: Sequence[list[Candidate]]) -> list[Candidate]:
-    """The lineage of the best tree; while that is the starting one, of the best review, or else the first."""
+    """The lineage with the best kept candidate, or else with the best open review, or else the first."""
     leader = [*run.keeps, *open_reviews(run.history.picks, run.plan.metrics), every[0][0]][0]
     return next(one for one in every if (one[0].replicate, one[0].arm) == (leader.replicate, leader.arm))
 
@@ -60,42 +59,33 @@ def score(run: ReportData, line: Candidate) -> float:
 
 
 def incumbent(run: ReportData, lineage: Sequence[Candidate]) -> Numbers:
-    """The score of the last keep, before the first candidate and after each one."""
+    """The incumbent's score before the first candidate and after each one."""
     first = lineage[0].replicate
-    opening = [one.outcome for one in run.starts if one.replicate == first and one.outcome]
-    scores = [average(opening, run.plan.metrics).metrics.get(run.primary.name, np.nan)]
+    starts = [one.outcome for one in run.starts if one.replicate == first and one.outcome]
+    scores = [average(starts, run.plan.metrics).metrics.get(run.primary.name, np.nan)]
     for line in lineage:
         scores.append(score(run, line) if line.decision == Decision.KEEP else scores[-1])
     return np.array(scores)
 
 
 def _candidates(run: ReportData, lineage: Sequence[Candidate], named: bool) -> Picture:
-    scores, held = np.array([np.nan, *(score(run, line) for line in lineage)]), incumbent(run, lineage)
+    scores, incumbents = np.array([np.nan, *(score(run, line) for line in lineage)]), incumbent(run, lineage)
     decisions = np.array(["", *(line.decision or "" for line in lineage)])
     marked, measured = np.isin(decisions, list(_MARKS)), np.isfinite(scores)
-    scale = _scale(np.append(held, scores[marked]), scores[measured], run.primary.sign)
+    scale = Scale.without_worst(
+        scores[measured], run.primary.sign, keep=np.append(incumbents, scores[marked])
+    )
     panel = Panel(Scale.around([0, len(lineage)], whole=True), scale, "banner")
-    others = _thinned(measured & ~marked, _CANDIDATES_DRAWN)
+    others = thinned(measured & ~marked, _CANDIDATES_DRAWN)
     panel.dots(others, scores[others], GREY, 4.5 if len(others) < 200 else 2.5, 0.6)
-    steps = np.r_[0, _thinned(decisions == Decision.KEEP, _MARKS_DRAWN), len(lineage)]
-    panel.line(steps.repeat(2)[1:], held[steps].repeat(2)[:-1], BLUE, 2)
+    steps = np.r_[0, thinned(decisions == Decision.KEEP, _MARKS_DRAWN), len(lineage)]
+    panel.line(steps.repeat(2)[1:], incumbents[steps].repeat(2)[:-1], BLUE, 2)
     for decision, (_, colour) in _MARKS.items():
-        own = _thinned(decisions == decision, _MARKS_DRAWN)
+        own = thinned(decisions == decision, _MARKS_DRAWN)
         panel.dots(own, scores[own], colour, 7 if len(own) < 40 else 4)
     note = f"{int(measured.sum()):,} of {count(len(lineage), 'candidate')} scored"
-    if beyond := int(((scores < scale.ends[0]) | (scores > scale.ends[1])).sum()):
+    if beyond := scale.count_beyond(scores):
         note += f"; {beyond:,} beyond the scale, drawn at its edge"
     title = f"Candidates of {lineage[0].arm}, replicate {lineage[0].replicate}" if named else "Candidates"
     up = f"{run.primary.name} ({direction(run.primary)})"
     return panel.picture(title, "candidate (0 is the starting tree)", up, note)
-
-
-def _scale(kept: Numbers, every: Numbers, sign: int) -> Scale:
-    """The worst tenth may lie beyond it, or one broken candidate would flatten all the gains."""
-    ordered = np.sort(sign * every)
-    return Scale.around(np.append(kept, sign * ordered[len(ordered) // 10 :]))
-
-
-def _thinned(chosen: NDArray[np.bool_], most: int) -> NDArray[np.intp]:
-    places = np.flatnonzero(chosen)
-    return places[spread(len(places), most)]

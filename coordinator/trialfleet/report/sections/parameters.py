@@ -10,7 +10,8 @@ import numpy as np
 from trialfleet.report.data import ReportData, ReportSection
 from trialfleet.report.scales import Numbers, Scale, quartiles
 from trialfleet.report.text import clipped
-from trialfleet_core.space.options import Value
+from trialfleet_core.protocol.outcomes import Outcome
+from trialfleet_core.space.options import Option, Value
 
 _FEWEST_OPTIONS = 10
 _PARAMETERS_DRAWN = 6
@@ -33,7 +34,7 @@ class Influence:
     share: float
     levels: list[Level]
     hidden: int
-    """How many middling levels are left out."""
+    """How many levels between the best and the worst are not drawn."""
 
 
 def section(run: ReportData) -> ReportSection | None:
@@ -42,21 +43,33 @@ def section(run: ReportData) -> ReportSection | None:
     drawn = found[:_PARAMETERS_DRAWN]
     scale = Scale.around([value for one in drawn for level in one.levels for value in level.quartiles or ()])
     judged = {one.name for one in found}
-    unjudged = [name for name in run.options[0][0].params if name not in judged]
-    content = {"drawn": drawn, "others": found[len(drawn) :], "unjudged": unjudged, "scale": scale}
+    options = _ranked_options(run)
+    content = {
+        "drawn": drawn,
+        "others": found[len(drawn) :],
+        "unjudged": [name for name in options[0][0].params if name not in judged],
+        "scale": scale,
+        "options": len(options),
+    }
     return ReportSection("parameters", "Which parameters matter", content)
 
 
+def _ranked_options(run: ReportData) -> list[tuple[Option, Outcome]]:
+    """An inherited success may lack the first metric. It has no rank, and must not count as a failure."""
+    return [pair for pair in run.options if pair[1].is_complete([run.primary])]
+
+
 def influences(run: ReportData) -> list[Influence]:
-    """Most first. Each option counts once, however often it was picked."""
-    standings = [outcome.standing(run.plan.metrics) for _, outcome in run.options]
+    """The largest share first. Each option counts once, however often it was picked."""
+    options = _ranked_options(run)
+    standings = [outcome.standing(run.plan.metrics) for _, outcome in options]
     if len(standings) < _FEWEST_OPTIONS or len(set(standings)) < 2:
         return []
     ranks = _midranks(standings)
-    measured = np.array([outcome.metrics.get(run.primary.name, np.nan) for _, outcome in run.options])
+    measured = np.array([outcome.metrics.get(run.primary.name, np.nan) for _, outcome in options])
     found = []
-    for name in run.options[0][0].params:
-        groups, ordered = _groups([option.params.get(name) for option, _ in run.options])
+    for name in options[0][0].params:
+        groups, ordered = _groups([option.params.get(name) for option, _ in options])
         if 2 <= len(groups) <= len(ranks) / 2:
             share = explained(ranks, [rows for _, rows in groups])
             if not ordered:
@@ -90,7 +103,7 @@ def _groups(values: Sequence[Value]) -> tuple[list[tuple[str, list[int]]], bool]
     for row, value in enumerate(values):
         rows[isinstance(value, bool), value].append(row)  # or `true` and 1 would be one key
     missing = [("(missing)", rows.pop((False, None)))] if (False, None) in rows else []
-    numbers = sorted(value for truth, value in rows if isinstance(value, int | float) and not truth)
+    numbers = sorted(value for is_bool, value in rows if isinstance(value, int | float) and not is_bool)
     if len(numbers) < len(rows):
         return [(clipped(value, 80), own) for (_, value), own in rows.items()] + missing, False
     if len(numbers) < min(_LEVELS_DRAWN, len(values) / 2):

@@ -6,7 +6,7 @@ import numpy as np
 
 from trialfleet.report.data import BLUE, GREY, ORANGE, ReportData, ReportSection, direction
 from trialfleet.report.panels import Panel, Picture
-from trialfleet.report.scales import Numbers, Scale, spread
+from trialfleet.report.scales import Numbers, Scale, evenly_spaced
 from trialfleet_core.study.spec import Metric
 
 _OPTIONS_DRAWN = 800
@@ -15,7 +15,11 @@ _MEMBERS_LISTED = 30
 
 
 def section(run: ReportData) -> ReportSection | None:
-    measured = [outcome.metrics for _, outcome in run.options if outcome.status == "ok"]
+    measured = [
+        outcome.metrics
+        for option, outcome in run.options
+        if outcome.status == "ok" and outcome.is_complete(run.plan.metrics) and option.id in run.contenders
+    ]
     if len(run.plan.metrics) < 2 or not measured:
         return None
     members = run.summary["pareto"]
@@ -25,7 +29,8 @@ def section(run: ReportData) -> ReportSection | None:
             _picture(run, other, measured, front) for other in run.plan.metrics[1 : _METRICS_DRAWN + 1]
         ],
         "members": len(members),
-        "listed": [members[place] for place in spread(len(members), _MEMBERS_LISTED)],
+        "left_out": sum(outcome.status == "ok" for _, outcome in run.options) - len(measured),
+        "listed": [members[place] for place in evenly_spaced(len(members), _MEMBERS_LISTED)],
         "colours": {"on the front": BLUE, "other options": GREY}
         | ({"a limit": ORANGE} if any(map(_limits, run.plan.metrics)) else {}),
     }
@@ -37,7 +42,7 @@ def _limits(metric: Metric) -> list[float]:
 
 
 def _points(options: Sequence[Mapping[str, float]], *metrics: Metric) -> list[Numbers]:
-    shown = spread(len(options), _OPTIONS_DRAWN)
+    shown = evenly_spaced(len(options), _OPTIONS_DRAWN)
     return [np.array([options[place][metric.name] for place in shown]) for metric in metrics]
 
 
@@ -48,20 +53,20 @@ def _picture(
     front: Sequence[Mapping[str, float]],
 ) -> Picture:
     pair = (other, run.primary)
-    cloud, edge = _points(measured, *pair), _points(front, *pair)
+    points, on_front = _points(measured, *pair), _points(front, *pair)
     x, y = (
         Scale.around([*rest, *best, *_limits(metric)])
-        for rest, best, metric in zip(cloud, edge, pair, strict=True)
+        for rest, best, metric in zip(points, on_front, pair, strict=True)
     )
     panel = Panel(x, y)
-    panel.dots(cloud[0], cloud[1], GREY, 3.5, 0.45)
+    panel.dots(points[0], points[1], GREY, 3.5, 0.45)
     for limit in _limits(other):
         panel.line([limit, limit], y.ends, ORANGE, 1.5, stroke="--")
     for limit in _limits(run.primary):
         panel.line(x.ends, [limit, limit], ORANGE, 1.5, stroke="--")
     if len(run.plan.metrics) == 2:  # with more, the front is a surface and no line joins it
-        panel.line(edge[0].repeat(2)[:-1], edge[1].repeat(2)[1:], BLUE, 1.25)
-    panel.dots(edge[0], edge[1], BLUE, 6)
+        panel.line(on_front[0].repeat(2)[:-1], on_front[1].repeat(2)[1:], BLUE, 1.25)
+    panel.dots(on_front[0], on_front[1], BLUE, 6)
     corner = (
         f"{'top' if run.primary.goal == 'max' else 'bottom'} {'right' if other.goal == 'max' else 'left'}"
     )

@@ -8,7 +8,7 @@ import numpy as np
 
 from trialfleet.report.data import GREY, ReportData, ReportSection, direction
 from trialfleet.report.panels import Panel, Picture
-from trialfleet.report.scales import Numbers, Scale, quartiles, spread
+from trialfleet.report.scales import Numbers, Scale, evenly_spaced, quartiles
 from trialfleet_core.protocol.outcomes import Outcome
 
 _POINTS = 150
@@ -17,7 +17,7 @@ _STROKES = ("-", "--", ":", "-.")
 
 @dataclass(frozen=True)
 class Curve:
-    """Quartiles in the metric's own units. One that is a failure is infinite, and runs off the picture."""
+    """Quartiles in the metric's own units. A quartile that falls on a failure is infinite."""
 
     x: Numbers
     worse: Numbers
@@ -66,28 +66,30 @@ def _curve(run: ReportData, x: Sequence[int], scores: Sequence[Sequence[float] |
 
 
 def best_so_far(run: ReportData) -> dict[str, Curve]:
-    """From the end of the sample, which all arms share. Until an arm has picked, the sample's own curve."""
-    lanes: dict[str | None, dict[int | None, list[float]]] = defaultdict(lambda: defaultdict(list))
+    """Each arm's curve from the end of the shared sample, or the sample's if no arm has picked yet."""
+    scores_by_arm: dict[str | None, dict[int | None, list[float]]] = defaultdict(lambda: defaultdict(list))
     for one in run.compared:
-        lanes[one.arm][one.replicate].append(_score(run, run.history.design.credited(one)))
-    samples = lanes.pop(None, {})
-    if not lanes:
+        scores_by_arm[one.arm][one.replicate].append(_score(run, run.history.design.credited(one)))
+    samples = scores_by_arm.pop(None, {})
+    if not scores_by_arm:
         return {"sample": _running_best(run, list(samples.values()), 1)} if samples else {}
     start = max(map(len, samples.values()), default=0)
-    opening = {replicate: max(scores) for replicate, scores in samples.items()}
+    sample_best = {replicate: max(scores) for replicate, scores in samples.items()}
     return {
         arm: _running_best(
-            run, [[opening.get(replicate, -np.inf), *own] for replicate, own in lanes[arm].items()], start
+            run,
+            [[sample_best.get(replicate, -np.inf), *own] for replicate, own in scores_by_arm[arm].items()],
+            start,
         )
         for arm in run.colours
-        if arm in lanes
+        if arm in scores_by_arm
     }
 
 
 def _running_best(run: ReportData, replicates: Sequence[Sequence[float]], start: int) -> Curve:
-    """Each point is over the replicates that have come so far."""
+    """Each point is over the replicates that have reached it."""
     bests = [np.maximum.accumulate(scores) for scores in replicates]
-    places = spread(max(map(len, bests)), _POINTS).tolist()
+    places = evenly_spaced(max(map(len, bests)), _POINTS).tolist()
     reached = [[best[place] for best in bests if place < len(best)] for place in places]
     return _curve(run, [start + place for place in places], reached)
 
@@ -99,7 +101,7 @@ def typical_picks(run: ReportData) -> dict[str, Curve]:
     curves = {}
     for arm in (arm for arm in run.colours if arm in rounds):
         own = sorted((rounds[None] | rounds[arm]).items())
-        shown = [own[place] for place in spread(len(own), _POINTS)]
+        shown = [own[place] for place in evenly_spaced(len(own), _POINTS)]
         curves[arm] = _curve(run, [round for round, _ in shown], [scores for _, scores in shown])
     return curves
 
@@ -131,7 +133,7 @@ def _steps(panel: Panel, curve: Curve, colour: str, place: int, among: int) -> N
 
 
 def _ranges(panel: Panel, curve: Curve, colour: str, place: int, among: int) -> None:
-    """Arms stand side by side within a round."""
+    """Arms are shifted sideways within a round, so that their bars do not overlap."""
     x, few = curve.x + (place - (among - 1) / 2) * min(0.15, np.ptp(curve.x) / 45), len(curve.x) <= 20
     panel.segments((x, x), (np.nan_to_num(curve.worse), curve.better), colour, 4 if few else 1)
     panel.line(x, curve.median, colour, 1.75)

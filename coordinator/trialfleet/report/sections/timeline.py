@@ -23,7 +23,7 @@ def section(run: ReportData) -> ReportSection | None:
     ]
     if not rows:
         return None
-    hosts, phases = _shortened([row[0] for row in rows]), np.array([row[1] for row in rows])
+    hosts, phases = _grouped_hosts([row[0] for row in rows]), np.array([row[1] for row in rows])
     spans, skipped = without_pauses(np.array([row[2:] for row in rows]))
     names = sorted(set(phases.tolist()), key=lambda phase: (phase != "evaluate", phase))
     colours = dict(zip(names, cycle(_COLOURS)))
@@ -39,7 +39,7 @@ def section(run: ReportData) -> ReportSection | None:
     )
 
 
-def _shortened(hosts: list[str]) -> list[str]:
+def _grouped_hosts(hosts: list[str]) -> list[str]:
     """Workers beyond the first few to start share one name."""
     names = list(dict.fromkeys(hosts))
     own = set(names if len(names) <= _WORKERS_DRAWN else names[: _WORKERS_DRAWN - 1])
@@ -48,11 +48,11 @@ def _shortened(hosts: list[str]) -> list[str]:
 
 
 def without_pauses(spans: Numbers) -> tuple[Numbers, float]:
-    """Starts and ends counted from the first, with long silences closed up; and the seconds that this cut."""
+    """Starts and ends from time 0 with long idle periods removed, and the seconds that were removed."""
     order = np.argsort(spans[:, 0])
-    silences = np.append(0, spans[order, 0][1:] - np.maximum.accumulate(spans[order, 1])[:-1])
+    gaps = np.append(0, spans[order, 0][1:] - np.maximum.accumulate(spans[order, 1])[:-1])
     cut = np.empty(len(spans))
-    cut[order] = np.cumsum(np.where(silences > _LONG_PAUSE_SECONDS, silences, 0))
+    cut[order] = np.cumsum(np.where(gaps > _LONG_PAUSE_SECONDS, gaps, 0))
     return spans - spans.min() - cut[:, None], float(cut.max())
 
 
