@@ -61,6 +61,26 @@ def test_a_verifier_written_from_the_docs_agrees(audited, tmp_path):
     assert "AssertionError: result" in independently(pack(tmp_path / "edited.zip", edited)).stderr
 
 
+def test_a_verifier_written_from_the_docs_agrees_on_an_async_run(desk):
+    """The second run inherits outcomes that lack a metric, and ends with picks that were never measured."""
+    desk.write("table.csv", "\n".join(["x,score,cost", *(f"{x},{x % 7},{x}" for x in range(60))]))
+    options, design = {"grid": {"x": list(range(60))}}, {"kind": "async", "sample": 4, "controls": 12}
+    desk.run(options=options, design=design | {"evaluations": 14, "parallel": 3})
+    summary = desk.run(
+        options=options,
+        metrics={"score": "max", "cost": "min"},
+        design=design | {"patience": 7, "parallel": 1, "confirm": {"top": 1, "repeats": 2}},
+    )
+    with desk.history("small") as history:
+        assert any(one.outcome is None for one in history.picks)
+        assert not history.picks[0].outcome.is_complete(history.plan.metrics)
+    desk.call("export", "small", "--bundle", "-o", "run.zip")
+    done = independently(desk.folder / "run.zip")
+    assert done.returncode == 0, done.stderr
+    found = json.loads(done.stdout)
+    assert (found["head"], found["result_digest"]) == (summary["head"], summary["result_digest"])
+
+
 def test_an_evolved_repository_is_bundled_and_derived_again(desk):
     agent = by_turn("save(value=2)", "write('README')")
     desk.run(code=3, **evolving(desk, agent, "process", design={"rounds": 2}))

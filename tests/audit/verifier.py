@@ -55,7 +55,7 @@ def verify(bundle):
     results = {line["key"]: line for line in lines("results.jsonl")}
     plan = json.loads(payload(receipts[0]["input"]))
     assert manifest["format"] == 1 and manifest["run"] == f"{plan['name']}-{receipts[0]['input'][:8]}", "id"
-    head, allowed, picks, decisions, forecasts = None, {}, {}, {}, []
+    head, allowed, picks, decisions, forecasts, outcomes = None, {}, {}, {}, [], {}
     for seq, receipt in enumerate(receipts):
         fields = rfc8785.dumps({name: value for name, value in receipt.items() if name != "hash"})
         assert (receipt["seq"], receipt["prev"]) == (seq, head), f"link {seq}"
@@ -73,6 +73,7 @@ def verify(bundle):
             forecasts += [forecast(blobs["forecast"])] if "forecast" in blobs else []
             if json.loads(payload(task[0]))["action"] == "evaluate":
                 assert allowed[key] <= result["after_seq"], f"measured before it was picked {key}"
+                outcomes[key] = json.loads(result["body"])
         if receipt["phase"] == "sample":
             picks[receipt["replicate"]] = []
         for key in [pick["key"] for pick in made.get("picks", [])] + made.get("retests", []):
@@ -85,10 +86,13 @@ def verify(bundle):
             picks.setdefault(receipt["replicate"], []).append(([*place, pick["option"]], pick["key"]))
     assert head == manifest["head"] and receipt["phase"] == "verdict", "end"
 
+    measured = [(place, outcomes[key]) for lane in picks.values() for place, key in lane if key in outcomes]
+    if inherited := plan.get("inheritance", {}).get("picks"):
+        for pick in (pick for pick in json.loads(payload(inherited)) if pick["outcome"]):
+            measured.append((["evaluate", 0, 0, pick["arm"] or "", pick["option"]], pick["outcome"]))
     rows = []
-    for place, key in (pick for lane in picks.values() for pick in lane):
-        outcome = json.loads(results[key]["body"])
-        values = [outcome["metrics"][metric["name"]] for metric in plan["metrics"] if outcome["metrics"]]
+    for place, outcome in measured:
+        values = [outcome["metrics"].get(metric["name"]) for metric in plan["metrics"] if outcome["metrics"]]
         rows.append([*place, outcome["status"], values])
     decided = [decision for _, decision in sorted(decisions.values(), key=lambda pair: pair[0])]
     verdict = made["verdict"]

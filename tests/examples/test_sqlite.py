@@ -11,7 +11,7 @@ SQLITE = Path(__file__).parents[2] / "examples" / "sqlite"
 
 
 def shortened(study):
-    study["design"].update(sample=4, batch=1, rounds=1, confirm={"top": 1, "repeats": 2})
+    study["design"].update(sample=4, evaluations=5, confirm={"top": 1, "repeats": 2})
     study["evaluator"]["command"][-1] = "20"
 
 
