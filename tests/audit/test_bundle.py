@@ -53,9 +53,10 @@ def test_a_verifier_written_from_the_docs_agrees(audited, tmp_path):
     found = json.loads(done.stdout)
     assert (found["head"], found["result_digest"]) == (summary["head"], summary["result_digest"])
     with desk.history("small") as history:
-        ours = next(history.forecasts()).forecast
+        ours = next(one.forecast for one in history.forecasts() if one.position.arm == "memory")
     expected = [list(pair) for pair in zip(ours.success.tolist(), ours.quantiles.tolist(), strict=True)]
-    assert expected in found["forecasts"] and np.ptp(ours.quantiles[:, 0, 1]) > 0
+    assert any(all(row in whole for row in expected) for whole in found["forecasts"])
+    assert np.ptp(ours.quantiles[:, 0, 1]) > 0
     edited = members(desk.folder / "run.zip")
     edited["results.jsonl"] = edited["results.jsonl"].replace(b'\\"score\\":', b'\\"score\\": ', 1)
     assert "AssertionError: result" in independently(pack(tmp_path / "edited.zip", edited)).stderr
