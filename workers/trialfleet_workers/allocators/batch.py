@@ -120,8 +120,10 @@ def _best_observed(request: AllocateRequest, measured: Numbers) -> Sequence[Opti
     if len(evidence) <= _MAX_OBSERVED:
         return [one.option for one in evidence]
     at_least, at_most = np.array([[one.at_least, one.at_most] for one in metrics], np.float64).T
-    breaks_limit = ((measured < at_least) | (measured > at_most)).any(axis=1)  # an absent limit is NaN
-    succeeded = np.array([one.outcome.status == "ok" for one in evidence])
+    limited = ~(np.isnan(at_least) & np.isnan(at_most))  # an absent limit is NaN
+    breaks_limit = ((measured < at_least) | (measured > at_most) | (limited & np.isnan(measured))).any(axis=1)
+    has_first = ~np.isnan(measured[:, 0])
+    rows = np.flatnonzero([one.outcome.status == "ok" for one in evidence])[has_first]
     tier, value = np.zeros((2, len(evidence)))
-    tier[succeeded], value[succeeded] = 2 - breaks_limit, metrics[0].sign * measured[:, 0]
+    tier[rows], value[rows] = 2 - breaks_limit[has_first], metrics[0].sign * measured[has_first, 0]
     return [evidence[row].option for row in np.lexsort((value, tier))[-_MAX_OBSERVED:].tolist()]

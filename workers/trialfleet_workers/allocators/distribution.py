@@ -34,10 +34,11 @@ class ScoreTransform:
 
     @classmethod
     def of(cls, measured: Numbers, quantiles: Numbers, metrics: Sequence[Metric]) -> Self:
-        """A metric whose `measured` values do not differ is scaled by the forecast's range instead."""
+        """A metric whose known `measured` values do not differ is scaled by the forecast's range instead."""
         signs = np.array([metric.sign for metric in metrics], dtype=np.float64)
         warps = []
-        for index, values in enumerate(measured.T):
+        for index, column in enumerate(measured.T):
+            values = column[~np.isnan(column)]
             if not len(values) or values.min() == values.max():
                 values = np.array([quantiles[:, index].min(), quantiles[:, index].max()])
             warps.append(Warp.fit(values * signs[index]))

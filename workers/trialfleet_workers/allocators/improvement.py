@@ -13,6 +13,7 @@ class ExpectedImprovement(Allocator):
     """Picks by expected gain in hypervolume, which for one metric is expected improvement."""
 
     version = "1"
+    takes_unknown_metrics = True
 
     risk: float = Field(1.0, ge=0, le=10)
     """Scales each forecast's spread: 0 trusts p50 alone, and larger values favour uncertain options."""

@@ -34,15 +34,21 @@ class Incumbents:
     def of(
         cls, metrics: Sequence[Metric], measured: Numbers, predicted: SplitNormal, transform: ScoreTransform
     ) -> Self:
-        """If nothing has been measured yet, the forecast medians are used as the outcomes."""
+        """If nothing has been measured yet, the forecast medians are used as the outcomes.
+
+        A metric that is unknown in an outcome counts as typical, but never as meeting a limit.
+        """
         limits = transform(np.array([[one.at_least, one.at_most] for one in metrics], np.float64).T)
         floor, ceiling = np.where(transform.signs > 0, limits, limits[::-1])
         floor, ceiling = np.fmax(floor, -np.inf), np.fmin(ceiling, np.inf)  # an absent limit is NaN
         points = transform(measured) if len(measured) else predicted.median
-        feasible = points[((points >= floor) & (points <= ceiling)).all(axis=1)]
+        unlimited, typical = np.isinf(floor) & np.isinf(ceiling), np.median(predicted.median, axis=0)
+        meets_limits = (unlimited | ((points >= floor) & (points <= ceiling))).all(axis=1)
+        points = np.where(np.isnan(points), typical, points)
+        feasible = points[meets_limits]
         front = np.unique(feasible[pareto_rows(feasible)], axis=0)
         ideal = np.vstack([points, predicted.median + 2 * predicted.upper_std]).max(axis=0)
-        return cls(transform, floor, ceiling, points, front, ideal, np.median(predicted.median, axis=0))
+        return cls(transform, floor, ceiling, points, front, ideal, typical)
 
     def chance(self, predicted: SplitNormal) -> Numbers:
         """Each option's probability of meeting every limit."""

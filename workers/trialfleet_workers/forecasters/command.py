@@ -37,6 +37,7 @@ class _Reply(BaseModel):
 
 class CommandForecaster(Program, Forecaster):
     version = "1"
+    takes_unknown_metrics = True
 
     command: Command
 

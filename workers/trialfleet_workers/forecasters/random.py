@@ -18,6 +18,7 @@ class Random(Forecaster):
     """Gives every option the same forecast, so the allocator's seeded tie-breaking decides the picks."""
 
     version = "1"
+    takes_unknown_metrics = True
 
     def bind(self, pinning: Pinning) -> Traits:
         # `rounds` must not decide a trait, or raising it would change the keys of finished tasks.
@@ -33,9 +34,9 @@ def flat_forecast(request: ForecastRequest) -> Forecast:
     """The same forecast for every option: the evidence's success rate and quantiles."""
     measured = metric_table(request.evidence, request.metrics)
     quantiles = np.tile([-1.0, 0.0, 1.0], (len(request.metrics), 1))
-    if len(measured):
-        values = np.sort(measured.T, axis=1)
-        quantiles = values[:, [len(measured) // 10, len(measured) // 2, len(measured) * 9 // 10]]
+    for index, column in enumerate(measured.T):
+        if known := len(values := np.sort(column[~np.isnan(column)])):
+            quantiles[index] = values[[known // 10, known // 2, known * 9 // 10]]
     count = len(request.options)
     success = (len(measured) + 1) / (len(request.evidence) + 2)
     return Forecast(np.full(count, success), np.tile(quantiles, (count, 1, 1)))

@@ -10,6 +10,7 @@ class GaussianProcess(Forecaster):
     """The default forecaster. It has no settings: its priors are meant to serve every study."""
 
     version = "1"
+    takes_unknown_metrics = True
 
     def forecast(self, request: ForecastRequest, context: Context) -> Forecast:
         if not request.evidence:

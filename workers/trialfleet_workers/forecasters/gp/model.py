@@ -30,21 +30,18 @@ def posterior_forecast(request: ForecastRequest, flat: Forecast) -> Forecast:
     """The forecast given the evidence. Parts that the evidence says nothing about are taken from `flat`."""
     features = features_of(request.options, [one.option for one in request.evidence])
     worked = np.array([one.outcome.status == "ok" for one in request.evidence])
-    rows = np.flatnonzero(worked)
     if not features:
         return flat
     if not worked.all():
         flat = replace(flat, success=_success(features, worked, request.seed))
-    if not len(rows):
-        return flat
-    features, quantiles = [feature.with_evidence_rows(rows) for feature in features], []
-    at_random = _permutation(len(rows), request.seed)
-    for metric, values in zip(
-        request.metrics, metric_table(request.evidence, request.metrics).T, strict=True
-    ):
-        deciles = _deciles(features, metric.sign * values, at_random)
-        quantiles.append(np.sort(metric.sign * deciles, axis=1))
-    return replace(flat, quantiles=np.stack(quantiles, axis=1))
+    quantiles, table = flat.quantiles.copy(), metric_table(request.evidence, request.metrics)
+    for index, metric in enumerate(request.metrics):
+        known = ~np.isnan(table[:, index])
+        if len(rows := np.flatnonzero(worked)[known]):
+            own = [feature.with_evidence_rows(rows) for feature in features]
+            deciles = _deciles(own, metric.sign * table[known, index], _permutation(len(rows), request.seed))
+            quantiles[:, index] = np.sort(metric.sign * deciles, axis=1)
+    return replace(flat, quantiles=quantiles)
 
 
 def _deciles(features: Sequence[Feature], values: Numbers, at_random: Codes) -> Numbers:

@@ -43,6 +43,7 @@ Citable = dict[str, str]
 
 class LanguageModel(ModelSettings, Forecaster):
     version: ClassVar[str] = "1"
+    takes_unknown_metrics: ClassVar[bool] = True
     model_config = ConfigDict(serialize_by_alias=True)
 
     instructions: str = ""
