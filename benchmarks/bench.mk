@@ -3,7 +3,7 @@
 bench: bench-overhead bench-search
 
 bench-search: $(VENV)/.peers
-	python -m benchmarks.search $(ARGS)
+	PYTHONPATH=tests python -m benchmarks.search $(ARGS)
 
 bench-overhead: system $(VENV)/.peers
 	PYTHONPATH=tests python -m benchmarks.overhead $(ARGS)

@@ -1,10 +1,12 @@
-"""Searches by Optuna, in memory, asked for a batch at a time."""
+"""Searches by Optuna, in memory."""
 
+import heapq
 from collections.abc import Iterator
 
 import numpy as np
 import optuna
 from benchmarks.search.problems import BATCH, Function, Table
+from benchmarks.search.trainings import RANGES, Training
 from optuna.distributions import CategoricalDistribution, FloatDistribution, IntDistribution
 from optuna.samplers import BaseSampler, NSGAIISampler, TPESampler
 
@@ -49,6 +51,23 @@ def search_function(function: Function, sampler: BaseSampler) -> float:
         for trial in [study.ask(space) for _ in range(size)]:
             study.tell(trial, function.measure(*(trial.params[name] for name in space)))
     return study.best_value
+
+
+def finished_trainings(training: Training, seed: int, slots: int, until: float) -> list[tuple[float, float]]:
+    """Each training's end and accuracy, when a slot that comes free asks TPE for the next one at once."""
+    space = {
+        name: (IntDistribution if one.integer else FloatDistribution)(one.min, one.max, log=one.log)
+        for name, one in RANGES.items()
+    }
+    study, now, running, finished = optuna.create_study(direction="maximize", sampler=tpe(seed)), 0.0, [], []
+    while now < until:
+        while len(running) < slots:
+            accuracy, duration = training.measure((trial := study.ask(space)).params)
+            heapq.heappush(running, (now + duration, trial.number, accuracy))
+        now, number, accuracy = heapq.heappop(running)
+        study.tell(number, accuracy)
+        finished.append((now, accuracy))
+    return finished
 
 
 def _batches(sample: int, evaluations: int) -> Iterator[int]:
