@@ -62,6 +62,10 @@ def test_a_finished_run_is_found_again_and_only_a_new_study_gets_the_newer_versi
         longer = plan_of(run, run.run()["run"])
         assert (longer.protocol, longer.arms[0].forecaster.version) == (1, GaussianProcess.version)
 
+        edit_study(run, 'arms = ["memory"]', 'arms = ["memory", "neutral"]')
+        more_arms = run.run()
+        assert (plan_of(run, more_arms["run"]).protocol, more_arms["evaluations_paid"]) == (1, 18)
+
         edit_study(run, "batch = 3", "batch = 1")
         changed = plan_of(run, run.run()["run"])
         assert (changed.protocol, changed.arms[0].forecaster.version) == (versions.newest_protocol(), "next")

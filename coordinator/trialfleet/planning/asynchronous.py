@@ -74,8 +74,9 @@ class AsyncPlanner(SpacePlanner):
         self._inherited = found = inherit(plan, self.binder, self.space, self.earlier.named(plan.name), flags)
         self.supersedes = found.supersedes
         plan = plan.model_copy(update={"inheritance": found.inheritance})
-        if found.notices:
-            self.notices += [*found.notices, self._to_pay(plan)]
+        self.notices += found.notices
+        if found.notices and not found.continues:
+            self.notices.append(self._to_pay(plan))
         return plan
 
     def _to_pay(self, plan: Plan) -> str:

@@ -36,6 +36,8 @@ class Inherited:
     notices: list[str] = field(default_factory=list)
     supersedes: str | None = None
     """The run that it follows, if that is still active."""
+    continues: bool = False
+    """Whether the study is unchanged, so that there is no new run."""
 
 
 def inherit(plan: Plan, binder: Binder, space: Space, runs: Sequence[History], flags: Flags) -> Inherited:
@@ -48,9 +50,9 @@ def inherit(plan: Plan, binder: Binder, space: Space, runs: Sequence[History], f
         )
     last = same_seed[0]
     if not flags and last.plan.model_copy(update={"inheritance": None}).run_id == plan.run_id:
-        return Inherited(
-            last.plan.inheritance, sum(bool(one.outcome) for one in read_inherited(last.plan, last.payload))
-        )
+        kept = sum(bool(one.outcome) for one in read_inherited(last.plan, last.payload))
+        state = f"{last.row.id}, which is {last.row.state} with {count(last.row.evaluations, 'evaluation')}"
+        return Inherited(last.plan.inheritance, kept, [f"The study is that of {state}."], continues=True)
     if flags.fresh:
         dropped = count(len(last.observations()), "evaluation")
         notice = f"This is a new run. Kept 0 evaluations. Dropped {dropped} of {last.row.id}, for --fresh."

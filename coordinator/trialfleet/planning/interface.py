@@ -49,7 +49,7 @@ class DesignPlanner(ABC):
         if flags:
             raise BadInput(
                 '--fresh, --keep-results and --retry-failed need [design] kind = "async". A study in rounds '
-                "reuses exactly the results of identical tasks; change its name or seed to measure afresh"
+                "reuses exactly the results of identical tasks; change its name or seed to start again"
             )
         return plan
 

@@ -34,7 +34,7 @@ _PLANNERS: dict[type[Design], type[DesignPlanner]] = {
     EvolveDesign: EvolvePlanner,
     AsyncDesign: AsyncPlanner,
 }
-_LENGTH_KEYS = ("rounds", "replicates", "confirm")
+_LENGTH_KEYS = ("rounds", "replicates", "confirm", "plateau")
 """Keys of `[design]` that can change without changing the tasks that a run has already done."""
 
 
@@ -107,8 +107,11 @@ def _with_older_versions(
 
 
 def _same_but_for_length(ours: Plan, theirs: Plan) -> bool:
+    """Whether the plans differ only in ways that leave the tasks which they share as they are."""
     design = ours.design.model_copy(update={key: getattr(theirs.design, key) for key in _LENGTH_KEYS})
-    return ours.model_copy(update={"design": design}).run_id == theirs.run_id
+    shares_arm = any(arm in theirs.arms for arm in ours.arms)
+    same = {"design": design, "baseline": theirs.baseline, "arms": theirs.arms if shares_arm else ours.arms}
+    return ours.model_copy(update=same).run_id == theirs.run_id
 
 
 def _same_run(ours: Plan, theirs: Plan) -> bool:
