@@ -4,22 +4,23 @@ import pytest
 
 from trialfleet.ledger import schema
 from trialfleet_core import versions
-from trialfleet_core.designs.rounds import design, search
+from trialfleet_core.designs.rounds import design
 from trialfleet_core.digests import digest, encode
+from trialfleet_core.protocol.evidence import EvidenceLog
 from trialfleet_core.protocol.receipts import Entry, chain
 from trialfleet_core.space.space import Space
 from trialfleet_workers.allocators.improvement import ExpectedImprovement
 from trialfleet_workers.evaluators.table import TableEvaluator
 from trialfleet_workers.forecasters.gp import GaussianProcess
 
-honest_judge, honest_evidence = design.judge, search.arm_evidence
+honest_judge = design.judge
 
 
 @pytest.mark.parametrize(
     ("owner", "name", "forged", "message"),
     [
         (Space, "sample", lambda self, count, _: list(self.listed)[:count], 'its output differs in "picks"'),
-        (search, "arm_evidence", lambda _, *rest: honest_evidence("true", *rest), "(forecast, replicate 0"),
+        (EvidenceLog, "shown_to", lambda log, *_: log, "(forecast, replicate 0"),
         (ExpectedImprovement, "allocate", lambda *_: [0, 1], "the picks of the arm memory are not those"),
         (design, "judge", lambda *all: honest_judge(*all) | {"result": "helps"}, '"verdict"'),
     ],

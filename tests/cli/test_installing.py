@@ -63,7 +63,7 @@ def test_installed_outside_the_checkout_the_starter_study_runs(tmp_path, source)
     assert run(python, "-c", "import trialfleet; print(trialfleet.__file__)").startswith(str(packages))
     run(tmp_path / "venv/bin/trialfleet", "init")
     study = tmp_path / "study.toml"
-    study.write_text(study.read_text().replace("replicates = ", "replicates = 1 # "))
+    study.write_text(study.read_text().replace("evaluations = ", "evaluations = 14 # "))
     summary = json.loads(run(tmp_path / "venv/bin/trialfleet", "run", "study.toml", "--json"))
     assert summary["state"] == "finished" and summary["best"]["metrics"]["bytes"] > 0
     run(tmp_path / "venv/bin/trialfleet", "report", summary["run"], "-o", "report.html")

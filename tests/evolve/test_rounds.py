@@ -88,9 +88,9 @@ def test_a_crash_or_a_hang_costs_one_candidate(desk):
 
 
 def test_a_candidate_that_is_killed_each_time_is_a_crash_and_the_run_goes_on(desk):
-    agent = by_turn("save(killed=1)", "os.kill(os.getpid(), 9)")
-    run = desk.run("--lease-seconds", 1, **evolving(desk, agent, "process", design={"rounds": 2}))["run"]
-    assert decisions(desk, run) == ["crash", "crash"]
+    agent = by_turn("save(killed=1)", "os.kill(os.getpid(), 9)", "save(value=0)")
+    run = desk.run("--lease-seconds", 1, **evolving(desk, agent, "process", design={"rounds": 3}))["run"]
+    assert decisions(desk, run) == ["crash", "crash", "reject"]
     assert "crash: the proposer gave no proposal" in desk.call("logs", run, "--failed").out
 
 

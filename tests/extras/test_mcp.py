@@ -63,10 +63,22 @@ def size(answer):
     return len(json.dumps(answer, separators=(",", ":"), ensure_ascii=False).encode())
 
 
-def test_there_are_six_tools_and_only_two_change_anything(agent):
+def test_there_are_seven_tools_and_only_three_change_anything(agent):
     listed = agent.portal.call(agent.client.list_tools).tools
-    assert {tool.name for tool in listed} == {"check", "submit", "status", "wait", "results", "cancel"}
-    assert {tool.name for tool in listed if not tool.annotations.read_only_hint} == {"submit", "cancel"}
+    assert {tool.name for tool in listed} == {
+        "check",
+        "submit",
+        "status",
+        "wait",
+        "results",
+        "finish",
+        "cancel",
+    }
+    assert {tool.name for tool in listed if not tool.annotations.read_only_hint} == {
+        "submit",
+        "finish",
+        "cancel",
+    }
 
 
 def test_with_no_broker_a_study_goes_from_check_to_the_results_that_the_command_line_gives(agent, desk):

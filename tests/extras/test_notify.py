@@ -97,7 +97,7 @@ def test_submit_says_where_the_url_goes_and_a_wait_that_times_out_posts_nothing(
     desk.set(notify=receiver.url)
     desk.call("submit", desk.study())
     desk.call("wait", "small", "--timeout", 0, code=124)
-    assert "posts no notice" in desk.call("resume", "small").err
+    assert "no notice will be posted" in desk.call("resume", "small").err
     assert not receiver.posts
 
 

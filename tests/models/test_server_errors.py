@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from support.model_server import DROP, Reply, after, completion, error
 from support.plugins import context_for
-from trialfleet.scheduler.backlog import TRIES
+from trialfleet.scheduler.retries import MAX_ATTEMPTS
 from trialfleet_core.errors import FaultKind
 from trialfleet_core.protocol.usage import Usage
 from trialfleet_workers.models.calls import CallLog
@@ -120,7 +120,7 @@ def test_an_error_after_the_model_began_to_write_may_have_been_charged(call):
 @pytest.mark.parametrize("reply", [error(503), error(200, code=502), DROP])
 def test_retries_start_promptly_and_outlast_an_outage_of_a_minute(call, tmp_path, reply):
     context, waits = None, []
-    for _ in range(TRIES[FaultKind.TRANSIENT] - 1):
+    for _ in range(MAX_ATTEMPTS[FaultKind.TRANSIENT] - 1):
         fault = call(reply, context=(context := after(context, context_for(tmp_path)))).fault
         assert fault.kind is FaultKind.TRANSIENT
         waits.append(fault.retry_seconds)

@@ -147,7 +147,7 @@ def test_a_proposers_crash_and_an_openevolve_candidates_failure_are_explained(de
     study = evolving(desk, agent, files={"evaluator.py": check}, design={"rounds": 2})
     study["evaluator"] = {"kind": "openevolve", "isolation": "bubblewrap"}
     desk.study(**study)
-    desk.call("run", "study.toml")
+    desk.call("run", "study.toml", code=3)
     failed, crashed = candidates(desk, "small")
     assert failed["reason"].endswith('the keys returned were "scores"; did you mean "scores"?')
     assert crashed["why"].splitlines()[0].endswith("the program exited with 1: Error: no idea")

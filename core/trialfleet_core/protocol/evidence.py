@@ -59,8 +59,9 @@ class EvidenceLog:
             insort(self._best, (-grade, -value, option.id, len(self.observations)))
             del self._best[self._parents :]
         self.observations.append(shown := Observation(option, outcome))
-        self.blocks.add(encoded := encode(shown.to_json()))
-        self._hash.update(encoded)
+        self.blocks.add(encode(shown.to_json()))
+        # No name enters the hash, so that the case of a column's name does not change a run's result.
+        self._hash.update(repr((option.id, outcome.status, sorted(outcome.metrics.values()))).encode())
 
     @property
     def best(self) -> list[Option]:

@@ -18,7 +18,7 @@ from trialfleet_core.protocol.tasks import Job, Position, Task
 from trialfleet_core.protocol.trees import START, blobs_of, tree_option
 from trialfleet_core.space.options import Option
 
-MAX_CRASHES = 5
+MAX_CRASHES = 10
 """If a replicate begins with so many proposals that all crash, the run pauses without trying the rest."""
 
 
