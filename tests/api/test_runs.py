@@ -198,6 +198,23 @@ def test_the_host_keeps_its_logging_celery_signals_and_blas_threads_and_ctrl_c_p
     assert done.err == ""
 
 
+def test_the_blas_that_gp_loads_late_has_one_thread_too(desk):
+    script = """
+        import threadpoolctl, trialfleet
+
+        def objective(x):
+            libraries = threadpoolctl.threadpool_info()
+            print(*{one["num_threads"] for one in libraries if one["user_api"] == "blas"})
+            return x
+
+        design = {"kind": "async", "evaluations": 3, "sample": 0}
+        options = {"grid": {"x": {"min": 0.0, "max": 1.0}}}
+        study = {"name": "late", "options": options, "metrics": {"score": "max"}, "design": design}
+        trialfleet.run(trialfleet.Study(**study, evaluator=objective))
+    """
+    assert python(desk, script).finish().out.split() == ["1"] * 3
+
+
 def test_runs_that_overlap_leave_the_blas_threads_as_they_were(here):
     from threadpoolctl import threadpool_info, threadpool_limits
 

@@ -5,6 +5,7 @@ import threading
 import time
 from collections.abc import Callable
 from dataclasses import replace
+from importlib import import_module
 from typing import Any
 
 from threadpoolctl import threadpool_limits
@@ -14,6 +15,7 @@ from trialfleet_core.errors import Fault, FaultKind
 from trialfleet_core.protocol.messages import AttemptMessage, Report, TaskError, TaskMessage
 from trialfleet_core.protocol.tasks import Job
 from trialfleet_core.protocol.usage import Usage
+from trialfleet_workers.forecasters.gp.forecaster import GaussianProcess
 from trialfleet_workers.plugins.context import Context, Slot
 from trialfleet_workers.plugins.interfaces import Plugin
 from trialfleet_workers.runtime.actions import TaskCall, load_plugin
@@ -32,6 +34,7 @@ class Runner:
         self.host = host
         self._cache = cache
         self._blas_limits: dict[type, Any] = {}
+        self._limiting = threading.Lock()
 
     def run(
         self, message: AttemptMessage, fetch: Callable[[str], bytes | None], slot: Slot, stop: threading.Event
@@ -61,11 +64,18 @@ class Runner:
     def _load(self, payload: bytes) -> tuple[Job, Plugin]:
         job = Job.decode(payload)
         plugin = load_plugin(job)
-        if self._limit_blas and job.role != "evaluator" and type(plugin) not in self._blas_limits:
-            # Limit the BLAS libraries that the plug-in has just loaded to one thread. More threads would
-            # compete with other slots, and would make floating-point sums depend on the number of cores.
-            self._blas_limits[type(plugin)] = threadpool_limits(1, "blas")
+        if self._limit_blas and job.role != "evaluator":
+            self._use_one_blas_thread(plugin)
         return job, plugin
+
+    def _use_one_blas_thread(self, plugin: Plugin) -> None:
+        """More would compete with other slots, and make floating-point sums depend on the number of cores."""
+        with self._limiting:
+            if type(plugin) not in self._blas_limits:
+                # Only a library that is loaded can be limited, and `gp` loads SciPy's when it first needs it.
+                if isinstance(plugin, GaussianProcess):
+                    import_module("scipy.linalg")
+                self._blas_limits[type(plugin)] = threadpool_limits(1, "blas")
 
 
 def _run_task(call: TaskCall, report: Report) -> bool:
