@@ -7,15 +7,17 @@ Other coordinators leave it alone for as long as it is renewed.
 
 import math
 import time
-from collections import defaultdict
-from collections.abc import Collection, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
-import sqlalchemy as sa
-
-from trialfleet.ledger.records import ACTIVE, RunRow
-from trialfleet.ledger.schema import inbox, runs
-from trialfleet.ledger.store import Ledger, chunks
+from trialfleet.ledger.records import RunRow
+from trialfleet.ledger.store import Ledger
+from trialfleet.ledger.waiting_runs import (
+    active_runs_except_waiting,
+    release_runs,
+    renew_runs,
+    runs_with_requests,
+)
 from trialfleet.scheduler.reasons import NO_WORKER
 from trialfleet_broker.interface import Member, slots_serving
 
@@ -39,10 +41,7 @@ class _ParkedRun:
 
 def runs_to_drive(ledger: Ledger) -> list[RunRow]:
     """The active runs, oldest first, apart from those that have a live owner and wait for a worker."""
-    waits = sa.func.coalesce(runs.c.waiting, "").startswith(NO_WORKER)
-    held = runs.c.owner.is_not(None) & (runs.c.held_until > time.time())
-    query = ledger.db.select(runs).where(runs.c.state.in_([state.value for state in ACTIVE]), ~(waits & held))
-    return [RunRow(*row) for row in ledger.db.read(query.order_by(runs.c.created_at, runs.c.id))]
+    return active_runs_except_waiting(ledger, NO_WORKER)
 
 
 class ParkedRuns:
@@ -63,8 +62,7 @@ class ParkedRuns:
     def renew(self) -> None:
         """Show that this coordinator is alive, and count the time waited towards `budget.minutes`."""
         if (elapsed := time.monotonic() - self._renewed_at) >= self._lease_seconds / 4:
-            held_until = time.time() + self._lease_seconds
-            still_ours = self._update(self._runs, held_until=held_until, seconds=runs.c.seconds + elapsed)
+            still_ours = renew_runs(self._ledger, self._epochs(self._runs), elapsed, self._lease_seconds)
             self._runs = {run: parked for run, parked in self._runs.items() if run in still_ours}
             self._renewed_at += elapsed
 
@@ -73,7 +71,7 @@ class ParkedRuns:
         if not self._runs or (now := time.monotonic()) < self._checked_at + _CHECK_SECONDS:
             return
         self._checked_at = now
-        asked = {run for (run,) in self._ledger.db.read(sa.select(inbox.c.run).distinct())}
+        asked = runs_with_requests(self._ledger)
         queues = {queue for parked in self._runs.values() for queue in parked.queues}
         served = {queue for queue in queues if slots_serving(queue, members)}
         self._release(
@@ -88,27 +86,9 @@ class ParkedRuns:
         self._release(list(self._runs))
 
     def _release(self, ids: list[str]) -> None:
-        self._update(
-            ids, owner=None, waiting=None, seconds=runs.c.seconds + (time.monotonic() - self._renewed_at)
-        )
+        release_runs(self._ledger, self._epochs(ids), time.monotonic() - self._renewed_at)
         for run in ids:
             del self._runs[run]
 
-    def _update(self, ids: Collection[str], **values: object) -> set[str]:
-        """Update those of the runs that nobody has taken since they were parked, and return their ids."""
-        by_epoch = defaultdict(list)
-        for run in sorted(ids):
-            by_epoch[self._runs[run].epoch].append(run)
-        updates = [
-            sa.update(runs)
-            .where(runs.c.id.in_(some), runs.c.epoch == epoch, runs.c.owner.is_not(None))
-            .values(**values)
-            .returning(runs.c.id)
-            for epoch, same_epoch in by_epoch.items()
-            for some in chunks(same_epoch)
-        ]
-        if not updates:
-            return set()
-        return self._ledger.db.write(
-            lambda connection: {run for update in updates for run in connection.scalars(update)}
-        )
+    def _epochs(self, ids: Iterable[str]) -> dict[str, int]:
+        return {run: self._runs[run].epoch for run in ids}
