@@ -45,6 +45,7 @@ def test_a_worker_with_a_full_disk_takes_nothing_says_why_and_comes_back(fleet, 
     (problem,) = wait_for(lambda: (now := status(fleet))["workers"] == [] and now["worker_problems"])
     assert f"-{worker.pid}@" in problem["worker"] and f"{small_disk} is full" in problem["problem"]
     assert f"the worker {problem['worker']} takes no tasks: the disk of" in fleet.call("status").out
+    assert f"the worker {problem['worker']} takes no tasks: the disk of" in fleet.call("doctor").out
 
     run = fleet.call("submit", fleet.study(evaluator=fleet.program(), design=ONE)).out.strip()
     wait_for(lambda: "is full" in (fleet.row(run).waiting or ""), "the run to say why it waits")

@@ -21,14 +21,21 @@ def doctor(ledger: LedgerUrl = None, broker: BrokerUrl = None) -> None:
     """Check what works on this machine, and say how to fix the rest.
 
     It tries on the ledger and the broker what a run would do, and records nothing. The exit code is 1
-    only if one of those two does not work, since every sandbox is optional.
+    only if one of those two does not work, since every sandbox is optional. Workers that report a problem
+    are listed too.
     """
     from trialfleet.fleet.settings import Settings
     from trialfleet_workers.sandboxes import diagnose
 
     settings = Settings.given(ledger, broker)
     required = [_ledger(settings.ledger), *_broker(settings.broker)]
-    checks = [*required, _redis_server(), *(_Check(f.name, f.ok, f.detail, f.remedy) for f in diagnose())]
+    workers = _worker_problems(settings.broker) if settings.broker and required[1].ok else []
+    checks = [
+        *required,
+        *workers,
+        _redis_server(),
+        *(_Check(f.name, f.ok, f.detail, f.remedy) for f in diagnose()),
+    ]
     show_table(("ok" if check.ok else "no", check.name, check.detail) for check in checks)
     if remedies := [f"{check.name}: {check.remedy}" for check in checks if check.remedy]:
         show("\nTo fix:\n  " + "\n  ".join(remedies))
@@ -68,6 +75,16 @@ def _broker(url: str | None) -> list[_Check]:
         return checks
     except TrialfleetError as error:
         return [_Check("broker", False, str(error))]
+
+
+def _worker_problems(url: str) -> list[_Check]:
+    """They do not change the exit code, because other workers may be doing the work."""
+    from trialfleet_broker.redis import RedisBroker
+
+    try:
+        return [_Check("worker", False, text) for text in sorted(map(str, RedisBroker(url).problems()))]
+    except TrialfleetError as error:
+        return [_Check("worker", False, str(error))]
 
 
 def _redis_server() -> _Check:
