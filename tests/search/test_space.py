@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 from support.search import grid
 from trialfleet_core.digests import digest
 from trialfleet_core.errors import BadInput
+from trialfleet_core.space.axes import round_each
 from trialfleet_core.space.options import Option, option_id
 from trialfleet_core.space.space import Space
 from trialfleet_core.study.spec import Options
@@ -267,3 +268,13 @@ def test_a_baseline_is_matched_to_levels_and_may_lie_outside_them():
 def test_a_mistake_in_a_baseline_is_named(params, message):
     with pytest.raises(BadInput, match=message):
         grid({"n": {"min": 1, "max": 5, "integer": True}, "mode": ["a", "b"]}).option(params, "baseline")
+
+
+def test_rounding_arrays_gives_the_same_bits_as_round():
+    rng = np.random.default_rng(0)
+    digits = rng.integers(-3, 26, 5000)
+    halves = (rng.integers(-(10**6), 10**6, len(digits)) + 0.5) / 10.0**digits
+    spread = rng.normal(size=len(digits)) * 10.0 ** (rng.integers(-3, 20, len(digits)) - digits)
+    for numbers in (halves, np.nextafter(halves, np.inf), spread, spread * 1e30):
+        expected = np.array(list(map(round, numbers.tolist(), digits.tolist())))
+        assert round_each(numbers, digits).tobytes() == expected.tobytes()

@@ -1,8 +1,11 @@
 """The ledger's rows as Python values."""
 
+import json
 import time
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from enum import StrEnum
+from functools import cache
 from typing import Any, Self
 
 from trialfleet_core.digests import Json
@@ -133,6 +136,32 @@ class Attempt:
             "task_errors": [TaskError.from_json(task_error) for task_error in row["setbacks"]],
         }
         return cls(**{name: value for name, value in row.items() if name != "setbacks"} | parsed)
+
+
+def read_attempts(rows: Iterable[Sequence[Any]]) -> list[Attempt]:
+    """Attempts from rows of their table, without the run, whose JSON columns are still text.
+
+    A long run has tens of thousands, nearly all with the same usage and no errors, so those are not parsed
+    again each time.
+    """
+
+    @cache
+    def usage(text: str | None) -> Any:
+        data = json.loads(text or "null")
+        return None if data is None else Usage.from_json(data)
+
+    return [
+        Attempt(
+            *(number, phase, arm, queue, json.loads(tasks), epoch, after_seq, sent_at),
+            *(usage(reserved), AttemptState(state), usage(spent), host, started_at, ended_at),
+            [] if errors == "[]" else [TaskError.from_json(error) for error in json.loads(errors)],
+            {} if models == "{}" else json.loads(models),
+        )
+        for (
+            number, phase, arm, queue, tasks, epoch, after_seq, sent_at,
+            reserved, state, spent, host, started_at, ended_at, errors, models,
+        ) in rows
+    ]  # fmt: skip
 
 
 @dataclass(frozen=True)

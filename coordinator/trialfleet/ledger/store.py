@@ -9,7 +9,7 @@ import sqlalchemy as sa
 
 from trialfleet.ledger.database import Database
 from trialfleet.ledger.disk import LedgerFull
-from trialfleet.ledger.records import ACTIVE, Attempt, Request, RunRow, State
+from trialfleet.ledger.records import ACTIVE, Attempt, Request, RunRow, State, read_attempts
 from trialfleet.ledger.schema import SafeText, attempts, inbox, payloads, receipts, results, runs
 from trialfleet_core.designs.registry import design_of
 from trialfleet_core.digests import Json
@@ -186,8 +186,9 @@ class Ledger:
         return dict(self.db.read(query.where(results.c.source.is_not(None)).group_by(results.c.source)))
 
     def attempts(self, run: str) -> list[Attempt]:
-        query = sa.select(*list(attempts.c)[1:]).where(attempts.c.run == run).order_by(attempts.c.number)
-        return [Attempt.from_row(row._asdict()) for row in self.db.read(query)]
+        columns = (sa.cast(c, sa.Text) if isinstance(c.type, sa.JSON) else c for c in list(attempts.c)[1:])
+        query = sa.select(*columns).where(attempts.c.run == run).order_by(attempts.c.number)
+        return read_attempts(self.db.read(query))
 
 
 def _after_every_run_of(name: str | sa.ColumnElement[str]) -> sa.ColumnElement[float]:

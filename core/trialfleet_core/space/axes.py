@@ -16,6 +16,8 @@ from trialfleet_core.space.values import is_number, level_codes
 
 Numbers = NDArray[np.float64]
 
+_EXACT_POWERS_OF_TEN = np.array([float(10**power) for power in range(23)])
+
 
 def extent(column: Column) -> int | None:
     """How many values a parameter can take; `None` if there are infinitely many."""
@@ -52,9 +54,25 @@ def at(column: Column, units: Numbers, grain: Numbers) -> Numbers:
     if span.integer:
         return np.clip(np.rint(exact), span.min, span.max)
     digits = -np.floor(np.log10(slack) + math.log10(min(high - low, 10) if span.log else high - low))
-    rounded = np.array(list(map(round, exact.tolist(), digits.astype(int).tolist())), dtype=np.float64)
+    rounded = round_each(exact, digits.astype(int))
     rounded[units <= 0], rounded[units >= 1] = span.min, span.max
     return np.clip(rounded, span.min, span.max) + 0.0  # adding zero turns -0.0 into 0.0
+
+
+def round_each(numbers: Numbers, digits: NDArray[np.int_]) -> Numbers:
+    """Exactly what `round(number, digits)` gives for each pair.
+
+    Dividing a whole number by an exact power of ten gives the float nearest to that decimal, as `round`
+    does. So `round` is needed only where the error of scaling could change the whole number.
+    """
+    has_power = (digits >= 0) & (digits < len(_EXACT_POWERS_OF_TEN))
+    power = _EXACT_POWERS_OF_TEN[np.where(has_power, digits, 0)]
+    scaled = np.clip(numbers, -(2.0**40), 2.0**40) * power
+    whole = np.rint(scaled)
+    rounded: Numbers = whole / power
+    unsure = ~(has_power & (np.abs(scaled) < 2.0**40) & (np.abs(scaled - whole) < 0.499))
+    rounded[unsure] = list(map(round, numbers[unsure].tolist(), digits[unsure].tolist()))
+    return rounded
 
 
 def locate(column: Column, values: Sequence[Value]) -> tuple[Numbers, Numbers]:

@@ -5,6 +5,7 @@ from base64 import b64decode, b64encode
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from hashlib import sha256
+from itertools import repeat
 from typing import Literal, Self
 
 import numpy as np
@@ -130,7 +131,7 @@ class Catalogue:
         return type(self)(self.columns, self.codes[index], self.ids[index])
 
     def rows_without(self, ids: Sequence[str]) -> NDArray[np.intp]:
-        unwanted = np.array([int(one, 16) for one in ids], dtype=np.uint64)
+        unwanted = np.fromiter(map(int, ids, repeat(16)), np.uint64)
         return np.flatnonzero(~np.isin(self.ids, unwanted))
 
     def tie_break_keys(self, seed: int) -> NDArray[np.uint64]:

@@ -84,9 +84,14 @@ class TaskCall:
         request = ACTIONS[self.job.action].request(self.job, self.task.args, self.context)
         if self.plugin.takes_unknown_metrics or not hasattr(request, "evidence"):
             return request
-        return replace(
-            request, evidence=[one for one in request.evidence if one.outcome.is_complete(self.job.metrics)]
-        )
+        # Comparing the names first is several times quicker, and settles nearly all of a long history.
+        metrics, names = self.job.metrics, {metric.name for metric in self.job.metrics}
+        complete = [
+            one
+            for one in request.evidence
+            if one.outcome.metrics.keys() == names or one.outcome.is_complete(metrics)
+        ]
+        return replace(request, evidence=complete)
 
 
 def _evaluate_request(job: Job, args: Json, context: Context) -> EvaluateRequest:

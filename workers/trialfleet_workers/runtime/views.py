@@ -1,11 +1,13 @@
 """Reading the view of a reflect, forecast or allocate task, in either of the forms that protocols give it."""
 
 import json
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
-from functools import cache, lru_cache, partial
+from bisect import insort
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass
+from functools import cache, partial
 from itertools import chain
-from typing import Protocol
+from operator import attrgetter
+from typing import Protocol, TypeVar
 
 import numpy as np
 
@@ -19,6 +21,12 @@ from trialfleet_core.space.options import Catalogue, Option
 from trialfleet_core.space.space import Space
 from trialfleet_core.versions import rules_of
 from trialfleet_workers.plugins.context import Context
+from trialfleet_workers.runtime.blobs import BlobCache
+
+T = TypeVar("T")
+
+_RECENT = BlobCache(None, ram_bytes=0)
+"""With no allowance of bytes it keeps only its last few values, which is enough for three arms."""
 
 
 class TaskView(Protocol):
@@ -61,27 +69,44 @@ class _Stored:
 
 @dataclass(frozen=True)
 class _Compact:
+    """Only a list's last block can change from one view to the next, so what the others give is cached."""
+
     index: Json
     context: Context
 
     def evidence(self) -> Sequence[Observation]:
-        blocks = (self.context.parsed(name, read_evidence) for name in self.index["evidence"])
-        return by_id(chain.from_iterable(blocks))
+        if not (names := self.index["evidence"]):
+            return []
+        blocks = (self.context.parsed(name, read_evidence) for name in names[:-1])
+        earlier = _cached(("evidence", *names[:-1]), lambda: by_id(chain.from_iterable(blocks)))
+        evidence = list(earlier)
+        for one in read_evidence(self.context.blob(names[-1])):
+            insort(evidence, one, key=attrgetter("option.id"))
+        return evidence
 
     def options(self) -> Catalogue:
-        index, context = self.index, self.context
-        space = context.parsed(index["space"], _space_decoder(index["protocol"]))
-        taken = list(chain.from_iterable(context.parsed(name, json.loads) for name in index["taken"]))
+        """They are cached because a view's allocate task needs the options that its forecast task had."""
+        recipe = {key: value for key, value in self.index.items() if key not in ("evidence", "pending")}
+        return _cached(encode(recipe), self._eligible)
+
+    def _eligible(self) -> Catalogue:
+        index = self.index
+        space = self.context.parsed(index["space"], _space_decoder(index["protocol"]))
         if space.listed is None:
-            options = _drawn(
-                space, _Draw(encode({key: index[key] for key in ("draws", "seed", "near", "taken")}), taken)
-            )
+            near = [Option(*pair) for pair in index["near"]]
+            options = space.draw(index["draws"], index["seed"], near, self._taken())
             rows = np.arange(len(options))
         else:
-            options, rows = space.listed, space.listed.rows_without(taken)
+            options, rows = space.listed, space.listed.rows_without(self._taken())
         return options.take(
             seeded_rows(options, rows, index["seed"], index["size"]) if index["shuffle"] else rows
         )
+
+    def _taken(self) -> list[str]:
+        names = self.index["taken"]
+        blocks = [self.context.parsed(name, json.loads) for name in names[:-1]]
+        blocks += [json.loads(self.context.blob(name)) for name in names[-1:]]
+        return list(chain.from_iterable(blocks))
 
     def pending(self) -> Sequence[Option]:
         return [Option(*pair) for pair in self.index["pending"]]
@@ -93,14 +118,8 @@ def _space_decoder(protocol: int) -> Callable[[bytes], Space]:
     return partial(Space.decode, drawing=rules_of(protocol).drawing)
 
 
-@dataclass(frozen=True)
-class _Draw:
-    recipe: bytes
-    taken: Sequence[str] = field(compare=False)
-
-
-@lru_cache(maxsize=4)
-def _drawn(space: Space, draw: _Draw) -> Catalogue:
-    """It is cached because a view's allocate task needs the options that its forecast task drew."""
-    recipe = json.loads(draw.recipe)
-    return space.draw(recipe["draws"], recipe["seed"], [Option(*pair) for pair in recipe["near"]], draw.taken)
+def _cached(key: Hashable, make: Callable[[], T]) -> T:
+    value: T | None = _RECENT.get(key)
+    if value is None:
+        _RECENT.put(key, value := make(), 0)
+    return value
