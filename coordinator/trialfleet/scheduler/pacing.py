@@ -28,10 +28,12 @@ class Pacing:
         self._decision_seconds: deque[float] = deque(maxlen=7)
         self._decision_began: float | None = None
         self._ended_at: deque[float] = deque(maxlen=100)
+        self._ended = 0
 
     def evaluated(self, seconds: float, now: float) -> None:
         self._evaluation_seconds.append(seconds)
         self._ended_at.append(now)
+        self._ended += 1
 
     def committed(self, phase: str, now: float) -> None:
         if phase == "allocate" and self._decision_began is not None:
@@ -67,6 +69,9 @@ class Pacing:
                 lockstep=True,
                 stop=stop,
             )
+        if 0 < self._ended < 2 * parallel:
+            # The first to end are the shortest, so count the time of those that are still running too.
+            evaluation *= 1 + parallel / self._ended
         return Schedule(parallel + _ahead(parallel, decision / evaluation), batch, window, stop=stop)
 
     def progress(self, done: int, planned: int, seconds: float) -> Json:

@@ -128,6 +128,9 @@ class RunLoop:
         if self._paced:
             self._paced.schedule(now - self._started)
         self._take_due_work()
+        if self._paced and self._changes.receipts:
+            # The next decision may begin once these are committed, and must know how long this one took.
+            self._paced.schedule(now - self._started)
         outgoing = self._start_attempts(now)
         self._end_if_done(now)
         if ticking and not self.over:

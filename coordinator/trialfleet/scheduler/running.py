@@ -130,20 +130,26 @@ def drive(
 ) -> RunRow:
     """Coordinate a run until it halts. While it has another owner, follow it, and take over if that one dies.
 
-    While the ledger's disk is full, keep trying.
+    While the ledger's disk is full, or the broker gives no lease, keep trying.
     On `KeyboardInterrupt` a run that this process owns is paused first.
     """
     owner: Owner | None = None
-    followed = None
+    followed = last_error = None
     try:
         while (row := ledger.run(run)).state in ACTIVE:
             watch(row)
             if owner is None or owner.ended.is_set():
                 if owner and owner.error and not isinstance(owner.error, LedgerFull):
                     raise owner.error
-                with suppress(Unreachable):
+                try:
                     owner = None
                     owner = Owner.take(ledger, broker, run, lease_seconds)
+                except LedgerFull:
+                    pass  # the ledger logs this itself, and `watch` is shown it
+                except Unreachable as error:
+                    if str(error) != last_error:
+                        last_error = str(error)
+                        say(f"Waiting to take {run}: {error}")
             if owner is None and row.owner not in (None, followed, process_name()):
                 followed = row.owner
                 say(f"{run} is owned by {row.owner}; following it, and taking over if that owner dies.")

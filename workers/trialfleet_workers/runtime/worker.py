@@ -10,6 +10,7 @@ import warnings
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from functools import cache, partial
+from importlib import import_module
 from pathlib import Path
 from typing import Any
 
@@ -35,6 +36,7 @@ from trialfleet_workers.runtime.runner import Runner
 from trialfleet_workers.runtime.scratch import scratch_folder
 
 _EVENT_SECONDS = 0.1
+_MANY_SLOTS = 4
 
 
 @dataclass(frozen=True)
@@ -103,7 +105,7 @@ def serve(broker: RedisBroker, settings: WorkerSettings) -> int:
     name = f"{'+'.join(settings.queues)}-{os.getpid()}@{socket.gethostname()}"
     warnings.simplefilter("ignore", SecurityWarning)  # as root, Celery advises a flag that we do not have
     sandboxes.sweep()
-    _preload()
+    _preload(settings)
     with scratch_folder() as scratch:
         # Otherwise the pool makes a `pymp-*` folder of its own, which a killed worker leaves behind for good.
         vars(multiprocessing.current_process())["_config"]["tempdir"] = str(scratch)
@@ -136,11 +138,15 @@ def serve(broker: RedisBroker, settings: WorkerSettings) -> int:
     return worker.exitcode or 0
 
 
-def _preload() -> None:
+def _preload(settings: WorkerSettings) -> None:
     """Import the common plug-ins before the fork, so that each slot does not have to do it again."""
     find("sandbox", "process")
     for model in (Job, *(find("evaluator", kind) for kind in ("command", "python", "table"))):
         model.model_rebuild()
+    # SciPy delays a slot's first forecast by half a second, which matters only if many slots repeat it.
+    if settings.slots >= _MANY_SLOTS and {"forecast", "allocate"}.intersection(settings.queues):
+        import_module("trialfleet_workers.forecasters.gp.model")
+        import_module("trialfleet_workers.allocators.batch")
     gc.freeze()
 
 
