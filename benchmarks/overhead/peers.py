@@ -57,5 +57,15 @@ def optuna(count: int) -> float:
         return time.perf_counter() - began
 
 
+def optuna_sqlite(count: int) -> float:
+    """Leave `optuna.db` in the present folder, with a search of four ranges by the default sampler."""
+    import optuna
+
+    study, began = optuna.create_study(storage="sqlite:///optuna.db"), time.perf_counter()
+    study.optimize(lambda trial: sum(trial.suggest_float(name, 0, 1) for name in "abcd"), n_trials=count)
+    return time.perf_counter() - began
+
+
 if __name__ == "__main__":
-    print({"celery": celery, "dbos": dbos, "optuna": optuna}[sys.argv[1]](int(sys.argv[2])))
+    peers = {"celery": celery, "dbos": dbos, "optuna": optuna, "optuna-sqlite": optuna_sqlite}
+    print(peers[sys.argv[1]](int(sys.argv[2])))

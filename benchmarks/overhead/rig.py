@@ -17,6 +17,9 @@ import psutil
 from support.desk import Desk
 from support.servers import PostgresServer, RedisServer
 
+PEERS = "benchmarks.overhead.peers"
+ROOT = str(Path(__file__).parents[2])
+
 
 @dataclass(frozen=True)
 class Cost:
@@ -94,6 +97,15 @@ def table_study(desk: Desk, sides: Sequence[int], **tables: Any) -> str:
     )
     desk.write("table.csv", "\n".join([header, *lines]))
     return desk.study(options={"file": "table.csv"}, **tables)
+
+
+def ranges_study(desk: Desk, median_seconds: float, **tables: Any) -> str:
+    """A study of four ranges, whose evaluator is `trial.awk`."""
+    desk.write(name := "trial.awk", Path(__file__).with_name(name).read_text())
+    command = ["awk", "-f", name, "{seed}", str(median_seconds), "{a}", "{b}", "{c}", "{d}"]
+    grid = {name: {"min": 0.0, "max": 1.0} for name in "abcd"}
+    evaluator = {"kind": "command", "command": command, "files": [name]}
+    return desk.study(options={"grid": grid}, evaluator=evaluator, **tables)
 
 
 def show(title: str, header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:

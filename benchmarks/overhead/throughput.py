@@ -3,16 +3,13 @@
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
-from pathlib import Path
 from statistics import median
 
-from benchmarks.overhead.rig import Rig, cpu_of, show, table_study, timed
+from benchmarks.overhead.rig import PEERS, ROOT, Rig, cpu_of, show, table_study, timed
 
 from support.desk import Desk, Process
 
-PEERS = "benchmarks.overhead.peers"
 REPEATS = 3
-_ROOT = str(Path(__file__).parents[2])
 
 
 @contextmanager
@@ -21,7 +18,7 @@ def _peer_desk(rig: Rig) -> Iterator[Desk]:
         desk.env |= {
             "PEER_REDIS": rig.redis.url,
             "PEER_DATABASE": rig.postgres.new_database(),
-            "PYTHONPATH": _ROOT,
+            "PYTHONPATH": ROOT,
         }
         yield desk
 
@@ -75,7 +72,7 @@ def _our_cpu(rig: Rig, count: int, ledger: str) -> float:
             "empty-1.dist-info/entry_points.txt",
             "[trialfleet.evaluators]\nempty=benchmarks.overhead.empty:Empty",
         )
-        desk.env["PYTHONPATH"] = f"{_ROOT}:{desk.folder}"
+        desk.env["PYTHONPATH"] = f"{ROOT}:{desk.folder}"
         worker, grid = desk.worker(slots=2), {"grid": {"x": list(range(count))}}
         study = desk.study(options=grid, evaluator={"kind": "empty"}, design={"sample": count, "rounds": 0})
         before = cpu_of([worker.pid]) + rig.server_cpu()
