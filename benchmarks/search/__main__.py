@@ -5,7 +5,7 @@ import os
 import tempfile
 from pathlib import Path
 
-from benchmarks.search.asynchronous import AsyncComparisons
+from benchmarks.search.asynchronous import TIMES, AsyncComparisons
 from benchmarks.search.comparisons import Comparisons, Rows
 from benchmarks.search.problems import GOALS
 
@@ -30,6 +30,7 @@ def parse() -> argparse.Namespace:
     parser.add_argument("--seeds", type=int, default=60, help="searches for each figure")
     parser.add_argument("--async-seeds", type=int, default=10, help="the same for `time` and `helps`")
     parser.add_argument("--timings", type=int, default=100, help="the same for `starter`")
+    parser.add_argument("--until", type=int, choices=TIMES[1:], default=TIMES[-1], help="where `time` stops")
     parser.add_argument("--first-seed", type=int, default=1)
     parser.add_argument("--only", nargs="+", choices=CAPTIONS, default=list(CAPTIONS))
     parser.add_argument("--tables", nargs="+", choices=GOALS, default=list(GOALS))
@@ -63,7 +64,7 @@ def main() -> None:
         f"Means of {len(seeds)} searches, or {len(async_seeds)} of the async design, "
         f"from seed {seeds.start}, ± one standard error.\n"
     )
-    asynchronous = AsyncComparisons(given.data, async_seeds, given.tables, given.timings)
+    asynchronous = AsyncComparisons(given.data, async_seeds, given.tables, given.timings, given.until)
     with tempfile.TemporaryDirectory() as scratch:
         comparisons = Comparisons(given.data, Path(scratch), seeds, given.tables)
         for name in given.only:

@@ -25,13 +25,15 @@ class AsyncComparisons:
     seeds: range
     names: Sequence[str]
     timings: int
+    until: int
 
     @cached_property
     def trainings(self) -> list[Training]:
         return [Training(self.data, task) for task in TASKS]
 
     def time(self) -> Rows:
-        yield "search", *(f"at time {time}" for time in TIMES), f"at time {TIMES[1]}, by task"
+        times = [time for time in TIMES if time <= self.until]
+        yield "search", *(f"at time {time}" for time in times), f"at time {times[1]}, by task"
         searches = {
             "Optuna TPE, asynchronous": optuna_peer.finished_trainings,
             "trialfleet, `controls = 0`": partial(finished_trainings, controls=0),
@@ -40,8 +42,8 @@ class AsyncComparisons:
         for name, search in searches.items():
             by_task = []
             for training in self.trainings:
-                found = [search(training, seed, SLOTS, TIMES[-1]) for seed in self.seeds]
-                by_task.append([Estimate.of([training.regret(one, t) for one in found]) for t in TIMES])
+                found = [search(training, seed, SLOTS, self.until) for seed in self.seeds]
+                by_task.append([Estimate.of([training.regret(one, t) for one in found]) for t in times])
             means = (f"{Estimate.across(column):.1f}" for column in zip(*by_task, strict=True))
             yield name, *means, ", ".join(f"{row[1].mean:.1f}" for row in by_task)
 
@@ -68,7 +70,7 @@ class AsyncComparisons:
                 # One slot gives one result under every timing, so there the seed varies instead.
                 seed = problem.study["seed"] + (run if slots == 1 else 0)
                 task_seconds = _STARTER_TASK_SECONDS[run % len(_STARTER_TASK_SECONDS)]
-                found.append(verdict_of(problem.search(seed, slots, run, task_seconds)))
+                found.append(verdict_of(problem.search(seed, slots, 1000 * slots + run, task_seconds)))
             yield str(slots), "seed" if slots == 1 else "timing", str(len(found)), _share_and_cost(found)
 
 

@@ -120,12 +120,12 @@ class Comparisons:
                 yield name, label, *_cells(".2f", *map(Estimate.of, shares))
 
     def coverage(self) -> Rows:
-        yield "table", "of picks", "of all eligible options"
+        yield "table", "of picks"
         parts = []
         for name, table in self.tables.items():
-            parts.append([Estimate.of(100 * np.array(shares)) for shares in self.runs[name].coverage(table)])
-            yield name, *_cells(".1f", *parts[-1])
-        yield "mean", *_cells(".1f", *map(Estimate.across, zip(*parts, strict=True)))
+            parts.append(Estimate.of(100 * np.array(self.runs[name].coverage(table))))
+            yield name, f"{parts[-1]:.1f}"
+        yield "mean", f"{Estimate.across(parts):.1f}"
 
     def _regret(self, table: Table) -> Estimate:
         return Estimate.of([*map(table.regret, self.runs[table.name].rows(table))])

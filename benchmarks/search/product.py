@@ -47,24 +47,16 @@ class Run:
     def rows(self, table: Table) -> list[list[int]]:
         return [[table.row(line["params"]) for line in lines] for lines in self.replicates]
 
-    def coverage(self, table: Table) -> tuple[list[float], list[float]]:
-        """For each replicate, the share of outcomes inside p10 to p90: of picks, and of all eligible rows."""
-        goal = next(iter(GOALS[table.name].values()))
-        truth = table.gains[:, 0] * (1 if goal == "max" else -1)
-        row_of: dict[int, int] = {}
-        of_picks, of_all = defaultdict(list), defaultdict(list)
+    def coverage(self, table: Table) -> list[float]:
+        """For each replicate, the share of its picks whose outcome was inside p10 to p90."""
+        metric, inside = next(iter(GOALS[table.name])), defaultdict(list)
+        truth = {int(one["option"], 16): one["metrics"][metric] for lines in self.replicates for one in lines}
         with Ledger(f"sqlite:///{self.folder}/.trialfleet/ledger.db") as ledger:
             for made in History(ledger, ledger.run(self.id)).forecasts():
-                new = made.options.take(np.flatnonzero(~np.isin(made.options.ids, np.array([*row_of], "u8"))))
-                row_of |= {int(one.id, 16): table.row(one.params) for one in new}
-                rows = [row_of[number] for number in made.options.ids.tolist()]
                 low, _, high = made.forecast.quantiles[:, 0].T
-                inside = (low <= truth[rows]) & (truth[rows] <= high)
-                lines = [line for line in self.replicates[made.replicate] if line["round"] == made.round]
-                picked = np.isin(rows, [table.row(line["params"]) for line in lines])
-                of_picks[made.replicate].append(inside[picked].mean())
-                of_all[made.replicate].append(inside.mean())
-        return [*map(np.mean, of_picks.values())], [*map(np.mean, of_all.values())]
+                values = np.array([truth[number] for number in made.ids.tolist()])
+                inside[made.position.replicate].extend((low <= values) & (values <= high))
+        return [*map(np.mean, inside.values())]
 
 
 def search_table(folder: Path, table: Table, seeds: range, metrics: int = 1, sample: int = 10) -> Run:

@@ -79,7 +79,7 @@ class Problem:
         """A search that has not begun. `timing` seeds the durations, and `design` adds keys."""
         design = {"kind": "async", **self.study.get("design", {}), **design}
         study = StudySpec.parse({"name": "benchmark", **self.study, "seed": seed, "design": design})
-        rng = random.Random(timing)
+        rng = random.Random(f"{self.name} {timing}")
 
         def evaluate(task: Any, now: float) -> tuple[Json, float]:
             metrics, seconds = self.measure(task.args["params"], rng)
