@@ -77,6 +77,8 @@ class Background:
             return self._arrived.popitem(last=False)[1]
         if self.has_news and self.schedule:
             self.has_news = False
+            if self.draining and not self.schedule.running:
+                self._open.clear()  # the lane's last receipt follows, so none could bind a later result
             return self.schedule
         return None
 

@@ -185,8 +185,13 @@ class Search:
         yield Start(tasks)
 
     def _continue_decision(self) -> Steps[None]:
+        """A search that has to stop commits no picks, but it still starts the next stage.
+
+        A restart takes unbound results in another order, so the stop can come sooner than it did before.
+        The next stage may have results already, and they are bound only if their tasks are started.
+        """
         decision, state = self._decision, self._state
-        if decision is None or state.stop or None in decision.values.values():
+        if decision is None or None in decision.values.values():
             return
         if decision.choices is None:
             try:
@@ -195,7 +200,7 @@ class Search:
                 decision.choices = end.value
             else:
                 return (yield from self._start_stage(decision, tasks))
-        if not (decision.serial and state.open):
+        if not (state.stop or (decision.serial and state.open)):
             self._decision, self._exhausted = None, not decision.choices
             yield from self._commit_picks(
                 "allocate", [self._chosen(choice) for choice in decision.choices or ()]
