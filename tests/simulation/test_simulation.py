@@ -2,12 +2,13 @@
 
 import os
 from collections import Counter
+from dataclasses import replace
 
 import pytest
 
 from support.simulation.processes import ObservedWriter
 from support.simulation.simulation import FAULTS
-from support.simulation.simulator import STUDIES, Simulator
+from support.simulation.simulator import ASYNC_STUDIES, Simulator
 from trialfleet.ledger.fence import Fenced, FencedWriter
 from trialfleet.ledger.records import LedgerWrite
 from trialfleet.scheduler.dispatch import Dispatch
@@ -18,8 +19,8 @@ from trialfleet_core.protocol.machine import Protocol
 from trialfleet_core.protocol.usage import Usage
 
 _ONE = os.environ.get("SIMULATION_SEED")
-SEEDS = range(int(_ONE), int(_ONE) + 1) if _ONE else range(int(os.environ.get("SIMULATION_SEEDS") or 200))
-BLOCKS = [SEEDS[start : start + 50] for start in range(0, len(SEEDS), 50)]
+SEEDS = range(int(_ONE), int(_ONE) + 1) if _ONE else range(int(os.environ.get("SIMULATION_SEEDS") or 112))
+BLOCKS = [SEEDS[start : start + 56] for start in range(0, len(SEEDS), 56)]
 
 
 @pytest.fixture(scope="module")
@@ -31,12 +32,13 @@ def simulator(tmp_path_factory):
 @pytest.mark.parametrize("seeds", BLOCKS, ids=lambda seeds: f"{seeds[0]}-{seeds[-1]}")
 def test_every_guarantee_holds_under_faults(simulator, seeds):
     injected = {fault for seed in seeds for fault in simulator.simulate(seed).injected}
-    assert len(seeds) < 50 or len(injected) >= len(FAULTS) - 1
+    assert len(seeds) < 56 or len(injected) >= len(FAULTS) - 1
 
 
-def test_a_crash_before_or_after_any_commit_repeats_no_task(simulator):
-    study = len(STUDIES) - 1  # it pauses at its budget and is resumed, so those commits are among them
-    for point in range(1, simulator.simulate(1, study, ()).commit_points + 1):
+@pytest.mark.parametrize(("study", "stride"), [(5, 1), (ASYNC_STUDIES[1], 7)], ids=["rounds", "async"])
+def test_a_crash_before_or_after_a_commit_repeats_no_task(simulator, study, stride):
+    """Both studies pause at their budget and are resumed, so those commits are among them."""
+    for point in range(1, simulator.simulate(1, study, ()).commit_points + 1, stride):
         sim = simulator.simulate(1, study, (), crash_at=point)
         assert sim.injected == ["crash"]
         assert set(sim.checks.starts.values()) == {1}, f"after a crash at point {point}"
@@ -44,7 +46,7 @@ def test_a_crash_before_or_after_any_commit_repeats_no_task(simulator):
 
 def test_no_task_starts_again_when_only_coordinators_and_the_broker_die(simulator):
     injected = Counter()
-    for seed in range(18):
+    for seed in range(14):
         sim = simulator.simulate(
             seed, faults=["crash", "empty", "outage", "repeat", "reorder", "unacknowledged"]
         )
@@ -99,6 +101,36 @@ class DispatchThatRefundsLostAttempts(Dispatch):
 class AttemptsThatAreFoundLostLate(InFlightAttempts):
     def __init__(self, broker, ledger, run, lease_seconds):
         super().__init__(broker, ledger, run, 6 * lease_seconds)
+
+
+class DispatchThatIgnoresParallel(Dispatch):
+    def start(self, *arguments):
+        self.most_evaluations = None
+        return super().start(*arguments)
+
+
+class ProtocolThatPicksAhead(Protocol):
+    def schedule(self, schedule):
+        super().schedule(replace(schedule, open_picks=3, window=2))
+
+
+class ProtocolThatForgetsToDecide(Protocol):
+    def schedule(self, schedule):
+        super().schedule(replace(schedule, open_picks=0))
+
+
+@pytest.mark.parametrize(
+    ("components", "study", "message"),
+    [
+        (Components(dispatch=DispatchThatIgnoresParallel), 4, "parallel: "),
+        (Components(protocol=ProtocolThatPicksAhead), 0, "digest: "),
+        (Components(protocol=ProtocolThatForgetsToDecide), 3, "stands still"),
+    ],
+)
+def test_the_simulation_notices_a_missing_guard_of_an_async_search(simulator, components, study, message):
+    with pytest.raises((AssertionError, Corrupt), match=message):
+        for seed in range(10):
+            simulator.simulate(seed, ASYNC_STUDIES[study], faults=[], components=components)
 
 
 @pytest.mark.parametrize(

@@ -3,6 +3,8 @@
 import json
 from collections import Counter
 
+from support.simulation.processes import LEASE
+from trialfleet.audit.recompute import recompute
 from trialfleet.audit.verification import verify
 from trialfleet.ledger.records import ACTIVE, AttemptState
 from trialfleet.results.history import History
@@ -19,6 +21,7 @@ class Checks:
         self.actually_spent = Usage()
         self._picked, self._begun = set(), set()
         self._recorded, self._open, self._opened = {}, {}, set()
+        self._moved_at, self._closed = sim.now, False
 
     def written(self, writer, changes):
         """Called once the ledger has taken `changes`, so all that is noted here is durable."""
@@ -38,9 +41,29 @@ class Checks:
             assert attempt.state is not AttemptState.WITHDRAWN or attempt.number not in self._begun, (
                 "a withdrawn attempt had started"
             )
+        if changes.results or changes.receipts or changes.opened or changes.closed or changes.applied:
+            self._moved_at = self.sim.now
+        if self.sim.paced:
+            self._check_pacing(changes)
         outputs = [r.output for r in changes.receipts if r.phase not in ("forecast", "evaluate", "confirm")]
         for output in self.sim.ledger.payloads(outputs).values():
             self._picked.update(pick["key"] for pick in json.loads(output).get("picks", ()))
+
+    def _check_pacing(self, changes):
+        self._closed |= any(receipt.phase == "close" for receipt in changes.receipts)
+        self._closed |= changes.run.get("config", {}).get("finish", False)
+        assert not self._closed or all(attempt.phase == "confirm" for attempt in changes.opened), (
+            "finish: a search that was ending sent more work"
+        )
+        evaluating = sum(attempt.phase in ("evaluate", "confirm") for attempt in self._open.values())
+        assert evaluating <= (self.sim.config.parallel or evaluating), (
+            "parallel: too many evaluations at once"
+        )
+
+    def moving(self):
+        """No task takes longer than 1.6 leases, and recovery takes two."""
+        quiet = self.sim.now - max(self._moved_at, self.sim.last_fault_at)
+        assert quiet <= 4 * LEASE, "recovery: the run stands still"
 
     def sent(self, message):
         if message.phase in ("evaluate", "confirm"):
@@ -76,8 +99,29 @@ class Checks:
         history = History(self.sim.ledger, self.sim.ledger.run(self.sim.run))
         assert history.row.state not in ACTIVE
         verify(history)
+        recomputed = recompute(history)
+        assert recomputed.verdict and not recomputed.gaps
+        if self.sim.paced:
+            self._check_search(history)
         assert history.results == self._recorded, "once: a recorded result was lost or changed"
         assert not [attempt for attempt in history.attempts if attempt.state is AttemptState.OPEN]
         charged = sum((attempt.cost for attempt in history.attempts), Usage())
         assert min(vars(charged - self.actually_spent).values()) >= 0, "budget: spending is not on record"
         return history.findings["result_digest"]
+
+    def _check_search(self, history):
+        picks = [
+            pick
+            for receipt in history.receipts
+            if receipt.phase in ("sample", "allocate")
+            for pick in json.loads(history.payload(receipt.output))["picks"]
+        ]
+        assert len({pick["option"] for pick in picks}) == len(picks), "once: an option was picked twice"
+        design, findings = self.sim.plan.design, history.findings
+        assert findings["evaluations"] == len(self._picked & self._recorded.keys()), (
+            "once: an outcome is hidden"
+        )
+        assert len(picks) <= design.evaluations
+        assert findings["verdict"]["control_evaluations"] <= design.controls
+        if findings["stopped_by"] in ("evaluations", "options"):
+            assert self._picked <= self._recorded.keys(), "a pick was never measured"

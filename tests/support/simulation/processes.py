@@ -66,6 +66,7 @@ class Worker:
         self.message = message = AttemptMessage.decode(message.encode())
         self.done_at = sim.now + sim.random.choices([0, 1, 3, 1.6 * LEASE], [20, 6, 3, 1])[0]
         report = self.runner.run(message, partial(broker.fetch, ""), Slot(Path("unused")), threading.Event())
+        report.started, report.ended = sim.now, self.done_at
         self.report = Report.decode(report.encode())
         sim.checks.spent(self.report.spent)
 
@@ -76,7 +77,7 @@ class Worker:
             stop.set()
             fetch = partial(sim.broker.fetch, "")
             report = self.runner.run(message, fetch, Slot(Path("unused")), stop)
-            report.spent = self.report.spent
+            report.spent, report.started, report.ended = self.report.spent, self.report.started, sim.now
         self.message = None
         self.unread.append((message, report))
         for _ in range(1 + sim.injects("repeat")):

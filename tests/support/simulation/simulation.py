@@ -1,4 +1,4 @@
-"""One simulated run: its clock, its faults, and a user who cancels and resumes it."""
+"""One simulated run: its clock, its faults, and a user who cancels, resumes and finishes it."""
 
 import math
 from decimal import Decimal
@@ -25,6 +25,7 @@ FAULTS = (
     "unacknowledged",  # a commit succeeds, and its answer is lost
     "plugin",  # a plug-in raises a `Fault`
     "cancel",
+    "finish",  # of an async search
 )
 _MAX_SECONDS = 400 * LEASE
 
@@ -52,9 +53,14 @@ class Simulation:
         self.config, self.budget = planned.config, planned.config.budget
         self.state, self.epoch, self._recovered_from = "queued", 0, -math.inf
         self.cancelling = self.cancel_seen = False
+        self.plan, self.paced = planned.plan, planned.plan.design.kind == "async"
         self.run = running.submit(ledger, planned).id
         self.workers = [Worker(self, f"worker {n}") for n in range(self.random.randint(1, 4))]
         self.coordinators = [Coordinator(self, f"coordinator {n}") for n in range(3)]
+
+    @property
+    def depends_on_timing(self):
+        return self.paced and (self.config.parallel != 1 or self.config.finish)
 
     def monotonic(self):
         return self.now
@@ -97,6 +103,7 @@ class Simulation:
             for process in self.random.sample(processes, len(processes)):
                 process.take_turn()
             self._time_recovery()
+            self.checks.moving()
             self._act_as_user()
 
     def _inject_fleet_faults(self):
@@ -128,7 +135,9 @@ class Simulation:
 
     def _act_as_user(self):
         """Cancel now and then, and resume whatever halts, with a larger budget if that was the cause."""
-        if self.state in ("cancelled", "paused"):
+        if self.paced and not self.config.finish and self.injects("finish", 0.3):
+            self._finish()
+        elif self.state in ("cancelled", "paused"):
             if "budget" in (self.ledger.run(self.run).reason or ""):
                 self.budget = Budget(
                     evaluations=self.budget.evaluations + self.random.randint(1, 12),
@@ -139,6 +148,11 @@ class Simulation:
             self.cancelling = self.ledger.ask(self.run, "cancel", {})
         elif self.cancelling and self.injects("cancel"):
             self._resume()
+
+    def _finish(self):
+        self.config = self.config.model_copy(update={"finish": True})
+        if running.finish(self.ledger, self.ledger.run(self.run)):
+            self.state, self.cancelling, self.cancel_seen = "queued", False, False
 
     def _resume(self):
         config = self.config.model_copy(update={"budget": self.budget})

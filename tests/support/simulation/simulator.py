@@ -2,25 +2,22 @@
 
 from contextlib import ExitStack
 from dataclasses import replace
-from decimal import Decimal
 from random import Random
 
 import sqlalchemy as sa
 
 from support.desk import Desk
+from support.simulation.plugins import simulated_plugins
 from support.simulation.simulation import FAULTS, Simulation
 from trialfleet.ledger import schema
 from trialfleet.ledger.database import Database
 from trialfleet.ledger.store import Ledger
 from trialfleet.planning.planner import plan_file
-from trialfleet_core.errors import Fault, FaultKind
-from trialfleet_core.protocol.usage import Usage
-from trialfleet_workers.evaluators.table import TableEvaluator
 from trialfleet_workers.plugins.registry import registered
 
 _SMALL = {"sample": 3, "batch": 1, "rounds": 1}
 # Each is a study's tables, and the traits that its evaluator is given.
-STUDIES = [
+_ROUNDS = [
     ({"design": {"sample": 6, "batch": 2, "rounds": 1, "replicates": 2}}, {}),
     ({"design": {**_SMALL, "rounds": 2}}, {"cheap": False}),
     ({"design": {**_SMALL, "sample": 12, "replicates": 2, "reuse": "per-run", "arms": ["memory"]}}, {}),
@@ -28,6 +25,30 @@ STUDIES = [
     ({"design": {**_SMALL, "sample": 12}, "budget": {"evaluations": 7}}, {}),
     ({"design": _SMALL, "budget": {"evaluations": 9, "usd": 0.1}}, {"cheap": False, "metered": True}),
 ]
+_RANGES = {"grid": {"x": {"min": 0, "max": 7}, "y": {"min": 0, "max": 5, "integer": True}}}
+_CONFIRM = {"top": 2, "repeats": 2}
+
+
+def _async(design, traits=None, paid=False, **tables):
+    design = {"kind": "async", "sample": 3, "evaluations": 14, "controls": 4, "candidates": 20, **design}
+    plugins = {"evaluator": {"kind": "bowl"}, "forecaster": {"kind": "guess", "paid": paid}}
+    return {"design": design, **plugins, **tables}, traits or {}
+
+
+_ASYNC = [
+    _async({"parallel": 1, "evaluations": 10, "confirm": _CONFIRM}, {"cheap": True}),
+    _async(
+        {"parallel": 1, "stop_at": -0.3}, paid=True, options=_RANGES, budget={"evaluations": 6, "usd": 0.1}
+    ),
+    _async({"parallel": 1, "patience": 5, "failures": 2}, paid=True),
+    _async({"parallel": 3, "confirm": _CONFIRM}, {"metered": True}, budget={"evaluations": 8, "usd": 0.2}),
+    _async({"parallel": 2, "sample": 8, "evaluations": 20}, {"cheap": True}, budget={"evaluations": 10}),
+    _async({"patience": 3, "evaluations": 30, "controls": 10}, options=_RANGES),
+    _async({"parallel": 4, "stop_at": -2, "evaluations": 30, "confirm": _CONFIRM}, paid=True),
+    _async({"sample": 0, "minutes": 1}, options={"grid": {"x": [1, 2, 3, 4], "y": [1, 2, 3]}}),
+]
+STUDIES = _ROUNDS + _ASYNC
+ASYNC_STUDIES = range(len(_ROUNDS), len(STUDIES))
 
 
 class Simulator:
@@ -44,7 +65,8 @@ class Simulator:
         )
         sa.event.listen(self.ledger.db.engine, "connect", lambda db, _: db.execute("PRAGMA synchronous=OFF"))
         self.ledger.db.engine.dispose()
-        self._stack.enter_context(registered("evaluator", "table", self._priced_table()))
+        for plugin in simulated_plugins(self):
+            self._stack.enter_context(registered(*plugin))
         self.studies = [self._plan(*study) for study in STUDIES]
         self.digests = [self.simulation(0, study, ()).simulate() for study in range(len(STUDIES))]
         return self
@@ -65,7 +87,7 @@ class Simulator:
         faults = random.sample(FAULTS, random.randint(2, len(FAULTS))) if faults is None else faults
         try:
             sim = self.simulation(seed, study, faults, **settings)
-            assert sim.simulate() == self.digests[study], (
+            assert sim.simulate() == self.digests[study] or sim.depends_on_timing, (
                 "digest: it differs from that of the run without faults"
             )
         except Exception as error:
@@ -80,22 +102,6 @@ class Simulator:
         evaluator = planned.plan.evaluator
         evaluator = evaluator.model_copy(update={"traits": evaluator.traits.model_copy(update=traits)})
         return replace(planned, plan=planned.plan.model_copy(update={"evaluator": evaluator}))
-
-    def _priced_table(self):
-        simulator = self
-
-        class PricedTable(TableEvaluator):
-            def worst_case(self, request, context):
-                return Usage(usd=Decimal("0.03"))
-
-            def evaluate(self, request, context):
-                sim = simulator.current
-                context.spent += Usage(usd=Decimal(sim.random.randint(1, 3)) / 100)
-                if sim.injects("plugin", 3):
-                    raise Fault("an injected fault", sim.random.choice(list(FaultKind)))
-                return super().evaluate(request, context)
-
-        return PricedTable
 
 
 class RepeatingDatabase(Database):
