@@ -22,7 +22,7 @@ honest_judge = design.judge
         (Space, "sample", lambda self, count, _: list(self.listed)[:count], 'its output differs in "picks"'),
         (EvidenceLog, "shown_to", lambda log, *_: log, "(forecast, replicate 0"),
         (ExpectedImprovement, "allocate", lambda *_: [0, 1], "the picks of the arm memory are not those"),
-        (design, "judge", lambda *all: honest_judge(*all) | {"result": "helps"}, '"verdict"'),
+        (design, "judge", lambda *all, **keys: honest_judge(*all, **keys) | {"result": "helps"}, '"verdict"'),
     ],
 )
 def test_a_forged_run_verifies_but_does_not_recompute(owner, name, forged, message, desk, monkeypatch):
