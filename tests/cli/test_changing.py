@@ -174,6 +174,15 @@ def test_evidence_carries_over_unless_what_is_tested_has_changed(desk):
     assert counts(table_run(desk, "--fresh", design={"evaluations": 15})) == ([3, 3], False)
 
 
+def test_a_new_metric_of_a_table_is_looked_up_in_the_row_that_was_drawn(desk):
+    rows = (f"{x},0,{x + repeat},{10 * (x + repeat)}\n" for x in range(6) for repeat in (0, 0.5))
+    desk.write("table.csv", "x,y,score,cost\n" + "".join(rows))
+    tables = {"options": {"grid": {"x": list(range(6)), "y": [0]}}, "design": {"controls": 0}}
+    table_run(desk, **tables)
+    assert table_run(desk, metrics={"score": "max", "cost": "min"}, **tables)["evaluations_inherited"] == 6
+    assert all(line["metrics"]["cost"] == 10 * line["metrics"]["score"] for line in desk.export("small"))
+
+
 def test_a_study_in_rounds_can_go_on_as_one_search(desk):
     rounds = desk.run(design={"arms": ["memory"]})
     narrower = {"grid": GRID | {"x": list(range(7))}}
@@ -227,5 +236,6 @@ def test_unanswered_lab_rows_carry_over_with_their_ids_unless_they_left_the_spac
     assert len(ids) == 4 and gone["id"] not in ids and {row["id"] for row in first[2:]} <= ids
     assert "Took 2 new results; 1 row told before" in tell([first[0], *first[2:]])
     assert len(ask()) == 4
-    assert desk.call("finish", "small", "--json").json["evaluations"] == 3 and ask() == []
+    finished = desk.call("finish", "small", "--json")
+    assert finished.json["evaluations"] == 3 and ask() == [] and "will stay unanswered" in finished.err
     desk.call("verify", "small", "--recompute")

@@ -20,11 +20,24 @@ def finish(
     from trialfleet.cli.summary import show_run
     from trialfleet.fleet.settings import Settings
     from trialfleet.ledger.store import Ledger
+    from trialfleet.results.history import History
+    from trialfleet.results.text import count
     from trialfleet.scheduler import running
 
     settings = Settings.given(ledger, broker, lease_seconds)
     with Ledger(settings.ledger, create=False) as store:
         row = store.run(run)
+        history = History(store, row)
+        if (
+            history.plan.evaluator.traits.manual
+            and history.design.paced
+            and row.state != "finished"
+            and (waiting := len(history.picks) - len(history.evaluations))
+        ):
+            say(
+                f"warning: {count(waiting, 'row')} will stay unanswered. If you measure any later, "
+                "change the study and run it, which carries them over"
+            )
         if not running.finish(store, row):
             say(f"{row.id} is already finished.")
         elif running.continues_here(row, settings):

@@ -10,6 +10,7 @@ from trialfleet.results.failures import failure_blocks, outcome_counts
 from trialfleet.results.history import History, Source
 from trialfleet.results.presentation.registry import presentation_of
 from trialfleet.results.progress import progress_details
+from trialfleet.results.text import count
 
 
 def show_run(source: Source, row: RunRow, as_json: bool) -> None:
@@ -18,8 +19,10 @@ def show_run(source: Source, row: RunRow, as_json: bool) -> None:
     if as_json:
         print(json.dumps(summary))
         return
-    of = "" if shown.finished or not row.planned else f" of {row.planned:,}"
-    show(f"{row.id} is {row.state}: {summary['evaluations']:,}{of} evaluations{outcome_counts(summary)}.")
+    made = count(summary["evaluations"], "evaluation")
+    if row.planned and not shown.finished:
+        made = f"{summary['evaluations']:,} of {row.planned:,} evaluations"
+    show(f"{row.id} is {row.state}: {made}{outcome_counts(summary)}.")
     if row.state in ACTIVE and (details := progress_details(row)):
         show(one_line(f"Progress: {'; '.join(details)}"))
     if cause := row.reason or row.held_up:

@@ -23,7 +23,8 @@ def _plan_changes(old: Plan, new: Plan, read: Callable[[str], bytes]) -> Iterato
     else:
         yield from _changed("design.", old.design.model_dump(), new.design.model_dump())
     yield from _changed("evaluator.", {"version": old.evaluator_version}, {"version": new.evaluator_version})
-    if [(arm.name, arm.evidence) for arm in old.arms] != [(arm.name, arm.evidence) for arm in new.arms]:
+    arms = [[(arm.name, arm.evidence) for arm in plan.arms] for plan in (old, new)]
+    if arms[0] != arms[1] and old.design.control_budget == new.design.control_budget:
         yield "the arms"
     for field, words in {
         "space": "options",
@@ -63,7 +64,7 @@ def _files(plugin: Binding, read: Callable[[str], bytes]) -> dict[str, object]:
 def _changed(prefix: str, old: dict[str, object], new: dict[str, object]) -> Iterator[str]:
     for key in sorted(old | new):
         if old.get(key) != new.get(key):
-            values = " to ".join(
-                "its default" if side.get(key) is None else str(side[key]) for side in (old, new)
-            )
-            yield f"{prefix}{key} ({values})" if len(values) <= 40 else f"{prefix}{key}"
+            sides = ["not set" if side.get(key) is None else side[key] for side in (old, new)]
+            values = " to ".join(map(str, sides))
+            is_short = len(values) <= 40 and not any(isinstance(side, list | tuple | dict) for side in sides)
+            yield f"{prefix}{key} ({values})" if is_short else f"{prefix}{key}"

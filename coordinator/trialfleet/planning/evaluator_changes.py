@@ -4,12 +4,13 @@ import json
 import re
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 from trialfleet.planning.differences import plugin_changes
 from trialfleet_core.digests import Json
 from trialfleet_core.protocol.outcomes import Outcome
 from trialfleet_core.protocol.plan import Binding, Plan
-from trialfleet_core.space.options import Params
+from trialfleet_core.space.options import Option, Params, fold
 from trialfleet_workers.programs import placeholders
 from trialfleet_workers.programs.confinement import Confinement
 from trialfleet_workers.programs.results import OVER_LIMIT
@@ -77,7 +78,7 @@ class EvaluatorChange:
 
     def _tables_agree(self) -> bool:
         """Only the rows and metrics that a study uses are pinned, so only those of both are compared."""
-        (old_names, old_rows), (new_names, new_rows) = self._table(self.old), self._table(self.new)
+        (old_names, old_rows), (new_names, new_rows) = self._table(self.old), self._new_table
         shared = [name for name in old_names if name in new_names]
 
         def project(names: list[str], rows: list[list[float | None]]) -> list[str]:
@@ -87,6 +88,21 @@ class EvaluatorChange:
             project(old_names, old_rows[key]) == project(new_names, new_rows[key])
             for key in old_rows.keys() & new_rows.keys()
         )
+
+    def looked_up(self, option: Option, known: Json) -> Json:
+        """The values, by folded name, in the row of the new table that gave the `known` ones."""
+        if self.new.evaluator.kind != "table":
+            return {}
+        names, rows = self._new_table
+        for row in rows.get(option.id, ()):
+            values = {fold(name): value for name, value in zip(names, row, strict=True) if value is not None}
+            if all(values.get(name, value) == value for name, value in known.items()):
+                return values
+        return {}
+
+    @cached_property
+    def _new_table(self) -> tuple[list[str], Json]:
+        return self._table(self.new)
 
     def _table(self, plan: Plan) -> tuple[list[str], Json]:
         names, rows = json.loads(self.read(plan.evaluator.traits.data["table"]))

@@ -151,6 +151,7 @@ class _Source:
             known = {
                 fold(name): value for name, value in (pick.other_values | dict(pick.outcome.metrics)).items()
             }
+            known = self._evaluator.looked_up(pick.option, known) | known
             names = [metric.name for metric in self._plan.metrics]
             pick.outcome = Outcome(
                 "ok",
@@ -210,7 +211,7 @@ class _Source:
         yield f"Kept {count(len(kept), 'evaluation')} of {run.row.id}{f' ({details})' if details else ''}."
         for cause, dropped in (+self._dropped).items():
             yield f"Dropped {count(dropped, 'evaluation')}, because {cause}."
-        if not self.usable and +self._dropped:
+        if not self.usable and any(one.outcome and one.outcome.status == "ok" for one in run.picks):
             yield (
                 "If it still measures the same thing, run once with --keep-results. With [evaluator] "
                 "version set, results are kept until that changes."

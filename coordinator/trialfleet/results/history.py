@@ -191,6 +191,7 @@ class History:
             **findings,
             "verdict": verdict,
             **tally(self.evaluations),
+            "evaluations_inherited": sum(bool(one.inherited_from) for one in self.evaluations),
             "head": row.head,
             "reused": self.source.reused(row.id),
             **accounts(self.attempts, self.results.values()),

@@ -16,7 +16,7 @@ _VERDICTS = {
 }
 _SCOPE = (
     "That holds for some stage of this one search. It does not show that the best result is better for it, "
-    "or that another search would agree; the rounds design, with replicates, tests those."
+    "or that another search would agree. The rounds design, with replicates, compares whole searches."
 )
 
 
