@@ -81,13 +81,17 @@ class VirtualSearch:
                 self._start(task)
         protocol.committed()
 
+    def guide(self, task):
+        """The value of any task but an evaluation."""
+        return json.loads(run_task(self._runner, task, self.played.blobs))
+
     def _start(self, task):
         self.played.tasks.append(task)
         if task.job.action == "evaluate":
             value, seconds = self._evaluate(task, self.now)
             self._busy += 1
         else:
-            value, seconds = json.loads(run_task(self._runner, task, self.played.blobs)), self._task_seconds
+            value, seconds = self.guide(task), self._task_seconds
         timed = Timed(task, value, self.now, self.now + seconds)
         heapq.heappush(self._running, (timed.ended, next(self._order), timed))
 

@@ -1,0 +1,1 @@
+"""How often the verdict from one search is `helps` when evidence cannot help."""
