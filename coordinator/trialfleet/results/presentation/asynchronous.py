@@ -89,6 +89,11 @@ class AsyncPresentation(Presentation):
             if verdict["result"] in _VERDICTS
             else self._undecided(verdict)
         )
+        if len(self.plan.metrics) > 1:
+            first = self.plan.metrics[0].name
+            sentences.append(
+                f"Picks are ranked by the limits and {first} alone, although they serve every metric."
+            )
         if verdict["exploratory"]:
             sentences.append(
                 "Exploratory: an earlier run of this study was tested too, and its evidence could not "
