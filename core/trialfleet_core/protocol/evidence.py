@@ -44,7 +44,7 @@ class EvidenceLog:
     def __init__(self, plan: Plan, observations: Iterable[Observation] = ()) -> None:
         self._plan, self._parents = plan, plan.rules.drawing.parents
         self.observations: list[Observation] = []
-        self.blocks = Blocks()
+        self._blocks, self._encoded = Blocks(), 0
         self._hash = sha256()
         self._best: list[tuple[int, float, str, int]] = []
         for one in observations:
@@ -58,10 +58,17 @@ class EvidenceLog:
         if grade:
             insort(self._best, (-grade, -value, option.id, len(self.observations)))
             del self._best[self._parents :]
-        self.observations.append(shown := Observation(option, outcome))
-        self.blocks.add(encode(shown.to_json()))
+        self.observations.append(Observation(option, outcome))
         # No name enters the hash, so that the case of a column's name does not change a run's result.
         self._hash.update(repr((option.id, outcome.status, sorted(outcome.metrics.values()))).encode())
+
+    @property
+    def blocks(self) -> Blocks:
+        """Encoding waits until here, because it is slow and many observations are never shown."""
+        for one in self.observations[self._encoded :]:
+            self._blocks.add(encode(one.to_json()))
+        self._encoded = len(self.observations)
+        return self._blocks
 
     @property
     def best(self) -> list[Option]:

@@ -143,8 +143,9 @@ def _preload(settings: WorkerSettings) -> None:
     find("sandbox", "process")
     for model in (Job, *(find("evaluator", kind) for kind in ("command", "python", "table"))):
         model.model_rebuild()
-    # SciPy delays a slot's first forecast by half a second, which matters only if many slots repeat it.
-    if settings.slots >= _MANY_SLOTS and {"forecast", "allocate"}.intersection(settings.queues):
+    # Importing SciPy would delay each slot's first forecast. A small worker of all pools may never need it.
+    guides = [queue in ("forecast", "allocate") for queue in settings.queues]
+    if all(guides) or (any(guides) and settings.slots >= _MANY_SLOTS):
         import_module("trialfleet_workers.forecasters.gp.model")
         import_module("trialfleet_workers.allocators.batch")
     gc.freeze()
