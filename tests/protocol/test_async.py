@@ -10,6 +10,10 @@ import pytest
 from support.playing import ok, planned
 from support.virtual_time import VirtualSearch
 from trialfleet.plugins import Forecaster, Traits
+from trialfleet_core.designs.asynchronous.comparisons import Comparisons
+from trialfleet_core.designs.asynchronous.picks import Pick
+from trialfleet_core.protocol.outcomes import Outcome
+from trialfleet_core.space.options import Option
 from trialfleet_core.stats.betting import EProcess
 from trialfleet_workers.forecasters.random import flat_forecast
 from trialfleet_workers.plugins.registry import registered
@@ -133,6 +137,23 @@ def test_each_comparison_waits_for_the_sample_and_for_a_new_outcome():
             assert {p["option"] for p in run.picks if p["key"] in sample} <= known and len(known) > last
             last = len(known)
     assert len(compared) > 5
+
+
+def test_no_comparison_is_added_while_those_that_are_committed_are_likely_to_decide():
+    comparisons = Comparisons(planned(design={"kind": "async"}).plan)
+
+    def pick(arm, score):
+        outcome = None if score is None else Outcome("ok", {"score": score})
+        control_of = [] if arm == "memory" else [arm]
+        return Pick("evaluate", 0, 1, arm, Option.of({}), "", outcome, control_of=control_of)
+
+    for placebo in (None, 0, 0, 0, 0, 0):
+        comparisons.add([pick("memory", 1), pick("placebo", placebo), pick("neutral", 1)])
+    assert comparisons.test("placebo").n == 0
+    assert (comparisons.next_controls(50), comparisons.next_controls(20)) == (
+        ["neutral"],
+        ["placebo", "neutral"],
+    )
 
 
 def test_an_open_comparison_holds_back_all_later_ones_and_one_never_started_counts_half():

@@ -44,11 +44,14 @@ def inherited(old, new):
     return options, observe(sample[:old], before) + observe(sample[old:], after)
 
 
-@pytest.mark.parametrize(
-    "plugin", [GaussianProcess, Random, CommandForecaster, LanguageModel, ExpectedImprovement]
-)
+@pytest.mark.parametrize("plugin", [GaussianProcess, Random, LanguageModel, ExpectedImprovement])
 def test_built_in_plugins_are_shown_such_evidence(plugin):
     assert plugin.takes_unknown_metrics
+
+
+def test_a_program_is_shown_such_evidence_only_if_the_study_says_so():
+    assert not CommandForecaster(command=["guess"]).takes_unknown_metrics
+    assert CommandForecaster(command=["guess"], unknown_metrics=True).takes_unknown_metrics
 
 
 @pytest.mark.parametrize("forecaster", [GaussianProcess(), Random()], ids=["gp", "random"])

@@ -37,9 +37,14 @@ class _Reply(BaseModel):
 
 class CommandForecaster(Program, Forecaster):
     version = "1"
-    takes_unknown_metrics = True
 
     command: Command
+    unknown_metrics: bool = False
+
+    @property
+    def takes_unknown_metrics(self) -> bool:  # type: ignore[override]
+        """Only if the study says so, since a program may rely on every success having every metric."""
+        return self.unknown_metrics
 
     def arguments(self) -> Sequence[str]:
         return self.command

@@ -1,5 +1,6 @@
 """The verdict from one search: scoring comparisons, and betting on their scores."""
 
+import math
 from collections import deque
 from collections.abc import Iterable, Sequence
 
@@ -12,6 +13,8 @@ from trialfleet_core.stats.betting import EProcess
 CONTROL_ARMS = ("placebo", "neutral")
 COMPARED_PICKS = 3
 """How many options each arm allocates in a comparison."""
+_ROOM_TO_WAIT = 25
+"""With fewer evaluations left than this, a comparison that is put off might never be made."""
 
 
 class Comparisons:
@@ -51,7 +54,7 @@ class Comparisons:
     def test(self, arm: str, final: bool = False) -> EProcess:
         """The evidence against one control. If `final`, a pick without an outcome will never have one."""
         waiting = self._open[arm]
-        while waiting and (final or all(one.outcome for one in (*waiting[0][0], waiting[0][1]))):
+        while waiting and (final or _is_complete(*waiting[0])):
             self._tests[arm] = self._tests[arm].after(self._score(*waiting.popleft()))
         return self._tests[arm]
 
@@ -76,8 +79,22 @@ class Comparisons:
         if self.count >= budget:
             return []
         arms = [arm for arm in CONTROL_ARMS if not self.test(arm).decided]
+        if room > _ROOM_TO_WAIT:
+            arms = [arm for arm in arms if not self._about_to_be_decided(arm)]
         fits = self.control_evaluations + len(arms) <= budget and COMPARED_PICKS + len(arms) <= room
         return arms if fits else []
+
+    def _about_to_be_decided(self, arm: str) -> bool:
+        """Whether the comparisons that are committed already will decide it, if the open ones go as usual.
+
+        Another comparison would then probably be wasted. This only affects when one is made, never a score.
+        """
+        test, waiting = self.test(arm), self._open[arm]
+        scores = [self._score(*one) if _is_complete(*one) else None for one in waiting]
+        if not (known := [*test.values, *(score for score in scores if score is not None)]):
+            return False
+        usual = math.fsum(known) / len(known)
+        return EProcess.of([*test.values, *(usual if score is None else score for score in scores)]).decided
 
     def verdict(self, final: bool) -> Json:
         plan = self._plan
@@ -90,6 +107,10 @@ class Comparisons:
             "notes": plan.design.notes,
             "recorded_values": plan.evaluator.traits.recorded,
         }
+
+
+def _is_complete(memory: Sequence[Pick], control: Pick) -> bool:
+    return all(one.outcome for one in (*memory, control))
 
 
 def _result(tests: Sequence[EProcess]) -> str:
