@@ -1,15 +1,13 @@
-"""Counting outcomes by status, and grouping failures by cause."""
+"""Grouping failures by cause, and putting a run's outcomes into words."""
 
 import re
-from collections import Counter, defaultdict
-from collections.abc import Iterable, Sequence
+from collections import defaultdict
+from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import get_args
 
 from trialfleet.results.text import Block, count, first_line
 from trialfleet_core.digests import Json
 from trialfleet_core.protocol.evaluations import Evaluation
-from trialfleet_core.protocol.outcomes import Status
 from trialfleet_core.space.options import Params
 
 _CAUSES_IN_SUMMARY = 3
@@ -51,25 +49,19 @@ def group_failures(failures: Iterable[tuple[str, str, Params]]) -> list[FailureG
     return sorted(found, key=lambda group: -group.times)
 
 
-def tally(evaluations: Sequence[Evaluation]) -> Json:
-    """The summary's fields `outcomes` and `failure_causes`."""
-    outcomes = [one.outcome for one in evaluations if one.outcome]
-    counts = Counter(outcome.status for outcome in outcomes)
-    groups = group_failures(
-        (o.status, o.reason or "no reason was recorded", {}) for o in outcomes if o.status != "ok"
-    )
-    return {
-        "outcomes": {status: counts[status] for status in get_args(Status)},
-        "failure_causes": [
-            {"status": group.kind, "reason": group.message, "count": group.times}
-            for group in groups[:_CAUSES_IN_SUMMARY]
-        ],
-    }
+def failure_causes(evaluations: Iterable[Evaluation]) -> list[Json]:
+    """The commonest causes, as the summary lists them."""
+    failed = (one.outcome for one in evaluations if one.outcome and one.outcome.status != "ok")
+    groups = group_failures((one.status, one.reason or "no reason was recorded", {}) for one in failed)
+    return [
+        {"status": one.kind, "reason": one.message, "count": one.times} for one in groups[:_CAUSES_IN_SUMMARY]
+    ]
 
 
 def outcome_counts(summary: Json) -> str:
     """Such as " (8 succeeded, 30 failed)", or nothing if every evaluation succeeded."""
-    counts = ", ".join(f"{n:,} {_WORDS[status]}" for status, n in summary["outcomes"].items() if n)
+    found = summary["outcomes"]
+    counts = ", ".join(f"{found[status]:,} {word}" for status, word in _WORDS.items() if found[status])
     return f" ({counts})" if summary["failure_causes"] else ""
 
 

@@ -12,7 +12,8 @@ from numpy.typing import NDArray
 from trialfleet.ledger.records import ACTIVE, Attempt, RunRow, State
 from trialfleet.ledger.store import chunks
 from trialfleet.results.accounts import accounts
-from trialfleet.results.failures import tally
+from trialfleet.results.failures import failure_causes
+from trialfleet_core.designs.findings import counts
 from trialfleet_core.designs.interface import Design
 from trialfleet_core.designs.registry import design_of
 from trialfleet_core.digests import Json
@@ -180,7 +181,9 @@ class History:
     def summary(self) -> Json:
         """What `--json` prints."""
         row, findings = self.row, self.findings
-        verdict = findings["verdict"]
+        if "outcomes" not in findings:  # the first release did not record the counts
+            findings = findings | counts(self.evaluations)
+        verdict, has_failures = findings["verdict"], findings["outcomes"]["ok"] < findings["evaluations"]
         if row.state != State.FINISHED:
             verdict = self.design.interim_verdict(verdict, active=row.state in ACTIVE)
         return {
@@ -190,8 +193,7 @@ class History:
             "waiting": row.held_up,
             **findings,
             "verdict": verdict,
-            **tally(self.evaluations),
-            "evaluations_inherited": sum(bool(one.inherited_from) for one in self.evaluations),
+            "failure_causes": failure_causes(self.picks) if has_failures else [],
             "head": row.head,
             "reused": self.source.reused(row.id),
             **accounts(self.attempts, self.results.values()),

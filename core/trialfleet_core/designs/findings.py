@@ -1,17 +1,28 @@
 """The parts of a conclusion that designs share: rankings, the best option and the Pareto set."""
 
 import math
+from collections import Counter
 from collections.abc import Iterable, Sequence
+from typing import get_args
 
 import numpy as np
 
 from trialfleet_core.digests import Json
 from trialfleet_core.protocol.evaluations import Evaluation, average, by_option
-from trialfleet_core.protocol.outcomes import Outcome
+from trialfleet_core.protocol.outcomes import Outcome, Status
 from trialfleet_core.protocol.plan import Plan
 from trialfleet_core.space.options import Option
 from trialfleet_core.stats.pareto import pareto_rows
 from trialfleet_core.study.spec import Metric
+
+
+def counts(measured: Sequence[Evaluation]) -> Json:
+    statuses = Counter(one.outcome.status for one in measured if one.outcome)
+    return {
+        "evaluations": len(measured),
+        "outcomes": {status: statuses[status] for status in get_args(Status)},
+        "evaluations_inherited": sum(one.inherited_from is not None for one in measured),
+    }
 
 
 def ranked(evaluations: Sequence[Evaluation], plan: Plan) -> list[Option]:

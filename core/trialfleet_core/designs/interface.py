@@ -121,7 +121,7 @@ class Design(ABC):
         measured = [one for one in evaluations if one.outcome]
         contenders, verdict = self.contenders(measured), self.verdict(evaluations, ended)
         found: Json = {
-            "evaluations": len(measured),
+            **findings.counts(measured),
             "best": confirmed_best(evaluations, self.plan) or self.best(contenders),
             "verdict": verdict,
             "result_digest": digest(encode(self.digested(evaluations, verdict))),
