@@ -39,32 +39,30 @@ def _block(items: Sequence[bytes]) -> tuple[str, bytes]:
 
 
 class EvidenceLog:
-    """Observations in the order in which they became known."""
+    """Observations in the order in which they became known.
+
+    Its blocks, best options and hash each catch up when they are asked for, since many never are.
+    """
 
     def __init__(self, plan: Plan, observations: Iterable[Observation] = ()) -> None:
-        self._plan, self._parents = plan, plan.rules.drawing.parents
+        self._plan = plan
         self.observations: list[Observation] = []
-        self._blocks, self._encoded = Blocks(), 0
-        self._hash = sha256()
+        self._blocks, self._hash = Blocks(), sha256()
         self._best: list[tuple[int, float, str, int]] = []
+        self._encoded = self._hashed = self._ranked = 0
         for one in observations:
             self.add(one)
 
     def add(self, observation: Observation) -> None:
         """A failure's reason can name its option, so it is never shown. Notes are, if the study says so."""
-        option, given = observation.option, observation.outcome
-        outcome = Outcome(given.status, given.metrics, given.notes if self._plan.design.notes else None)
-        grade, value = outcome.standing(self._plan.metrics)
-        if grade:
-            insort(self._best, (-grade, -value, option.id, len(self.observations)))
-            del self._best[self._parents :]
-        self.observations.append(Observation(option, outcome))
-        # No name enters the hash, so that the case of a column's name does not change a run's result.
-        self._hash.update(repr((option.id, outcome.status, sorted(outcome.metrics.values()))).encode())
+        given = observation.outcome
+        if given.reason is not None or given.notes is not None:
+            notes = given.notes if self._plan.design.notes else None
+            observation = Observation(observation.option, Outcome(given.status, given.metrics, notes))
+        self.observations.append(observation)
 
     @property
     def blocks(self) -> Blocks:
-        """Encoding waits until here, because it is slow and many observations are never shown."""
         for one in self.observations[self._encoded :]:
             self._blocks.add(encode(one.to_json()))
         self._encoded = len(self.observations)
@@ -73,10 +71,22 @@ class EvidenceLog:
     @property
     def best(self) -> list[Option]:
         """The few best options, near which new ones are drawn."""
+        for index, one in enumerate(self.observations[self._ranked :], self._ranked):
+            grade, value = one.outcome.standing(self._plan.metrics)
+            if grade:
+                insort(self._best, (-grade, -value, one.option.id, index))
+                del self._best[self._plan.rules.drawing.parents :]
+        self._ranked = len(self.observations)
         return [self.observations[entry[-1]].option for entry in self._best]
 
     def secret(self, seed: int) -> int:
         """A seed that cannot be worked out from `seed` without knowing which option had which outcome."""
+        for one in self.observations[self._hashed :]:
+            # No name enters the hash, so that the case of a column's name does not change a run's result.
+            self._hash.update(
+                repr((one.option.id, one.outcome.status, sorted(one.outcome.metrics.values()))).encode()
+            )
+        self._hashed = len(self.observations)
         return derive_seed(seed, "secret", self._hash.hexdigest())
 
     def shown_to(self, kind: Evidence, seed: int) -> "EvidenceLog":

@@ -16,13 +16,12 @@ from trialfleet_core.space.space import Space
 def search_space(
     replicate: Replicate, space: Space, earlier: Sequence[Observation]
 ) -> Steps[list[Evaluation]]:
-    plan, evaluations = replicate.plan, list[Evaluation]()
+    plan = replicate.plan
     known = {arm.name: EvidenceLog(plan, earlier) for arm in plan.arms}
     taken = {arm.name: Taken(space) for arm in plan.arms}
     everything = EvidenceLog(plan)
 
     def learn(measured: Sequence[Evaluation]) -> None:
-        evaluations.extend(measured)
         for one in measured:
             assert one.outcome
             everything.add(observation := Observation(one.option, one.outcome))
@@ -38,10 +37,12 @@ def search_space(
             return CompactView(plan, arm, evidence, taken[arm.name], seed, plan.design.batch)
         return StoredView.of_space(plan, arm, evidence, space, taken[arm.name].ids, seed)
 
-    learn((yield from replicate.sample(space.sample(plan.design.sample, replicate.seed("sample")))))
+    latest = yield from replicate.sample(space.sample(plan.design.sample, replicate.seed("sample")))
+    evaluations = list(latest)
     for round in range(1, plan.design.rounds + 1):
+        learn(latest)
         views = [found for arm in plan.arms if (found := view(arm, round)).size]
         if not views or not (picks := (yield from replicate.guide(round, views, everything))):
             break
-        learn((yield from replicate.evaluate(round, picks)))
+        evaluations += (latest := (yield from replicate.evaluate(round, picks)))
     return evaluations
