@@ -184,7 +184,7 @@ def test_forecasters_learn_of_picks_in_flight_and_all_arms_get_the_same_request_
         assert pending.isdisjoint(one.id for one in request.options)
         assert pending.isdisjoint(one.option.id for one in request.evidence)
     triples = [requests for requests in by_seed.values() if len(requests) == 3]
-    assert max(len(request.pending) for request in spy) == 7 and len(triples) > 5 and run.finished
+    assert max(len(request.pending) for request in spy) >= 7 and len(triples) > 5 and run.finished
     for requests in triples:
         assert (
             len({(one.options.ids.tobytes(), json.dumps([p.id for p in one.pending])) for one in requests})

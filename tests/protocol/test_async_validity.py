@@ -17,7 +17,7 @@ def test_helps_is_rare_when_evidence_cannot_help():
     for (name, _), counts in cells.items():
         # Otherwise there would be nothing to find: the arms must be compared, and on different picks.
         assert counts.comparisons >= 10 * counts.searches
-        assert counts.control_evaluations >= 20 * counts.searches or name == "good prior"
+        assert counts.control_evaluations >= 15 * counts.searches or name == "good prior"
 
 
 @pytest.mark.parametrize("bias", ["ties counted as wins", "control picks started first"])

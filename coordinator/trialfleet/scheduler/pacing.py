@@ -29,6 +29,10 @@ class Pacing:
         self._decision_began: float | None = None
         self._ended_at: deque[float] = deque(maxlen=100)
         self._ended = 0
+        traits = plan.arms[0].forecaster.traits
+        runs_program = "files" in traits.data
+        self._first_guess = 2 * _SLOW_SECONDS if traits.metered or runs_program else _SLOW_SECONDS / 4
+        """How long a decision is taken to last until one has been timed."""
 
     def evaluated(self, seconds: float, now: float) -> None:
         self._evaluation_seconds.append(seconds)
@@ -59,7 +63,7 @@ class Pacing:
         # A fleet's slots are a limit in themselves, so further evaluations can wait in the queue.
         window = parallel if embedded or config.parallel or config.concurrency else 2 * parallel
         evaluation = fmean(self._evaluation_seconds) if self._evaluation_seconds else math.inf
-        decision = median(self._decision_seconds) if self._decision_seconds else 0
+        decision = median(self._decision_seconds) if self._decision_seconds else self._first_guess
         batch = PAID_BATCH if paid or decision >= _SLOW_SECONDS else 1
         if plan.evaluator.traits.cheap or evaluation <= min(_INSTANT_SECONDS, decision):
             return Schedule(
@@ -69,9 +73,9 @@ class Pacing:
                 lockstep=True,
                 stop=stop,
             )
-        if 0 < self._ended < 2 * parallel:
-            # The first to end are the shortest, so count the time of those that are still running too.
-            evaluation *= 1 + parallel / self._ended
+        if 0 < self._ended < parallel:
+            # The first to end are the shortest, so allow for those that are still running.
+            evaluation *= math.sqrt(parallel / self._ended)
         return Schedule(parallel + _ahead(parallel, decision / evaluation), batch, window, stop=stop)
 
     def progress(self, done: int, planned: int, seconds: float) -> Json:
