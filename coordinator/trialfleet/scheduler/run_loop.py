@@ -206,9 +206,10 @@ class RunLoop:
             self._resume(request.body)
 
     def _resume(self, body: Json) -> None:
-        if "controls" in body:  # the stored name of a run's configuration
-            self._dispatch.reconfigure(RunConfig.model_validate(body["controls"]))
-            self._changes.run["config"] = body["controls"]
+        if "controls" in body or body.get("finish"):  # "controls" is the stored name of a configuration
+            config = body.get("controls", self._dispatch.config.to_json() | {"finish": True})
+            self._dispatch.reconfigure(RunConfig.model_validate(config))
+            self._changes.run["config"] = config
         for result in self._dispatch.killed.accepted_as_failed() if body.get("accept_failed") else ():
             self._record_result(result)
         if body["halted"] or self._halt:

@@ -83,7 +83,7 @@ def finish(ledger: Ledger, row: RunRow) -> bool:
             f'only a run with [design] kind = "async" can be finished early; `trialfleet cancel {row.id}` '
             "stops this one, and keeps its results"
         )
-    return ledger.ask(row.id, "resume", {"controls": {**row.config, "finish": True}})
+    return ledger.ask(row.id, "resume", {"finish": True})
 
 
 def connect(url: str) -> Broker:
