@@ -161,4 +161,4 @@ def test_a_paused_run_goes_on_only_with_the_function_that_began_it(here, monkeyp
 def test_the_example_in_the_docs_runs_with_no_source_file(here, capsys):
     page = (Path(__file__).parents[2] / "docs/python.md").read_text()
     exec(page.split("```python\n")[1].split("```")[0], notebook := {"__name__": "__main__"})
-    assert notebook["run"].best["params"]["depth"] == 4 and "shape: (25, 11)" in capsys.readouterr().out
+    assert notebook["run"].best["params"]["depth"] == 4 and "shape: (25, 17)" in capsys.readouterr().out

@@ -11,6 +11,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from support.desk import scored_with_later_cost
 from support.repos import by_turn, candidates, evolving
 from trialfleet.audit.bundle import archive, read_bundle
 from trialfleet.ledger.schema import payloads
@@ -64,11 +65,15 @@ def test_a_verifier_written_from_the_docs_agrees(audited, tmp_path):
 
 def test_a_verifier_written_from_the_docs_agrees_on_an_async_run(desk):
     """The second run inherits outcomes that lack a metric, and ends with picks that were never measured."""
-    desk.write("table.csv", "\n".join(["x,score,cost", *(f"{x},{x % 7},{x}" for x in range(60))]))
-    options, design = {"grid": {"x": list(range(60))}}, {"kind": "async", "sample": 4, "controls": 12}
-    desk.run(options=options, design=design | {"evaluations": 14, "parallel": 3})
+    study = {
+        "options": {"grid": {"x": list(range(60)), "y": [0]}},
+        "evaluator": desk.program(scored_with_later_cost("x % 7", "x")),
+    }
+    design = {"kind": "async", "sample": 4, "controls": 12}
+    desk.run(**study, design=design | {"evaluations": 14, "parallel": 3})
+    desk.write("costs", "")
     summary = desk.run(
-        options=options,
+        **study,
         metrics={"score": "max", "cost": "min"},
         design=design | {"patience": 7, "parallel": 1, "confirm": {"top": 1, "repeats": 2}},
     )

@@ -6,6 +6,7 @@ import re
 import numpy as np
 import pytest
 
+from support.desk import scored_with_later_cost
 from support.reports import MadeUp, cells, sections
 from support.servers import wait_for
 from trialfleet.report.data import ReportData
@@ -64,16 +65,13 @@ def test_an_active_search_with_no_limit_shows_the_verdict_so_far(desk, report):
 
 
 def test_inherited_outcomes_outside_the_space_or_without_a_metric_are_never_the_best(desk, report):
-    rows = (f"{x},{y},{x + y / 10},{x * y}" for x in range(8) for y in range(3))
-    desk.write("table.csv", "\n".join(["x,y,score,cost", *rows]))
     grid = {"x": list(range(8)), "y": [0, 1, 2]}
-    desk.run(
-        options={"grid": grid}, design=design(first=[{"x": 7, "y": 2}, {"x": 0, "y": 0}], evaluations=12)
-    )
+    evaluator = desk.program(scored_with_later_cost("x + y / 10", "x * y"))
+    study = {"options": {"grid": grid}, "evaluator": evaluator}
+    desk.run(**study, design=design(first=[{"x": 7, "y": 2}, {"x": 0, "y": 0}], evaluations=12))
     grid["x"].pop()
-    summary = desk.run(
-        options={"grid": grid}, metrics={"score": "max", "cost": "min"}, design=design(evaluations=18)
-    )
+    desk.write("costs", "")
+    summary = desk.run(**study, metrics={"score": "max", "cost": "min"}, design=design(evaluations=18))
     page = report()
     assert "evidence" not in sections(page) and "Untested" in page.inner_text("#answer")
     assert "6 evaluations" in page.inner_text("#answer") and "inherited 12 more" in page.inner_text("#answer")
@@ -84,7 +82,7 @@ def test_inherited_outcomes_outside_the_space_or_without_a_metric_are_never_the_
         trace = trace_of(ReportData(history))
     assert np.nanmax(trace.best) == summary["best"]["metrics"]["score"] < trace.values[0] == 7.2
 
-    desk.run(options={"grid": grid}, metrics={"cost": "min"}, design=design(evaluations=24))
+    desk.run(**study, metrics={"cost": "min"}, design=design(evaluations=24))
     page = report()
     assert "Not drawn: 12 inherited evaluations" in page.inner_text("#search")
     assert "of the 12 measured options" in page.inner_text("#parameters")

@@ -32,6 +32,12 @@ while os.path.exists(folder + "/gate") and place >= int(open(folder + "/after").
 SCORE = 'print(json.dumps({"score": -((x - 3) ** 2) - (y - 2) ** 2 + request["seed"] % 100 / 1000}))'
 
 
+def scored_with_later_cost(score, cost):
+    """An ending for `BENCH` that prints a cost only once the desk has a file named `costs`."""
+    costs = f'{{"cost": {cost}}} if os.path.exists(folder + "/costs") else {{}}'
+    return f'print(json.dumps({{"score": {score}}} | ({costs})))'
+
+
 def toml(value):
     if isinstance(value, dict):
         return "{" + ", ".join(f"{json.dumps(key)} = {toml(item)}" for key, item in value.items()) + "}"
