@@ -1,5 +1,8 @@
 """Running out of file descriptors gives a message that says so, and never a traceback."""
 
+import sqlite3
+from unittest import mock
+
 import pytest
 
 SAYS_SO = "too many open files"
@@ -24,6 +27,13 @@ def test_a_run_that_runs_out_halfway_says_so_and_continues_with_a_higher_limit(d
     assert done.code == 0 or SAYS_SO in (done.out + done.err).lower()
     desk.start("run", study, "--workers", 16, prefix=limited("-S -n 24")).finish(0)
     assert {line["status"] for line in desk.export("small")} == {"ok"}
+
+
+def test_a_ledger_that_sqlite_cannot_open_in_a_writable_folder_names_the_likely_causes(desk):
+    desk.run()
+    refused = sqlite3.OperationalError("unable to open database file")
+    with mock.patch("sqlite3.dbapi2.connect", side_effect=refused):
+        assert SAYS_SO in desk.call("status", code=None).err
 
 
 def test_a_worker_with_more_slots_than_descriptors_says_so(desk, redis_server):

@@ -163,6 +163,8 @@ class Database:
                 disk.write_probe_file(self.path.parent)
             except OSError as reason:
                 cause += f" ({reason.strerror})"
+            else:  # descriptors may have been freed since
+                cause += " (its permissions forbid it, or there were too many open files; see `ulimit -n`)"
         return Unreachable(f"cannot use the ledger at {self.name}: {cause}")
 
     def _opening_lock(self) -> AbstractContextManager[object]:
