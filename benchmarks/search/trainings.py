@@ -2,30 +2,17 @@
 
 import json
 from collections.abc import Mapping
-from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 import onnxruntime
 from numpy.typing import NDArray
 
+from trialfleet_core.space.options import Range
+
 TASKS = ("167168", "189873", "189906")
 _EPOCHS = 52
 _REFERENCE_OPTIONS = 20_000
-
-
-@dataclass(frozen=True)
-class Range:
-    min: float
-    max: float
-    log: bool = False
-    integer: bool = False
-
-    def draw(self, rng: np.random.Generator, count: int) -> NDArray[np.float64]:
-        ends = np.array([self.min - self.integer / 2, self.max + self.integer / 2])
-        values = np.exp(rng.uniform(*np.log(ends), count)) if self.log else rng.uniform(*ends, count)
-        return values.round() if self.integer else values
-
 
 RANGES = {
     "batch_size": Range(16, 512, log=True, integer=True),
@@ -39,6 +26,12 @@ RANGES = {
 """In the order in which the model takes them."""
 
 
+def _draw(span: Range, rng: np.random.Generator, count: int) -> NDArray[np.float64]:
+    ends = np.array([span.min - span.integer / 2, span.max + span.integer / 2])
+    values = np.exp(rng.uniform(*np.log(ends), count)) if span.log else rng.uniform(*ends, count)
+    return values.round() if span.integer else values
+
+
 class Training:
     """One task. Random options set its unit of time, and the best and median accuracy that regret uses."""
 
@@ -49,7 +42,7 @@ class Training:
         self._model = onnxruntime.InferenceSession(folder / "model.onnx", settings)
         self._code = json.loads((folder / "encoding.json").read_bytes())["OpenML_task_id"][task]
         rng = np.random.default_rng(0)
-        options = np.column_stack([one.draw(rng, _REFERENCE_OPTIONS) for one in RANGES.values()])
+        options = np.column_stack([_draw(one, rng, _REFERENCE_OPTIONS) for one in RANGES.values()])
         seconds, accuracy = self._predict(options)
         self._unit, self._best, self._median = seconds.mean(), accuracy.max(), np.median(accuracy)
 

@@ -45,7 +45,10 @@ class Problem:
             accuracy, units = training.measure(params)
             return {"accuracy": accuracy}, 60 * units
 
-        grid = {name: asdict(one) for name, one in RANGES.items()}
+        grid = {
+            name: {key: value for key, value in asdict(one).items() if value is not None}
+            for name, one in RANGES.items()
+        }
         study = {"options": {"grid": grid}, "metrics": {"accuracy": "max"}, "evaluator": _NEVER_RUN}
         return cls(training.name, study, measure)
 
