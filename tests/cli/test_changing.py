@@ -107,7 +107,7 @@ def test_a_higher_timeout_makes_the_options_that_it_stopped_eligible_again(desk)
     slow = "time.sleep(300 if x == 0 and not os.path.exists(folder + '/quick') else 0)\n" + SCORE
     grid, design = {"x": [0, 1, 2], "y": [0]}, {"sample": 3}
     first = run(desk, grid=grid, design=design, evaluator=desk.program(slow, timeout=4))
-    assert first.summary["outcomes"] == {"ok": 2, "failed": 0, "timeout": 1}
+    assert first.summary["outcomes"] == {"ok": 2, "failed": 0, "timeout": 1, "pruned": 0}
     (desk.folder / "quick").touch()
     assert run(desk, grid=grid, design=design, evaluator=desk.program(slow, timeout=3)).paid == 0
     raised = run(desk, grid=grid, design=design, evaluator=desk.program(slow, timeout=60))
@@ -143,7 +143,7 @@ def test_failures_in_a_row_pause_the_run_and_can_be_measured_again(desk):
     broken = "if place >= 3 and not os.path.exists(folder + '/fixed'): sys.exit('OSError: no GPU')\n" + SCORE
     keys = {"evaluator": desk.program(broken), "design": {"failures": 2}}
     paused = run(desk, code=3, **keys)
-    assert paused.summary["outcomes"] == {"ok": 3, "failed": 2, "timeout": 0}
+    assert paused.summary["outcomes"] == {"ok": 3, "failed": 2, "timeout": 0, "pruned": 0}
     assert (
         "2 evaluations in a row have failed" in paused.summary["reason"]
         and "no GPU" in paused.summary["reason"]

@@ -133,6 +133,7 @@ def _plan(
         arms=binder.arms(),
         allocator=binder.bind("allocator", study.allocator),
         secrets=secret_variables(study),
+        prune=study.prune,
         **fields,
     )
     if study.gateway is not None and not any("gateway" in plugin.traits.data for _, plugin in plan.plugins):

@@ -56,7 +56,7 @@ class EvidenceLog:
     def add(self, observation: Observation) -> None:
         """A failure's reason can name its option, so it is never shown. Notes are, if the study says so."""
         given = observation.outcome
-        if given.reason is not None or given.notes is not None:
+        if given.reason is not None or given.notes is not None or given.steps:
             notes = given.notes if self._plan.design.notes else None
             observation = Observation(observation.option, Outcome(given.status, given.metrics, notes))
         self.observations.append(observation)

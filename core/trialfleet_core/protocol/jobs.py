@@ -26,8 +26,10 @@ class Jobs:
             for action in ("reflect", "forecast"):
                 self._by_arm[action, arm.name] = self.job("forecaster", action, arm.forecaster, **seen)
         names = tuple(metric.name for metric in plan.metrics)
-        self._search = self.job("evaluator", "evaluate", _unsealed(plan.evaluator), metric_names=names)
-        self._final = self.job("evaluator", "evaluate", plan.evaluator, metric_names=names)
+        self._search = self.job(
+            "evaluator", "evaluate", _unsealed(plan.evaluator), metric_names=names, prune=plan.prune
+        )
+        self._final = self.job("evaluator", "evaluate", plan.evaluator, metric_names=names, prune=plan.prune)
 
     def job(self, role: str, action: str, plugin: Binding, **fields: Any) -> Job:
         prepared = self._prepared.get(prepare_job(role, plugin).digest, {})

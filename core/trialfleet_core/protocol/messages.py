@@ -33,6 +33,15 @@ class TaskMessage(NamedTuple):
     """The digest of the model calls that its last failed attempt recorded."""
 
 
+class LiveRecord(NamedTuple):
+    """A small fact that a task reports while it runs, such as a step. In JSON it is an array."""
+
+    task: int
+    """The position of its task in the attempt."""
+    name: str
+    body: SkipValidation[Json]
+
+
 _without_unknown_fields = BeforeValidator(lambda values: values[: len(TaskMessage._fields)])
 
 

@@ -10,10 +10,11 @@ from numbers import Real
 from typing import Literal, Self
 
 from trialfleet_core.digests import Json
+from trialfleet_core.protocol.steps import Step
 from trialfleet_core.space.options import Option
 from trialfleet_core.study.spec import Metric
 
-Status = Literal["ok", "failed", "timeout"]
+Status = Literal["ok", "failed", "timeout", "pruned"]
 MAX_NOTES = 4000
 WALL_SECONDS = "wall_seconds"
 """The metric that the worker measures itself, so that no program returns it."""
@@ -31,6 +32,8 @@ class Outcome:
     reason: str | None = None
     other_values: Mapping[str, float] = field(default_factory=dict, compare=False, repr=False)
     """Further numbers that the evaluator returned. A later run that makes one a metric inherits it."""
+    steps: Sequence[Step] = field(default=(), repr=False)
+    """What the evaluation reported on its way. The worker fills it in from `Context.report_step`."""
 
     @classmethod
     def measured(cls, values: Mapping[str, object], names: Sequence[str], notes: str | None = None) -> Self:
@@ -52,6 +55,11 @@ class Outcome:
         return cls(
             "ok", metrics, notes, other_values={str(k): v for k, v in islice(others, MAX_OTHER_VALUES)}
         )
+
+    @property
+    def is_failure(self) -> bool:
+        """A pruned evaluation has no metrics either, but nothing went wrong in it."""
+        return self.status in ("failed", "timeout")
 
     @property
     def cause(self) -> str | None:
@@ -81,14 +89,20 @@ class Outcome:
         return 2 if self.feasible(metrics) else 1, metrics[0].sign * self.metrics[metrics[0].name]
 
     def to_json(self) -> Json:
-        texts = {"notes": self.notes, "reason": self.reason}
+        optional = {"notes": self.notes, "reason": self.reason, "steps": list(self.steps) or None}
         return {"status": self.status, "metrics": self.metrics} | {
-            k: v for k, v in texts.items() if v is not None
+            k: v for k, v in optional.items() if v is not None
         }
 
     @classmethod
     def from_json(cls, data: Json) -> Self:
-        return cls(data["status"], data["metrics"], data.get("notes"), data.get("reason"))
+        return cls(
+            data["status"],
+            data["metrics"],
+            data.get("notes"),
+            data.get("reason"),
+            steps=data.get("steps", ()),
+        )
 
 
 def missing_key(what: str, key: str, returned: Iterable[str], expected: Collection[str] = ()) -> str:

@@ -6,6 +6,7 @@ from pydantic import BaseModel, ConfigDict, Field
 
 from trialfleet_core.digests import Json, digest, encode
 from trialfleet_core.study.pinned import Manifest
+from trialfleet_core.study.prune import Prune
 from trialfleet_core.study.sections import Section
 from trialfleet_core.study.spec import Budget, DesignSpec, Evidence, Metric
 from trialfleet_core.versions import Rules, rules_of
@@ -117,6 +118,7 @@ class Plan(Record):
     evaluator_version: str | None = None
     """The user's own version of the evaluator. While it is unchanged, outcomes are inherited."""
     inheritance: Inheritance | None = None
+    prune: Prune | None = None
 
     @property
     def run_id(self) -> str:

@@ -9,6 +9,7 @@ from typing import Any, Self
 from trialfleet_core.digests import Json, digest, encode
 from trialfleet_core.protocol.plan import Binding, Record
 from trialfleet_core.protocol.receipts import Receipt
+from trialfleet_core.study.prune import Prune
 from trialfleet_core.study.spec import Metric
 
 POOLS = ("forecast", "allocate", "evaluate")
@@ -31,6 +32,7 @@ class Job(Record):
     """An evaluator gets only the metrics' names, so that changing a goal or limit repeats no evaluation."""
     prepared: Json = {}
     catalogue: str | None = None
+    prune: Prune | None = None
 
     @cached_property
     def payload(self) -> bytes:

@@ -9,6 +9,7 @@ from pydantic import BeforeValidator, Field, field_validator, model_validator
 
 from trialfleet_core.digests import Json
 from trialfleet_core.errors import suggestion
+from trialfleet_core.study.prune import Prune
 from trialfleet_core.study.sections import Section
 
 Evidence = Literal["true", "shuffled", "none"]
@@ -220,6 +221,7 @@ class StudySpec(Section):
     memory: EarlierResults | None = None
     budget: Budget = Budget()
     gateway: Json | None = None
+    prune: Prune | None = None
 
     @field_validator("name")
     @classmethod
@@ -260,6 +262,8 @@ class StudySpec(Section):
         if self.design.kind != "async":
             if "version" in self.evaluator:
                 raise ValueError('has [evaluator] version, which needs [design] kind = "async"')
+            if self.prune:
+                raise ValueError('has [prune], which needs [design] kind = "async"')
         elif self.evolve:
             raise ValueError('has [evolve], which works in rounds; remove [design] kind = "async"')
         elif self.arms:

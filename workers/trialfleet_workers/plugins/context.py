@@ -8,8 +8,10 @@ from typing import Protocol, TypeVar
 
 from trialfleet_core.digests import Json
 from trialfleet_core.errors import Fault, FaultKind
+from trialfleet_core.protocol.steps import STEP, StepLog
 from trialfleet_core.protocol.usage import Usage
 from trialfleet_core.study.pinned import Manifest
+from trialfleet_workers.plugins.live import LiveChannel
 
 T = TypeVar("T")
 
@@ -61,6 +63,34 @@ class Context:
     """Larger records by name: "stdout", "stderr", "calls"."""
     spent: Usage = field(default_factory=Usage)
     """What models cost. Add a call's worst case before making it, and correct that when usage is known."""
+
+    # These serve what a task reports while it runs.
+    step_pattern: str | None = None
+    """`[prune] pattern`. Its group "step" is the step, and its group "value" the first metric."""
+    step_log: StepLog = field(default_factory=StepLog)
+    step_lock: threading.Lock = field(default_factory=threading.Lock)
+    channel: LiveChannel = field(default_factory=LiveChannel)
+
+    @property
+    def pruned(self) -> threading.Event:
+        """Set when the coordinator has pruned this evaluation: end it, and return `Outcome("pruned")`."""
+        return self.channel.pruned
+
+    def report_step(self, step: float, values: Mapping[str, object]) -> None:
+        """Record the numbers among `values` for a step. Any thread may call it, and it never blocks."""
+        with self.step_lock:
+            rungs = self.step_log.rungs_reached
+            if not self.sealed and (kept := self.step_log.add(step, values)):
+                self.channel.add(STEP, dict(kept), self.step_log.rungs_reached > rungs)
+
+    def should_prune(self) -> bool:
+        """Whether the evaluation is pruned. After a step at which it is judged, wait for the decision."""
+        self.channel.wait_for_answer()
+        return self.pruned.is_set()
+
+    def report(self, name: str, body: Json) -> bool:
+        """Send a record to the ledger now, without blocking. Return false if it is too large to send."""
+        return self.channel.add(name, body)
 
     def blob(self, digest: str) -> bytes:
         return self.blobs.read(self._allowed(digest))

@@ -9,6 +9,7 @@ from trialfleet_core.digests import Json
 from trialfleet_core.errors import BadInput, Fault, FaultKind
 from trialfleet_core.protocol.messages import TaskMessage
 from trialfleet_core.protocol.outcomes import Outcome
+from trialfleet_core.protocol.steps import StepLog
 from trialfleet_core.protocol.tasks import Job
 from trialfleet_core.protocol.usage import Usage
 from trialfleet_core.space.options import Option
@@ -18,6 +19,7 @@ from trialfleet_workers.plugins.interfaces import (
     Evaluator,
     Plugin,
 )
+from trialfleet_workers.plugins.live import LiveChannel
 from trialfleet_workers.plugins.registry import find
 from trialfleet_workers.proposers.patches import propose, propose_request
 from trialfleet_workers.runtime import guidance
@@ -53,6 +55,7 @@ class TaskCall:
         plugin: Plugin | None = None,
         secrets: Mapping[str, bool] | None = None,
         stop: threading.Event | None = None,
+        channel: LiveChannel | None = None,
     ) -> None:
         """`plugin` saves loading the job's plug-in again for each task."""
         self.job, self.task = job, task
@@ -68,6 +71,9 @@ class TaskCall:
             earlier=task.earlier,
             secrets=secrets or {},
             stop=stop or threading.Event(),
+            step_pattern=job.prune.pattern if job.prune else None,
+            step_log=StepLog(job.metric_names, job.prune),
+            channel=channel or LiveChannel(),
         )
 
     def run(self) -> Json:
@@ -102,6 +108,14 @@ def _evaluate_request(job: Job, args: Json, context: Context) -> EvaluateRequest
 def _evaluate(plugin: Evaluator, request: EvaluateRequest, args: Json, context: Context) -> Json:
     """Whatever a plug-in says, a success has every metric as a finite number, and a failure has none."""
     given = plugin.evaluate(request, context)
+    if given.status == "pruned" and not context.pruned.is_set():
+        raise Fault('the evaluator returned "pruned", which only the coordinator decides', FaultKind.FATAL)
+    with context.step_lock:
+        steps = context.step_log.steps
+    return _checked(given, request) | ({"steps": steps} if steps else {})
+
+
+def _checked(given: Outcome, request: EvaluateRequest) -> Json:
     if given.status == "ok":
         outcome = Outcome.measured({**given.other_values, **given.metrics}, request.metrics, given.notes)
         return outcome.to_json() | ({"other_values": outcome.other_values} if outcome.other_values else {})

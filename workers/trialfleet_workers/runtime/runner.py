@@ -18,6 +18,7 @@ from trialfleet_core.protocol.usage import Usage
 from trialfleet_workers.forecasters.gp.forecaster import GaussianProcess
 from trialfleet_workers.plugins.context import Context, Slot
 from trialfleet_workers.plugins.interfaces import Plugin
+from trialfleet_workers.plugins.live import LiveChannel
 from trialfleet_workers.runtime.actions import TaskCall, load_plugin
 from trialfleet_workers.runtime.blobs import BlobCache, RunBlobs
 from trialfleet_workers.runtime.health import caused_by_machine, disk_problem
@@ -37,7 +38,12 @@ class Runner:
         self._limiting = threading.Lock()
 
     def run(
-        self, message: AttemptMessage, fetch: Callable[[str], bytes | None], slot: Slot, stop: threading.Event
+        self,
+        message: AttemptMessage,
+        fetch: Callable[[str], bytes | None],
+        slot: Slot,
+        stop: threading.Event,
+        channel: LiveChannel | None = None,
     ) -> Report:
         report = Report(message.attempt, self.host, time.time())
         blobs = RunBlobs(self._cache, fetch)
@@ -48,10 +54,22 @@ class Runner:
         else:
             blobs = replace(blobs, pinned=job.needs)
             calls = (
-                TaskCall(job, task, blobs, slot, plugin=plugin, secrets=message.secrets, stop=stop)
+                TaskCall(
+                    job,
+                    task,
+                    blobs,
+                    slot,
+                    plugin=plugin,
+                    secrets=message.secrets,
+                    stop=stop,
+                    channel=channel,
+                )
                 for task in message.tasks
             )
-            started = sum(_run_task(call, report) for call in calls)
+            started = 0
+            for position, call in enumerate(calls):
+                call.context.channel.task = position
+                started += _run_task(call, report)
             report.spent += Usage(evaluations=started if job.action == "evaluate" else 0)
         report.ended = time.time()
         return report
@@ -86,7 +104,7 @@ def _run_task(call: TaskCall, report: Report) -> bool:
             report.task_errors.append(TaskError(task.key, FaultKind.STOPPED, "stopped before it started"))
             return False
         value = call.run()
-        if value.get("status", "ok") != "ok":
+        if value.get("status") in ("failed", "timeout"):
             _require_working_disk(context)
         report.results[task.key] = encode(_with_records(value, context, report)).decode()
         return True

@@ -1,0 +1,60 @@
+"""What an attempt reports while it runs, and what the coordinator answers."""
+
+import threading
+from collections.abc import Callable
+
+from trialfleet_core.digests import Json, encode
+from trialfleet_core.protocol.messages import LiveRecord
+
+MAX_RECORD_BYTES = 64 * 1024
+MAX_ATTEMPT_BYTES = 32 * 2**20
+ANSWER_SECONDS = 10
+"""How long an evaluation waits at a rung for a coordinator that does not answer, before it goes on."""
+
+
+class LiveChannel:
+    """One attempt's live records. Its tasks add them, and the worker sends them from another thread."""
+
+    def __init__(self, on_record: Callable[[], None] | None = None) -> None:
+        """Without `on_record`, nobody sends the records, and so nothing waits for an answer."""
+        self.records: list[LiveRecord] = []
+        self.task = 0
+        """The position, in the attempt, of the task that is running."""
+        self.pruned = threading.Event()
+        self._on_record = on_record
+        self._changed = threading.Condition()
+        self._bytes = self._awaited = self._answered = 0
+
+    @property
+    def awaits_answer(self) -> bool:
+        return self._answered < self._awaited and not self.pruned.is_set()
+
+    def add(self, name: str, body: Json, needs_answer: bool = False) -> bool:
+        """Return false if the record is too large to send. One that needs an answer always has room."""
+        size = len(encode(body))
+        with self._changed:
+            if not needs_answer and (size > MAX_RECORD_BYTES or self._bytes + size > MAX_ATTEMPT_BYTES):
+                return False
+            self._bytes += size
+            self.records.append(LiveRecord(self.task, name, body))
+            if needs_answer and self._on_record:
+                self._awaited = len(self.records)
+        if self._on_record:
+            self._on_record()
+        return True
+
+    def answer(self, records: int, pruned: bool) -> None:
+        """The coordinator has acted on so many records."""
+        with self._changed:
+            if pruned:
+                self.pruned.set()
+            self._answered = max(self._answered, records)
+            self._changed.notify_all()
+
+    def stop_waiting(self) -> None:
+        self.answer(len(self.records), pruned=False)
+
+    def wait_for_answer(self) -> None:
+        with self._changed:
+            if not self._changed.wait_for(lambda: not self.awaits_answer, ANSWER_SECONDS):
+                self.stop_waiting()
