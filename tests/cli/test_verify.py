@@ -50,7 +50,8 @@ SWAP = "UPDATE receipts SET seq = 99 WHERE seq = 3; UPDATE receipts SET seq = 3 
         ("DELETE FROM receipts WHERE seq > 4", "ends at receipt 4"),
         ("UPDATE results SET source = 'other'", "receipt 2"),
         ("UPDATE attempts SET after_seq = 0 WHERE phase = 'evaluate'", ") picked it"),
-        ("INSERT INTO results SELECT run, 'x', body, digest, 1, NULL, 0, 0 FROM results LIMIT 1", "task x"),
+        ("INSERT INTO results SELECT run, 'x', body, digest, 1, NULL, 0, 0, 0 FROM results LIMIT 1",
+         "task x"),
     ],
 )  # fmt: skip
 def test_an_edit_of_the_chain_is_found_and_placed(tamper, script, place):

@@ -6,6 +6,7 @@ import pytest
 import sqlalchemy as sa
 
 from support.servers import wait_for
+from trialfleet.ledger import schema
 from trialfleet.ledger.fence import FencedWriter
 from trialfleet.ledger.records import LedgerWrite
 from trialfleet.ledger.store import Ledger
@@ -18,7 +19,11 @@ def execute(ledger, *statements):
 
 
 def make_format_1(ledger):
-    drops = (f"ALTER TABLE runs DROP COLUMN {name}" for name in ("last_run_at", "progress"))
+    """Remove each table and column that has a `since` in its `info`."""
+    drops = ["DROP INDEX ix_results_arrival"]
+    for table in schema.metadata.tables.values():
+        added = (f"ALTER TABLE {table.name} DROP COLUMN {c.name}" for c in table.c if "since" in c.info)
+        drops += [f"DROP TABLE {table.name}"] if "since" in table.info else added
     execute(ledger, *drops, "UPDATE alembic_version SET version_num = '0001'")
 
 
@@ -71,4 +76,4 @@ def test_a_migration_that_waits_for_a_backup_does_not_block_a_running_coordinato
             execute(ledger, "SET LOCAL lock_timeout = '10s'", "UPDATE runs SET waiting = NULL")
             assert backup.scalar(sa.text("SELECT 1")) == 1  # it was not ended for being idle
         with opening.result() as migrated:
-            assert migrated.db.format == "0002"
+            assert migrated.db.format == schema.FORMAT

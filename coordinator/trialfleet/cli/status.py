@@ -1,7 +1,6 @@
 """The command `status`."""
 
 import json
-from dataclasses import asdict
 from typing import TYPE_CHECKING, Annotated
 
 import typer
@@ -54,28 +53,11 @@ def status(
 
 
 def _fleet(url: str, rows: list["RunRow"]) -> "Json":
-    from trialfleet_broker.queues import queue_name
+    from trialfleet.fleet.overview import fleet_overview
     from trialfleet_broker.redis import RedisBroker
-    from trialfleet_core.protocol.tasks import POOLS
 
-    broker = RedisBroker(url)
     try:
-        members, problems = broker.members(), sorted(broker.problems(), key=str)
-        named = {queue_name("evaluate", row.config.get("queue")) for row in rows if row.state != "finished"}
-        names = dict.fromkeys(
-            [
-                *POOLS,
-                *sorted(named.union(*(one.queues for one in members), *(one.queues for one in problems))),
-            ]
-        )
-        slots = {name: sum(member.slots for member in members if name in member.queues) for name in names}
-        return {
-            "broker": broker.name,
-            "coordinators": [member.name for member in members if not member.queues],
-            "workers": [asdict(member) for member in sorted(members, key=lambda m: m.name) if member.queues],
-            "worker_problems": [asdict(problem) for problem in problems],
-            "queues": {name: {"depth": broker.depth(name), "slots": slots[name]} for name in names},
-        }
+        return fleet_overview(RedisBroker(url), rows)
     except Unreachable as error:
         say(f"warning: {error}")
         return {}

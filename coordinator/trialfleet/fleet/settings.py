@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -9,13 +10,15 @@ from tempfile import NamedTemporaryFile
 from typing import Any, Self
 
 from filelock import FileLock, Timeout
-from pydantic import Field, ValidationError
+from pydantic import Field, ValidationError, field_validator
+from pydantic_core import PydanticCustomError
 from pydantic_settings import BaseSettings, InitSettingsSource, SettingsConfigDict
 
 from trialfleet_core.errors import BadInput
 
 HOME = Path(".trialfleet")
 _FLEET, _FLEET_LOCK = HOME / "fleet.json", HOME / "fleet.lock"
+_WEB_ADDRESS = re.compile(r"https?://([\w.-]+|\[[0-9a-fA-F:]+\])(:\d{1,5})?(/[\w.~%@-]+)*/?", re.ASCII)
 
 
 class Settings(BaseSettings):
@@ -24,6 +27,15 @@ class Settings(BaseSettings):
     ledger: str = Field(f"sqlite:///{HOME}/ledger.db", repr=False)
     broker: str | None = Field(None, repr=False)
     lease_seconds: float = Field(10, ge=0.5, le=3600)
+    dashboard_url: str | None = None
+    """The address at which people open the dashboard, without a slash at the end."""
+
+    @field_validator("dashboard_url")
+    @classmethod
+    def _web_address(cls, url: str | None) -> str | None:
+        if url is not None and not _WEB_ADDRESS.fullmatch(url):
+            raise PydanticCustomError("url", "it must be an address such as https://example.org/trials")
+        return url and url.rstrip("/")
 
     @classmethod
     def settings_customise_sources(
@@ -33,9 +45,18 @@ class Settings(BaseSettings):
 
     @classmethod
     def given(
-        cls, ledger: str | None = None, broker: str | None = None, lease_seconds: float | None = None
+        cls,
+        ledger: str | None = None,
+        broker: str | None = None,
+        lease_seconds: float | None = None,
+        dashboard_url: str | None = None,
     ) -> Self:
-        flags = {"ledger": ledger, "broker": broker, "lease_seconds": lease_seconds}
+        flags = {
+            "ledger": ledger,
+            "broker": broker,
+            "lease_seconds": lease_seconds,
+            "dashboard_url": dashboard_url,
+        }
         try:
             return cls(**{name: value for name, value in flags.items() if value is not None})  # type: ignore[arg-type]
         except ValidationError as error:

@@ -48,6 +48,7 @@ _FENCE = sa.update(runs).where(
 _CLOSE = sa.update(attempts).where(
     attempts.c.run == sa.bindparam("run_id"), attempts.c.number == sa.bindparam("n")
 )
+_LAST_ARRIVAL = sa.select(sa.func.max(results.c.arrival)).where(results.c.run == sa.bindparam("run_id"))
 _INSERT = {table: sa.insert(table) for table in (attempts, receipts)}
 
 Listener = Callable[[LedgerWrite], None]
@@ -71,6 +72,8 @@ class FencedWriter:
         self._head = row.head
         self._writes = row.writes
         self._waiting: str | None = None
+        self._last_arrival: int | None = None
+        """The number of the run's last result, once it has been read."""
         self._mine = {"run_id": row.id, "my_epoch": row.epoch}
 
     @classmethod
@@ -116,6 +119,8 @@ class FencedWriter:
         head = changes.receipts[-1].hash if changes.receipts else self._head
         expected = {**self._mine, "my_head": self._head, "my_writes": self._writes}
         values = {**changes.run, "head": head, "writes": self._writes + 1}
+        if self._last_arrival is None:
+            self._last_arrival = self.ledger.db.read(_LAST_ARRIVAL, run_id=self.row.id)[0][0] or 0
 
         def work(connection: sa.Connection) -> None:
             if connection.execute(_FENCE, {**expected, **values}).rowcount == 1:
@@ -141,6 +146,7 @@ class FencedWriter:
                 values["waiting"] = self._waiting  # so that the write, when it succeeds, removes the message
                 time.sleep(0.25)
         self._head, self._writes = head, self._writes + 1
+        self._last_arrival += len(changes.results)
         for listener in self.listeners:
             listener(changes)
 
@@ -149,8 +155,8 @@ class FencedWriter:
         self.ledger.store(connection, changes.payloads)
         if changes.results:
             rows = [
-                (run, r.key, r.body, r.digest, r.attempt, r.source, r.second_look, after_seq)
-                for r in changes.results
+                (run, r.key, r.body, r.digest, r.attempt, r.source, r.second_look, after_seq, arrival)
+                for arrival, r in enumerate(changes.results, (self._last_arrival or 0) + 1)
             ]
             self.ledger.db.insert_many(connection, results, rows)
         if changes.receipts:

@@ -17,7 +17,7 @@ from sqlalchemy import (
     TypeDecorator,
 )
 
-FORMATS = ("0001", "0002")
+FORMATS = ("0001", "0002", "0003")
 FORMAT = FORMATS[-1]
 metadata = MetaData()
 
@@ -115,6 +115,9 @@ results = Table(
     # The last receipt that was committed when the result arrived. `verify` uses it to check that
     # nothing was measured before its pick was committed.
     Column("after_seq", Integer, nullable=False),
+    # Its place among the run's results, from 1, in the order of recording. Earlier formats left it null.
+    Column("arrival", Integer, info={"since": "0003"}),
+    Index("ix_results_arrival", "run", "arrival"),
 )
 
 attempts = Table(

@@ -160,14 +160,30 @@ class Ledger:
         query = query.order_by(receipts.c.seq.desc()).limit(1) if last else query.order_by(receipts.c.seq)
         return [Receipt(*row) for row in self.db.read(query)]
 
+    def receipts_after(self, run: str, seq: int) -> list[Receipt]:
+        query = sa.select(*list(receipts.c)[1:]).where(receipts.c.run == run, receipts.c.seq > seq)
+        return [Receipt(*row) for row in self.db.read(query.order_by(receipts.c.seq))]
+
     def payloads(self, digests: Collection[str]) -> dict[str, bytes]:
         """The payloads with these digests. Any that is not stored is left out."""
         return dict(row for some in chunks(list(digests)) for row in self.db.read(_PAYLOADS, digests=some))
 
     def results(self, run: str) -> list[tuple[Result, int]]:
-        """Each result, with the number of the last receipt that was committed when it arrived."""
-        query = sa.select(*_RESULT, results.c.second_look, results.c.after_seq).where(results.c.run == run)
-        return [(Result(*row[:-1]), row[-1]) for row in self.db.read(_as_bytes(query))]
+        """In the order of arrival, each with the number of the last receipt that was committed then."""
+        return self.results_after(run, 0)[0]
+
+    def results_after(self, run: str, arrival: int) -> tuple[list[tuple[Result, int]], int]:
+        """The `results` that came after the one with this number, and the number of the last.
+
+        Results that an earlier format recorded have no number. They come first, and only if `arrival` is 0.
+        """
+        number = self.db.select(results).selected_columns.arrival
+        query = sa.select(*_RESULT, results.c.second_look, results.c.after_seq, number)
+        query = query.where(results.c.run == run, number > arrival if arrival else sa.true())
+        rows = self.db.read(
+            _as_bytes(query.order_by(number.nulls_first(), results.c.after_seq, results.c.key))
+        )
+        return [(Result(*row[:-2]), row[-2]) for row in rows], (rows[-1][-1] if rows else 0) or arrival
 
     def reusable(self, others: Sequence[RunRow], keys: Sequence[str]) -> list[Result]:
         """Results that other runs hold for these keys, each naming the run that made it."""
@@ -186,8 +202,16 @@ class Ledger:
         return dict(self.db.read(query.where(results.c.source.is_not(None)).group_by(results.c.source)))
 
     def attempts(self, run: str) -> list[Attempt]:
+        return self._attempts(run, sa.true())
+
+    def attempts_after(self, run: str, number: int, also: Sequence[int] = ()) -> list[Attempt]:
+        """The attempts numbered in `also`, and then those that were opened after attempt `number`."""
+        named = (self._attempts(run, attempts.c.number.in_(some)) for some in chunks(also))
+        return [one for some in named for one in some] + self._attempts(run, attempts.c.number > number)
+
+    def _attempts(self, run: str, which: sa.ColumnElement[bool]) -> list[Attempt]:
         columns = (sa.cast(c, sa.Text) if isinstance(c.type, sa.JSON) else c for c in list(attempts.c)[1:])
-        query = sa.select(*columns).where(attempts.c.run == run).order_by(attempts.c.number)
+        query = sa.select(*columns).where(attempts.c.run == run, which).order_by(attempts.c.number)
         return read_attempts(self.db.read(query))
 
 

@@ -3,6 +3,7 @@
 import json
 from collections.abc import Iterable, Sequence
 
+from trialfleet.ledger.records import ACTIVE
 from trialfleet.results.history import History
 from trialfleet_core.designs.registry import design_of
 from trialfleet_core.digests import Json
@@ -12,13 +13,21 @@ from trialfleet_core.space.options import fold
 _PLACE = ("phase", "replicate", "round", "arm", "option")
 
 
-def evaluation_lines(history: History) -> list[Json]:
-    """The lines of `trialfleet export`."""
+def evaluation_lines(history: History, after: int = 0) -> list[Json]:
+    """The lines of `trialfleet export`, skipping the first `after`.
+
+    While a paced search is active, its lines are only ever appended. So they are in the order in which their
+    results arrived, and do not yet say whether they are on the Pareto front.
+    """
     design = history.design
-    lines = [
-        design.export_line(one, history.times(one.key)) for one in history.picks if design.is_exported(one)
-    ]
+    picks = [one for one in history.picks if design.is_exported(one)]
+    if design.paced:
+        arrival = {key: number for number, key in enumerate(history.results)}
+        picks.sort(key=lambda one: -1 if one.inherited_from else arrival.get(one.key, -1))
+    lines = [design.export_line(one, history.times(one.key)) for one in picks[after:]]
     if len(history.plan.metrics) > 1:
+        if design.paced and history.row.state in ACTIVE:
+            return [line | {"pareto": None} for line in lines]
         front = {member["option"] for member in history.findings["pareto"]}
         for line in lines:
             line["pareto"] = line["option"] in front and line["status"] == "ok"

@@ -1,6 +1,7 @@
 """Reading a recorded run, finished or not. It runs no protocol, so runs of any version stay readable."""
 
 import json
+import math
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
@@ -72,7 +73,9 @@ class History:
 
     @cached_property
     def results(self) -> dict[str, Result]:
-        return {result.key: result for result, _ in self.source.results(self.row.id)}
+        """By key, in the order of arrival. It leaves out any that came after `receipts` was read."""
+        last = self.receipts[-1].seq if self.row.state in ACTIVE else math.inf
+        return {result.key: result for result, after in self.source.results(self.row.id) if after <= last}
 
     @cached_property
     def attempts(self) -> list[Attempt]:

@@ -66,7 +66,7 @@ class _Snapshot:
     def __init__(self, history: History) -> None:
         self._history = history
         self._receipts = history.receipts  # read first, so every result that they refer to is read below
-        self._results = sorted(history.source.results(history.row.id), key=lambda pair: pair[0].key)
+        self._results = history.source.results(history.row.id)
         self.read: set[str] = set()
 
     def receipts(self, run: str, last: bool = False) -> list[Receipt]:
