@@ -111,6 +111,13 @@ class AsyncPlanner(SpacePlanner):
                 "[design] has none of evaluations, patience, minutes and stop_at, so the search goes on "
                 "until `trialfleet finish` ends it"
             )
+        first = plan.metrics[0]
+        if first.target and keys.stop_at is not None and abs(keys.stop_at) < first.quantity(keys.stop_at):
+            self.warnings.append(
+                f"[design] stop_at is a value of {first.name}, so the search ends within "
+                f"{first.quantity(keys.stop_at):g} of its target; to end within {abs(keys.stop_at):g}, "
+                f"write {first.target + keys.stop_at:.12g}"
+            )
         needed = _FEWEST_COMPARISONS * len(CONTROL_ARMS)
         room = keys.sample + _FEWEST_COMPARISONS * COMPARED_PICKS + needed
         if 0 < keys.control_budget < needed or (keys.control_budget and (keys.evaluations or room) < room):
@@ -128,10 +135,10 @@ class AsyncPlanner(SpacePlanner):
         return Block(title, [describe_column(column) for column in self.space.columns])
 
     def describe_design(self, plan: Plan, estimate: Usage) -> list[Block]:
-        keys, parallel = plan.design, self.config()["parallel"]
+        keys, parallel, first = plan.design, self.config()["parallel"], plan.metrics[0]
         ends = [
             keys.evaluations and f"after {count(keys.evaluations, 'evaluation')}",
-            keys.stop_at is not None and f"when {plan.metrics[0].name} reaches {keys.stop_at:g}",
+            keys.stop_at is not None and f"when {first.label} reaches {first.quantity(keys.stop_at):g}",
             keys.patience and f"after {count(keys.patience, 'evaluation')} without a new best",
             keys.minutes and f"after {keys.minutes:g} minutes",
         ]

@@ -24,7 +24,7 @@ def describe_metrics(plan: Plan) -> Block:
 
 def _metric(metric: Metric, primary: bool) -> tuple[str, str]:
     limits = {"at least": metric.at_least, "at most": metric.at_most}
-    words = [metric.goal, *(f"{word} {limit:g}" for word, limit in limits.items() if limit is not None)]
+    words = [metric.aim, *(f"{word} {limit:g}" for word, limit in limits.items() if limit is not None)]
     return metric.name, ", ".join(words) + " (primary)" * primary
 
 

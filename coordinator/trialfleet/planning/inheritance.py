@@ -182,7 +182,7 @@ class _Source:
         same = (
             before.count
             and self.usable
-            and (old.metrics[0].name, old.metrics[0].goal) == (new.metrics[0].name, new.metrics[0].goal)
+            and (old.metrics[0].label, old.metrics[0].sign) == (new.metrics[0].label, new.metrics[0].sign)
             and _guidance(old.arms[0].forecaster) == _guidance(new.arms[0].forecaster)
             and _guidance(old.allocator) == _guidance(new.allocator)
         )

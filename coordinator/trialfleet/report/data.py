@@ -77,4 +77,6 @@ class ReportData:
 
 
 def direction(metric: Metric) -> str:
+    if metric.goal is None:
+        return metric.aim
     return f"{'higher' if metric.goal == 'max' else 'lower'} is better"

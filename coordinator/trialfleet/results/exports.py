@@ -25,7 +25,7 @@ def evaluation_lines(history: History, after: int = 0) -> list[Json]:
         arrival = {key: number for number, key in enumerate(history.results)}
         picks.sort(key=lambda one: -1 if one.inherited_from else arrival.get(one.key, -1))
     lines = [design.export_line(one, history.times(one.key)) for one in picks[after:]]
-    if len(history.plan.metrics) > 1:
+    if "pareto" in history.findings:
         if design.paced and history.row.state in ACTIVE:
             return [line | {"pareto": None} for line in lines]
         front = {member["option"] for member in history.findings["pareto"]}

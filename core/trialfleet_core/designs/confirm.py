@@ -110,7 +110,7 @@ def _versus(
 ) -> Json:
     """The gain over the baseline on the first metric, positive when the winner is better."""
     result, theirs = _measure(baseline, metrics)
-    a, b = ([metrics[0].sign * value for value in side] for side in (values, theirs))
+    a, b = ([metrics[0].score(value) for value in side] for side in (values, theirs))
     interval = difference_interval(a, b)
     return {
         **shown(baseline[0].option, result),

@@ -13,7 +13,7 @@ from trialfleet_core.protocol.outcomes import Outcome, Status
 from trialfleet_core.protocol.plan import Plan
 from trialfleet_core.space.options import Option
 from trialfleet_core.stats.pareto import pareto_rows
-from trialfleet_core.study.spec import Metric
+from trialfleet_core.study.spec import Metric, objectives
 
 
 def counts(measured: Sequence[Evaluation]) -> Json:
@@ -39,20 +39,21 @@ def ranked(evaluations: Sequence[Evaluation], plan: Plan) -> list[Option]:
 
 
 def tie_breakers(outcome: Outcome, plan: Plan) -> list[float]:
-    """The metrics after the first, signed so that higher is better."""
-    others = plan.metrics[1:] if plan.rules.break_ties else ()
-    return [m.sign * outcome.metrics[m.name] if m.name in outcome.metrics else -math.inf for m in others]
+    """The scores of the objectives after the first."""
+    others = objectives(plan.metrics)[1:] if plan.rules.break_ties else ()
+    return [m.score(outcome.metrics[m.name]) if m.name in outcome.metrics else -math.inf for m in others]
 
 
 def count_ties(
     best: Option, value: float | None, measured: Iterable[tuple[Option, Outcome]], plan: Plan
 ) -> Json:
-    """The field that says how many other options have the same `value` of the first metric."""
-    name = plan.metrics[0].name
+    """The field that says how many other options are as good as this `value` of the first metric."""
+    first = plan.metrics[0]
+    score = None if value is None else first.score(value)
     tied = {
         one.id
         for one, outcome in measured
-        if outcome.feasible(plan.metrics) and outcome.metrics[name] == value
+        if outcome.feasible(plan.metrics) and first.score(outcome.metrics[first.name]) == score
     }
     return {"ties": len(tied - {best.id})} if plan.rules.break_ties else {}
 
@@ -61,8 +62,9 @@ def pareto_set(evaluations: Sequence[Evaluation], metrics: Sequence[Metric]) -> 
     """Options of the search, with their mean outcomes, that meet every limit and that none dominates."""
     search = [one for one in evaluations if one.phase == "evaluate"]
     means = [(option, average(outcomes, metrics)) for option, outcomes in by_option(search)]
-    feasible = [pair for pair in means if pair[1].feasible(metrics) and pair[1].is_complete(metrics)]
-    points = np.array([[m.sign * outcome.metrics[m.name] for m in metrics] for _, outcome in feasible])
+    aims = objectives(metrics)
+    feasible = [pair for pair in means if pair[1].feasible(metrics) and pair[1].is_complete(aims)]
+    points = np.array([[m.score(outcome.metrics[m.name]) for m in aims] for _, outcome in feasible])
     members = [feasible[row] for row in sorted(pareto_rows(points))] if feasible else []
     return sorted(members, key=lambda member: member[1].standing(metrics), reverse=True)
 

@@ -18,6 +18,7 @@ from trialfleet_core.protocol.receipts import Entry, Receipt
 from trialfleet_core.protocol.tasks import Task
 from trialfleet_core.space.options import Option
 from trialfleet_core.space.space import Space
+from trialfleet_core.study.spec import objectives
 
 Read: TypeAlias = Callable[[str], bytes]
 """Gives the payload that a digest in the plan stands for."""
@@ -126,7 +127,7 @@ class Design(ABC):
             "verdict": verdict,
             "result_digest": digest(encode(self.digested(evaluations, verdict))),
         }
-        if len(metrics) > 1:
+        if len(objectives(metrics)) > 1:
             found["pareto"] = [findings.shown(*member) for member in findings.pareto_set(contenders, metrics)]
         return found | (ended.facts if ended else {})
 

@@ -3,13 +3,14 @@
 import json
 from bisect import insort
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from hashlib import sha256
 
 from trialfleet_core.digests import derive_seed, digest, encode, shuffled
 from trialfleet_core.protocol.outcomes import Observation, Outcome
 from trialfleet_core.protocol.plan import Plan
 from trialfleet_core.space.options import Option
-from trialfleet_core.study.spec import Evidence
+from trialfleet_core.study.spec import Evidence, guiding
 
 BLOCK = 128
 """How many items a block holds. It is part of task keys, so changing it needs a new protocol version."""
@@ -46,6 +47,7 @@ class EvidenceLog:
 
     def __init__(self, plan: Plan, observations: Iterable[Observation] = ()) -> None:
         self._plan = plan
+        self._only_recorded = {metric.name for metric in plan.metrics[len(guiding(plan.metrics)) :]}
         self.observations: list[Observation] = []
         self._blocks, self._hash = Blocks(), sha256()
         self._best: list[tuple[int, float, str, int]] = []
@@ -59,6 +61,10 @@ class EvidenceLog:
         if given.reason is not None or given.notes is not None or given.steps:
             notes = given.notes if self._plan.design.notes else None
             observation = Observation(observation.option, Outcome(given.status, given.metrics, notes))
+        if not self._only_recorded.isdisjoint(metrics := observation.outcome.metrics):
+            # A metric that is only recorded must not affect any pick, not even through a seed.
+            shown = {name: value for name, value in metrics.items() if name not in self._only_recorded}
+            observation = replace(observation, outcome=replace(observation.outcome, metrics=shown))
         self.observations.append(observation)
 
     @property

@@ -9,6 +9,7 @@ from trialfleet_core.protocol.plan import Binding, Plan
 from trialfleet_core.protocol.tasks import Job, Position, Task
 from trialfleet_core.protocol.trees import Changes, blobs_of
 from trialfleet_core.space.options import Option
+from trialfleet_core.study.spec import guiding
 
 
 class Jobs:
@@ -18,7 +19,7 @@ class Jobs:
         self.changes: dict[str, Changes] = {}
         """For each option that stands for a tree, how it differs from the evaluator's pinned files."""
 
-        seen = {"metrics": plan.metrics, "catalogue": plan.catalogue}
+        seen = {"metrics": guiding(plan.metrics), "catalogue": plan.catalogue}
         allocate = self.job("allocator", "allocate", plan.allocator, **seen)
         self._by_arm = {}
         for arm in plan.arms:

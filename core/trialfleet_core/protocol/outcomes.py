@@ -86,7 +86,7 @@ class Outcome:
         """
         if self.status != "ok" or metrics[0].name not in self.metrics:
             return 0, 0.0
-        return 2 if self.feasible(metrics) else 1, metrics[0].sign * self.metrics[metrics[0].name]
+        return 2 if self.feasible(metrics) else 1, metrics[0].score(self.metrics[metrics[0].name])
 
     def to_json(self) -> Json:
         optional = {"notes": self.notes, "reason": self.reason, "steps": list(self.steps) or None}

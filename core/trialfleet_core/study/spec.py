@@ -1,7 +1,8 @@
 """The study: what to search, how to measure, and the design."""
 
 import re
-from collections.abc import Mapping
+import sys
+from collections.abc import Iterable, Mapping
 from decimal import Decimal
 from typing import Annotated, Any, Literal, Self
 
@@ -50,10 +51,14 @@ Names = Annotated[tuple[str, ...], BeforeValidator(_listed)]
 
 
 class Metric(Section):
-    """A number that an evaluation gives, the direction that is better, and its limits."""
+    """A number that an evaluation gives, which values are better, and its limits.
+
+    With a `goal` or a `target` it is an objective. Otherwise it is only a limit, or only recorded.
+    """
 
     name: str
-    goal: Literal["min", "max"]
+    goal: Literal["min", "max"] | None = None
+    target: float | None = None
     at_most: float | None = None
     at_least: float | None = None
 
@@ -61,20 +66,65 @@ class Metric(Section):
     def _satisfiable(self) -> Self:
         if self.at_most is not None and self.at_least is not None and self.at_least > self.at_most:
             raise ValueError("has at_least above at_most, so no option could meet its limits")
+        if self.goal and self.target is not None:
+            raise ValueError("has both goal and target; keep the one that says which values are better")
         return self
 
     @property
+    def is_objective(self) -> bool:
+        return self.goal is not None or self.target is not None
+
+    @property
+    def has_limit(self) -> bool:
+        return self.at_most is not None or self.at_least is not None
+
+    @property
     def sign(self) -> int:
-        """Multiply a value by this and more is better."""
-        return 1 if self.goal == "max" else -1
+        """Multiply a `quantity` by this and more is better."""
+        if self.is_objective:
+            return 1 if self.goal == "max" else -1
+        return 1 if self.at_most is None else -1
+
+    def quantity(self, value: float) -> float:
+        """What is minimised or maximised: the value itself, or its distance from the target."""
+        if self.target is None:
+            return value
+        # In decimal, so that 7.3 and 7.5 are equally far from 7.4.
+        distance = abs(Decimal(repr(float(value))) - Decimal(repr(self.target)))
+        return min(float(distance), sys.float_info.max)
+
+    def score(self, value: float) -> float:
+        """A number by which values compare, where more is better."""
+        return self.sign * self.quantity(value)
+
+    @property
+    def label(self) -> str:
+        """The name of its `quantity`."""
+        return self.name if self.target is None else f"distance of {self.name} from {self.target:.12g}"
+
+    @property
+    def aim(self) -> str:
+        """Its part in the search, in a few words."""
+        if self.target is not None:
+            return f"nearest to {self.target:.12g}"
+        return self.goal or ("only a limit" if self.has_limit else "only recorded")
 
     def allows(self, value: float | None) -> bool:
         """An unknown value is not known to meet a limit."""
         if value is None:
-            return self.at_most is None and self.at_least is None
+            return not self.has_limit
         return (self.at_most is None or value <= self.at_most) and (
             self.at_least is None or value >= self.at_least
         )
+
+
+def objectives(metrics: Iterable[Metric]) -> tuple[Metric, ...]:
+    return tuple(metric for metric in metrics if metric.is_objective)
+
+
+def guiding(metrics: Iterable[Metric]) -> tuple[Metric, ...]:
+    """The metrics that forecasters and allocators see: all but those that are only recorded."""
+    return tuple(metric for metric in metrics if metric.is_objective or metric.has_limit)
 
 
 class TableFile(Section):
@@ -239,6 +289,15 @@ class StudySpec(Section):
             name: {**(value if isinstance(value, Mapping) else {"goal": value}), "name": name}
             for name, value in metrics.items()
         }
+
+    @field_validator("metrics")
+    @classmethod
+    def _objectives_first(cls, metrics: dict[str, Metric]) -> dict[str, Metric]:
+        """Objectives, then limits, then the rest. All code relies on the first being an objective."""
+        if not objectives(metrics.values()):
+            raise ValueError('has no objective; set one metric to "min", "max" or { target = ... }')
+        ordered = (*objectives(metrics.values()), *guiding(metrics.values()), *metrics.values())
+        return {metric.name: metric for metric in ordered}
 
     @model_validator(mode="after")
     def _listed_or_proposed(self) -> Self:

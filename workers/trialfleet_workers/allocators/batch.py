@@ -39,10 +39,11 @@ class Ranker:
         self._measured = measured = metric_table(request.evidence, request.metrics)
         quantiles = request.forecast.quantiles[by_key]
         transform = ScoreTransform.of(measured, quantiles, request.metrics)
-        self._predicted = predicted = SplitNormal.of(quantiles, transform)
+        predicted = SplitNormal.of(quantiles, transform)
+        self._predicted = predicted.of_objectives(request.metrics)
         self._incumbents = incumbents = Incumbents.of(request.metrics, measured, predicted, transform)
         self._chance = (request.forecast.success[by_key] + 1e-100) * incumbents.chance(predicted)
-        self._regions = incumbents.regions(MAX_FRONT, min(MAX_BOXES, _MAX_EDGES // len(request.metrics)))
+        self._regions = incumbents.regions(MAX_FRONT, min(MAX_BOXES, _MAX_EDGES // len(incumbents.top)))
 
     def ranking(self, risk: float, diversity: float) -> Rows:
         """Every row: the batch in the order of picking, and then the rest, best first."""
@@ -125,5 +126,7 @@ def _best_observed(request: AllocateRequest, measured: Numbers) -> Sequence[Opti
     has_first = ~np.isnan(measured[:, 0])
     rows = np.flatnonzero([one.outcome.status == "ok" for one in evidence])[has_first]
     tier, value = np.zeros((2, len(evidence)))
-    tier[rows], value[rows] = 2 - breaks_limit[has_first], metrics[0].sign * measured[has_first, 0]
+    first, target = measured[has_first, 0], metrics[0].target
+    tier[rows] = 2 - breaks_limit[has_first]
+    value[rows] = metrics[0].sign * (first if target is None else np.abs(first - target))
     return [evidence[row].option for row in np.lexsort((value, tier))[-_MAX_OBSERVED:].tolist()]

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy.special import ndtr
 
-from trialfleet_core.study.spec import Metric
+from trialfleet_core.study.spec import Metric, objectives
 from trialfleet_workers.forecasters.gp.warp import Warp
 
 Numbers = NDArray[np.float64]
@@ -17,6 +17,8 @@ Rows = NDArray[np.intp]
 _Z_90 = 1.2815515655446004
 _DENSITY_AT_ZERO = 0.3989422804014327
 _MIN_STD = 1e-9
+# Once an outcome is on the target nothing can improve on it. Counting it as this far off keeps picks near.
+_MIN_DISTANCE = 1e-4
 # A normal tail underflows to zero. Adding a tiny, slowly falling term keeps very poor options in order.
 _TAIL_FLOOR = 1e-30
 
@@ -41,21 +43,31 @@ class ScoreTransform:
             values = column[~np.isnan(column)]
             if not len(values) or values.min() == values.max():
                 values = np.array([quantiles[:, index].min(), quantiles[:, index].max()])
-            warps.append(Warp.fit(values * signs[index]))
+            target, signed = metrics[index].target, values * signs[index]
+            warps.append(Warp.fit(signed) if target is None else _centred(signed, target * signs[index]))
         return cls(signs, warps)
 
     def __call__(self, values: Numbers) -> Numbers:
-        """`values` has a column for each metric."""
+        """`values` has a column for each metric. A target's score is 0, with other values on both sides."""
         columns = zip(self.warps, (values * self.signs).T, strict=True)
         return np.column_stack([warp.to_scores(column) for warp, column in columns])
 
     def volume_ratio(self, low: Numbers, high: Numbers) -> Numbers:
         """For each box of scores, its volume in the metrics' own units over its volume in scores."""
         ratios = np.ones(len(low))
-        for warp, start, end in zip(self.warps, low.T, np.maximum(high, low + 1e-6).T, strict=True):
+        warps = self.warps[: low.shape[1]]  # boxes have a side for each objective, and those come first
+        for warp, start, end in zip(warps, low.T, np.maximum(high, low + 1e-6).T, strict=True):
             plain = replace(warp, unit=1 / float(warp.values[-1] - warp.values[0]))
             ratios *= np.maximum((plain.to_values(end) - plain.to_values(start)) / (end - start), 1e-9)
         return ratios
+
+
+def _centred(values: Numbers, target: float) -> Warp:
+    """A linear warp that takes the target to 0, so that equal distances on both sides score alike."""
+    unit = max(float(np.abs(values).max()), abs(target)) or 1.0
+    spread = max(float(np.abs(values / unit - target / unit).mean()), 1e-12)
+    scores = np.array([-1.0, 0, 1])
+    return Warp(unit, target / unit + spread * scores, scores)
 
 
 @dataclass(frozen=True, eq=False)
@@ -65,6 +77,8 @@ class SplitNormal:
     median: Numbers
     lower_std: Numbers
     upper_std: Numbers
+    targets: tuple[int, ...] = ()
+    """The metrics whose score is minus the distance from 0. Their medians are never above 0."""
 
     @classmethod
     def of(cls, quantiles: Numbers, transform: ScoreTransform) -> Self:
@@ -73,7 +87,20 @@ class SplitNormal:
         return cls(median, lower_std / _Z_90 + _MIN_STD, upper_std / _Z_90 + _MIN_STD)
 
     def take(self, rows: Rows) -> Self:
-        return type(self)(self.median[rows], self.lower_std[rows], self.upper_std[rows])
+        return type(self)(self.median[rows], self.lower_std[rows], self.upper_std[rows], self.targets)
+
+    def of_objectives(self, metrics: Sequence[Metric]) -> Self:
+        """The objectives' columns. A forecast above its target is mirrored, which changes no distance."""
+        aims = objectives(metrics)
+        median, lower, upper = (one[:, : len(aims)] for one in (self.median, self.lower_std, self.upper_std))
+        has_target = np.array([metric.target is not None for metric in aims])
+        above = has_target & (median > 0)
+        return type(self)(
+            np.where(above, -median, median),
+            np.where(above, upper, lower),
+            np.where(above, lower, upper),
+            tuple(np.flatnonzero(has_target).tolist()),
+        )
 
     def widened(self, factor: Numbers | float) -> Self:
         return replace(
@@ -81,7 +108,15 @@ class SplitNormal:
         )
 
     def expected_excess(self, metric: int, thresholds: Numbers) -> Numbers:
-        """For each option and threshold, the expected amount by which the metric exceeds the threshold."""
+        """For each option and threshold, the expected amount by which the score exceeds the threshold."""
+        if metric not in self.targets:
+            return self._excess(metric, thresholds)
+        # The gain is a triangle with its peak on the target, which is a sum of three ramps.
+        reach = np.maximum(-thresholds, _MIN_DISTANCE)
+        sides = self._excess(metric, -reach) + self._excess(metric, reach)
+        return np.maximum(sides - 2 * self._excess(metric, np.zeros(1)), 0)
+
+    def _excess(self, metric: int, thresholds: Numbers) -> Numbers:
         lead = self.median[:, metric, None] - thresholds
         lower_std, upper_std = self.lower_std[:, metric, None], self.upper_std[:, metric, None]
         spread = np.where(lead > 0, lower_std, upper_std)

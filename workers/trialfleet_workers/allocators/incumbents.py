@@ -8,7 +8,7 @@ from typing import Self
 import numpy as np
 
 from trialfleet_core.stats.pareto import pareto_rows
-from trialfleet_core.study.spec import Metric
+from trialfleet_core.study.spec import Metric, objectives
 from trialfleet_workers.allocators.distribution import Numbers, ScoreTransform, SplitNormal
 from trialfleet_workers.allocators.region import Density, UndominatedRegion
 
@@ -23,6 +23,9 @@ class Incumbents:
     transform: ScoreTransform
     floor: Numbers
     ceiling: Numbers
+    """The limits of every metric. The fields below have a column for each objective only."""
+    top: Numbers
+    """The highest score that counts as a gain."""
     points: Numbers
     front: Numbers
     """The Pareto set of the points that meet every limit."""
@@ -42,13 +45,18 @@ class Incumbents:
         floor, ceiling = np.where(transform.signs > 0, limits, limits[::-1])
         floor, ceiling = np.fmax(floor, -np.inf), np.fmin(ceiling, np.inf)  # an absent limit is NaN
         points = transform(measured) if len(measured) else predicted.median
-        unlimited, typical = np.isinf(floor) & np.isinf(ceiling), np.median(predicted.median, axis=0)
+        unlimited = np.isinf(floor) & np.isinf(ceiling)
         meets_limits = (unlimited | ((points >= floor) & (points <= ceiling))).all(axis=1)
-        points = np.where(np.isnan(points), typical, points)
+        aims, predicted = objectives(metrics), predicted.of_objectives(metrics)
+        has_target = np.array([metric.target is not None for metric in aims])
+        points, typical = points[:, : len(aims)], np.median(predicted.median, axis=0)
+        points = np.where(np.isnan(points), typical, np.where(has_target, -np.abs(points), points))
         feasible = points[meets_limits]
         front = np.unique(feasible[pareto_rows(feasible)], axis=0)
         ideal = np.vstack([points, predicted.median + 2 * predicted.upper_std]).max(axis=0)
-        return cls(transform, floor, ceiling, points, front, ideal, typical)
+        ideal = np.where(has_target, 0, ideal)
+        top = np.where(has_target, np.inf, ceiling[: len(aims)])
+        return cls(transform, floor, ceiling, top, points, front, ideal, typical)
 
     def chance(self, predicted: SplitNormal) -> Numbers:
         """Each option's probability of meeting every limit."""
@@ -65,8 +73,8 @@ class Incumbents:
         """
         if not len(self.front):
             # Nothing meets the limits yet. A distant reference point lets the chance of meeting them decide.
-            far = np.minimum(self.points.min(axis=0), self.ceiling) - 10
-            return [UndominatedRegion(far[None], self.ceiling[None], self.ideal, boxes, _uniform_density)]
+            far = np.minimum(self.points.min(axis=0), self.top) - 10
+            return [UndominatedRegion(far[None], self.top[None], self.ideal, boxes, _uniform_density)]
         best, nadir = self.front.max(axis=0), self.front.min(axis=0)
         worst = np.minimum(self.points.min(axis=0), nadir - 0.1 * (self.ideal - nadir) - 1e-6)
         references: list[tuple[Numbers, Density]]
@@ -86,7 +94,7 @@ class Incumbents:
             ]
         evenly = np.linspace(0, len(self.front) - 1, min(points, len(self.front))).round().astype(np.intp)
         whole = [
-            UndominatedRegion(low[None], self.ceiling[None], self.ideal, boxes, density)
+            UndominatedRegion(low[None], self.top[None], self.ideal, boxes, density)
             for low, density in references
         ]
         return [

@@ -10,6 +10,7 @@ from trialfleet.report.panels import Panel, Picture, shape_for
 from trialfleet.report.scales import Numbers, Scale, evenly_spaced
 from trialfleet.results.text import count
 from trialfleet_core.protocol.outcomes import Outcome
+from trialfleet_core.study.spec import guiding
 
 _PICKS_DRAWN = 250
 
@@ -67,7 +68,7 @@ def records(run: ReportData) -> dict[str, Calibration]:
             quantiles[position.arm].append(made.forecast.quantiles[rows])
             measured = [own.pop(id) for id in made.ids[rows].tolist()]
             outcomes[position.arm] += (
-                [one.metrics[metric.name] for metric in run.plan.metrics] for one in measured
+                [one.metrics[metric.name] for metric in guiding(run.plan.metrics)] for one in measured
             )
     return {
         arm: Calibration(np.concatenate(quantiles[arm]), np.array(outcomes[arm]))

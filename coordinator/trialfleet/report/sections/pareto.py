@@ -20,7 +20,7 @@ def section(run: ReportData) -> ReportSection | None:
         for option, outcome in run.options
         if outcome.status == "ok" and outcome.is_complete(run.plan.metrics) and option.id in run.contenders
     ]
-    if len(run.plan.metrics) < 2 or not measured:
+    if "pareto" not in run.summary or not measured:
         return None
     members = run.summary["pareto"]
     front = [member["metrics"] for member in members]

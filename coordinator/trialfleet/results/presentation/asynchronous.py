@@ -9,6 +9,7 @@ from trialfleet.results.text import Block, count, number
 from trialfleet_core.digests import Json
 from trialfleet_core.space.axes import bound_reached
 from trialfleet_core.stats.betting import THRESHOLD
+from trialfleet_core.study.spec import objectives
 
 _VERDICTS = {
     "helps": "Picks made from the true outcomes ranked higher than those from shuffled outcomes or none.",
@@ -89,10 +90,10 @@ class AsyncPresentation(Presentation):
             if verdict["result"] in _VERDICTS
             else self._undecided(verdict)
         )
-        if len(self.plan.metrics) > 1:
+        if len(objectives(self.plan.metrics)) > 1:
             first = self.plan.metrics[0].name
             sentences.append(
-                f"Picks are ranked by the limits and {first} alone, although they serve every metric."
+                f"Picks are ranked by the limits and {first} alone, although they serve every objective."
             )
         if verdict["exploratory"]:
             sentences.append(
@@ -140,7 +141,7 @@ class AsyncPresentation(Presentation):
         return [Block("\n".join(lines))]
 
     def _why_finished(self) -> str:
-        design, metric = self.plan.design, self.plan.metrics[0].name
+        design, metric = self.plan.design, self.plan.metrics[0]
         cause = self.summary["stopped_by"]
         if cause == "options":
             return "Every option has been measured."
@@ -148,7 +149,7 @@ class AsyncPresentation(Presentation):
             return "It was finished on request. To search on, change the study and run it again."
         reasons = {
             "evaluations": "It made all its evaluations",
-            "stop_at": f"{metric} reached {number(design.stop_at or 0)}",
+            "stop_at": f"{metric.label} reached {number(metric.quantity(design.stop_at or 0))}",
             "patience": f"There was no new best in {count(design.patience or 0, 'evaluation')}",
             "minutes": "Its time was up",
         }

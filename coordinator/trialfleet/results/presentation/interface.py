@@ -10,6 +10,7 @@ from trialfleet.results.history import History
 from trialfleet.results.text import Block, count, metric_values, number, span, values
 from trialfleet_core.digests import Json
 from trialfleet_core.space.options import Params
+from trialfleet_core.study.spec import objectives
 
 _PARETO_SHOWN = 10
 
@@ -119,7 +120,7 @@ class Presentation(ABC):
     def _tie_sentences(self, best: Json) -> list[str]:
         if not best.get("ties"):
             return []
-        first, *others = (metric.name for metric in self.plan.metrics)
+        first, *others = (metric.label for metric in objectives(self.plan.metrics))
         broken = f"the tie was broken by {', then '.join(others)}" if others else "any of them is as good"
         return [f"It ties on {first} with {count(best['ties'], 'other ' + self.subject)}; {broken}."]
 
@@ -142,7 +143,7 @@ class Presentation(ABC):
         if versus["interval"] is None:
             side = baseline if versus["n"] < 2 else "the winner"
             return f"It cannot be compared with {baseline}: too few measurements of {side} succeeded."
-        name = self.plan.metrics[0].name
+        name = self.plan.metrics[0].label
         gain = f"gain in {name} {number(versus['gain'])}, 90% interval {span(versus['interval'])}"
         comparison = f"{baseline} ({self.measured(versus['metrics'])}): {gain}."
         if versus["better"]:

@@ -51,7 +51,7 @@ class RoundsPresentation(Presentation):
     def _arms(self, verdict: Json) -> Block:
         spent = self.summary["spent_by_arm"]
         costs = ("model_calls", "tokens", "usd", "invalid_replies") if spent else ()
-        rows = [["arm", "mean rank", "90% interval", f"mean best {self.plan.metrics[0].name}"]]
+        rows = [["arm", "mean rank", "90% interval", f"mean best {self.plan.metrics[0].label}"]]
         rows[0] += [key.replace("_", " ") for key in costs]
         for arm in verdict["arms"]:
             best = "" if arm["best"] is None else number(arm["best"])

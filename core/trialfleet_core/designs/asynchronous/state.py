@@ -61,10 +61,10 @@ class SearchState:
         self.evidence.add(Observation(pick.option, outcome))
         self._failures += outcome.status != "ok"
         if pick.in_space and outcome.feasible(metrics):
-            value = outcome.standing(metrics)[1]
-            if self._best is None or value > self._best:
+            value, score = outcome.metrics[metrics[0].name], metrics[0].score
+            if self._best is None or score(value) > score(self._best):
                 self._best, self._since_best = value, 0
-            if target is not None and value >= metrics[0].sign * target:
+            if target is not None and score(value) >= score(target):
                 self.stop = self.stop or "stop_at"
 
     def progress(self) -> Json:
@@ -72,6 +72,6 @@ class SearchState:
         return {
             "evaluations": len(self.picks) - len(self.open),
             "failures": self._failures,
-            "best": None if self._best is None else {primary.name: primary.sign * self._best},
+            "best": None if self._best is None else {primary.name: self._best},
             "e_values": {arm: self.comparisons.test(arm).e_value for arm in arms},
         }

@@ -86,7 +86,7 @@ def retest(
 
 def _values(outcomes: Sequence[Outcome], metrics: Sequence[Metric]) -> list[float]:
     primary = metrics[0]
-    return [primary.sign * outcome.metrics[primary.name] for outcome in outcomes if outcome.status == "ok"]
+    return [primary.score(outcome.metrics[primary.name]) for outcome in outcomes if outcome.status == "ok"]
 
 
 def _excess(metric: Metric, value: float) -> float:

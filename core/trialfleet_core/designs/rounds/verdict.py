@@ -100,12 +100,12 @@ def _pairs(scores: Scores, ranked: Sequence[str]) -> list[Json]:
 def _leaderboard(
     scores: Scores, arms: Sequence[str], evaluations: Sequence[Evaluation], metrics: Sequence[Metric]
 ) -> list[Json]:
-    """Arms from best to worst, each with the mean over replicates of the best value that it found."""
+    """Arms from best to worst, each with the mean over replicates of the best `quantity` that it found."""
     primary = metrics[0]
     best: dict[tuple[int | None, str], float] = {}
     for one in evaluations:
         if one.outcome and one.outcome.feasible(metrics):
-            value = primary.sign * one.outcome.metrics[primary.name]
+            value = primary.score(one.outcome.metrics[primary.name])
             for arm in arms if one.arm is None else (one.arm,):
                 best[one.replicate, arm] = max(value, best.get((one.replicate, arm), value))
     rows: list[Json] = []

@@ -11,7 +11,7 @@ from trialfleet_core.protocol.forecasts import Forecast
 from trialfleet_core.protocol.outcomes import MAX_NOTES, Observation, Outcome
 from trialfleet_core.protocol.plan import Traits
 from trialfleet_core.protocol.usage import Usage
-from trialfleet_core.study.spec import Metric
+from trialfleet_core.study.spec import Metric, guiding
 from trialfleet_workers.forecasters.llm import prompts
 from trialfleet_workers.forecasters.llm.answers import read_cards, read_forecast
 from trialfleet_workers.forecasters.llm.fitting import (
@@ -66,7 +66,7 @@ class LanguageModel(ModelSettings, Forecaster):
         return self._forecasting(request)[0].max_usage(self)
 
     def estimate(self, traits: Traits, pinning: Pinning) -> Usage:
-        design, metrics = pinning.study.design, list(pinning.study.metrics.values())
+        design, metrics = pinning.study.design, guiding(pinning.study.metrics.values())
         eligible = max(len(pinning.listed) - design.sample, 0) if pinning.listed else design.candidates
         seen = design.sample + (design.batch * max(design.rounds - 1, 0) + 1) // 2
         evidence = self.context_tokens if pinning.study.memory else seen * _evidence_tokens(pinning)
@@ -133,11 +133,11 @@ class LanguageModel(ModelSettings, Forecaster):
 
     def _largest_prompt(self, pinning: Pinning, options: int) -> StructuredPrompt:
         rows = prompts.option_rows([largest_option(pinning.columns)] * options)
-        return self._prompt(list(pinning.study.metrics.values()), [], rows)
+        return self._prompt(guiding(pinning.study.metrics.values()), [], rows)
 
     def _chunk(self, pinning: Pinning) -> int:
         """The most options that fit in one answer and leave half of the prompt for cards or evidence."""
-        each = OPTION_TOKENS + METRIC_TOKENS * len(pinning.study.metrics)
+        each = OPTION_TOKENS + METRIC_TOKENS * len(guiding(pinning.study.metrics.values()))
         chunk = self.chunk or min(max(self.max_output_tokens // 2 // each, 1), LARGEST_DEFAULT_CHUNK)
         free = max(self._free_tokens(self._largest_prompt(pinning, 0)) // 2, _evidence_tokens(pinning))
         smallest = self.chunk or 1

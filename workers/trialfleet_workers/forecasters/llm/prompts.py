@@ -48,7 +48,7 @@ def reflection(
     )
     return StructuredPrompt(
         "cards",
-        _joined(_REFLECT.format(cards=cards, characters=CARD_CHARACTERS), instructions),
+        _joined(_REFLECT.format(cards=cards, characters=CARD_CHARACTERS) + _legend(metrics), instructions),
         {"task": "reflect", "metrics": _goals(metrics), "evidence": evidence},
         strict_object(cards={"type": "array", "items": card, "maxItems": cards}),
     )
@@ -69,7 +69,7 @@ def forecasting(
     forecasts = strict_object(**{option["id"]: {"$ref": "#/$defs/forecast"} for option in options})
     return StructuredPrompt(
         "forecasts",
-        _joined(_FORECAST.format(source=source), instructions),
+        _joined(_FORECAST.format(source=source) + _legend(metrics), instructions),
         {"task": "forecast", "metrics": _goals(metrics), source: known, "options": options},
         {**strict_object(forecasts=forecasts), "$defs": {"forecast": forecast}},
     )
@@ -100,6 +100,16 @@ def card_rows(cards: Iterable[Card]) -> list[Json]:
 
 def _goals(metrics: Sequence[Metric]) -> list[Json]:
     return [metric.model_dump(exclude_none=True) for metric in metrics]
+
+
+def _legend(metrics: Sequence[Metric]) -> str:
+    """What a metric without a goal means. It is empty for other studies, whose prompts must not change."""
+    legend = ""
+    if any(metric.target is not None for metric in metrics):
+        legend += '\nA metric with a "target" is best nearest to it. Give its own values, not distances.'
+    if not all(metric.is_objective for metric in metrics):
+        legend += '\nA metric with neither "goal" nor "target" only has to stay within its limits.'
+    return legend
 
 
 def _citations(rows: Sequence[Json]) -> Json:
