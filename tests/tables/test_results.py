@@ -137,8 +137,8 @@ def test_the_baseline_needs_a_row_but_need_not_be_listed(desk):
 
 def test_repeats_that_differ_in_an_unmentioned_column_get_a_warning(desk):
     options = {"file": desk.write("x\n1\n", "options.csv")}
-    (warning,) = Bound(desk.folder, options, desk.write("x,temp,y\n1,90,5\n1,120,6\n")).pinning.warnings
-    assert '"temp" is not a parameter' in warning
+    warning, draw = Bound(desk.folder, options, desk.write("x,temp,y\n1,90,5\n1,120,6\n")).pinning.warnings
+    assert '"temp" is not a parameter' in warning and "the best result is one draw" in draw
 
 
 def test_a_space_that_is_not_listed_is_refused(desk):

@@ -27,7 +27,7 @@ def show_run(source: Source, row: RunRow, as_json: bool) -> None:
         show(one_line(f"Progress: {'; '.join(details)}"))
     if cause := row.reason or row.held_up:
         show(f"{'Reason' if row.reason else 'Waiting'}: {cause}")
-    if summary["evaluations"]:
+    if summary["evaluations"] or summary.get("memory_best"):
         show_blocks(shown.best_blocks())
     show_blocks([*failure_blocks(summary), *shown.verdict_blocks()])
     if sentences := cost_sentences(summary):

@@ -24,6 +24,7 @@ _FEWEST_COMPARISONS = 6
 
 
 class AsyncPlanner(SpacePlanner):
+    takes_partial_results = True
     _inherited: Inherited
 
     def bind(self) -> Json:

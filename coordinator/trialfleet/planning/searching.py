@@ -1,19 +1,23 @@
 """The planning that all designs which search a space share."""
 
+from dataclasses import replace
+from typing import ClassVar
+
 from trialfleet.planning.binding import Binder
 from trialfleet.planning.interface import DesignPlanner
+from trialfleet.planning.memory import read_memory
 from trialfleet_core.digests import Json, encode
 from trialfleet_core.errors import BadInput
-from trialfleet_core.protocol.outcomes import Observation, Outcome
 from trialfleet_core.space.options import fold
 from trialfleet_core.space.space import Space
-from trialfleet_core.study.spec import Confirm, EarlierResults, StudySpec
+from trialfleet_core.study.spec import Confirm, EarlierResults, StudySpec, guiding
 from trialfleet_core.tables.options import add_descriptors, read_options
-from trialfleet_core.tables.results import read_results
 
 
 class SpacePlanner(DesignPlanner):
     space: Space
+    takes_partial_results: ClassVar[bool] = False
+    """Whether a result in `[memory]` that lacks one of the objectives or limits is still a success."""
 
     def implied(self, study: StudySpec) -> Json:
         """A baseline is compared with the winner during confirmation, so it implies `confirm`."""
@@ -22,13 +26,16 @@ class SpacePlanner(DesignPlanner):
 
     def bind(self) -> Json:
         study, space = self.study, self._read_space()
-        self.space = space
         self.binder = binder = Binder(
             study, self.folder, space.columns, space.listed, self.warnings, self.file, self.versions
         )
+        evaluator = binder.evaluator(pinning := binder.pinning("evaluator"))
+        # A table evaluator leaves out the options for which it has no result.
+        binder.listed = pinning.listed
+        self.space = space = replace(space, listed=pinning.listed)
         digest, baseline = binder.keep(space.encode()), study.options.baseline
         return {
-            "evaluator": binder.evaluator(),
+            "evaluator": evaluator,
             "space": digest,
             "catalogue": None if space.listed is None else digest,
             "baseline": None if baseline is None else space.option(baseline, "[options] baseline").params,
@@ -49,16 +56,7 @@ class SpacePlanner(DesignPlanner):
         return space
 
     def _earlier_results(self, source: EarlierResults) -> bytes:
-        names, found = list(self.study.metrics), []
-        if source.file is not None:
-            found += read_results(source, self.folder, "memory", self.space.columns, names, self.warnings)
-        for run in source.runs:
-            for one in self.earlier.observations(run):
-                outcome = one.outcome
-                if outcome.status == "ok":
-                    outcome = Outcome.measured(outcome.metrics, names, outcome.notes)
-                    if outcome.status != "ok":
-                        raise BadInput(f"[memory] runs: in {run}, {outcome.reason}")
-                option = self.space.option(dict(one.option.params), f"[memory] run {run}")
-                found.append(Observation(option, outcome))
+        metrics = list(self.study.metrics.values())
+        partial = self.takes_partial_results or len(guiding(metrics)) < len(metrics)
+        found = read_memory(source, self.folder, self.space, metrics, self.earlier, partial, self.warnings)
         return encode([one.to_json() for one in found])

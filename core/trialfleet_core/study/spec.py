@@ -233,14 +233,22 @@ class Budget(Section):
 
 
 class EarlierResults(TableFile):
-    """Earlier results that enter the evidence: a table, or runs in the same ledger."""
+    """Earlier results that enter the evidence: a table, an Optuna study, or runs in the same ledger."""
 
     runs: Names = ()
+    storage: str | None = None
+    study_name: str | None = None
 
     @model_validator(mode="after")
     def _has_source(self) -> Self:
-        if self.file is None and not self.runs:
-            raise ValueError('needs "file" or "runs"')
+        if self.file is None and self.storage is None and not self.runs:
+            raise ValueError('needs "file", "storage" or "runs"')
+        if self.study_name is not None and self.storage is None:
+            raise ValueError('study_name needs "storage", the address of Optuna\'s database')
+        if "://" in (self.file or ""):
+            raise ValueError(
+                'file is an address; if it is that of an Optuna database, name the key "storage"'
+            )
         return self
 
 

@@ -22,6 +22,13 @@ class Cells:
     codes: Codes
 
     @classmethod
+    def of(cls, texts: Sequence[str]) -> Self:
+        """Build from the text of each row."""
+        index: dict[str, int] = {}
+        codes = np.array([index.setdefault(text, len(index)) for text in texts], np.uint32)
+        return cls.trimmed(list(index), codes)
+
+    @classmethod
     def trimmed(cls, texts: Sequence[str], codes: Codes) -> Self:
         """Build from distinct texts, stripping whitespace and normalising line ends, which may merge some."""
         plain = list(map(trim if "\r" in "".join(texts) else str.strip, texts))

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from itertools import chain
 from pathlib import Path
 
 import numpy as np
@@ -29,7 +30,7 @@ def add_descriptors(
         index = _category(described, name)
         if isinstance(source, TableFile):
             place = f"options.descriptors.{name}"
-            table = read_table(source, folder, place, warnings)
+            table = read_table(source, folder, place, warnings, distinct=False)
             if options.file and (folder / table.file).samefile(folder / options.file):
                 raise BadInput(f"[{place}] is the options file itself; give a list of its columns instead")
             hidden = {fold(other) for other in (*options.ignore, *(metric.name for metric in metrics))}
@@ -94,14 +95,19 @@ def _from_file(table: Table, column: Column, hidden: set[str], warnings: list[st
     found, codes = match_column(table, key, column)
     position = {spelling(level): index for index, level in enumerate(column.levels)}
     levels = [position.get(spelling(value)) for value in found.levels]
-    names = []
-    for name in table.names:
-        if fold(name) in hidden or fold(name) == fold(key):
+    names, wordy = [], []
+    for name in dict.fromkeys(chain(table.names, *table.clashes.values())):
+        if fold(name) in hidden or table.key(name) == table.key(key):
             continue
         if any(map(values.is_number, table.cells(name).texts)):
             names.append(name)
         else:
-            warnings.append(f'{table.file}: "{name}" has no numbers, and was left out of the descriptors')
+            wordy.append(name)
+    warnings += [
+        f'{table.file}: "{name}" has no numbers, and was left out of the descriptors' for name in wordy[:5]
+    ]
+    if wordy[5:]:
+        warnings[-1] += f", as were {len(wordy) - 5:,} more columns"
     return _describe(table, column, [levels[code] for code in codes.tolist()], names, warnings)
 
 
@@ -111,7 +117,7 @@ def _describe(
     """`levels` has, for each row of the table, the index of the level that it describes, if any."""
     if not names:
         raise BadInput(f'{table.file}: has no column of numbers to describe "{column.name}"')
-    names = sorted(set(map(fold, names)))
+    names = sorted(set(map(table.key, names)), key=lambda key: (fold(key), key))
     numbers = np.column_stack([table.numbers(name) for name in names])
     first: dict[int, int] = {}
     rows = [row if level is None else first.setdefault(level, row) for row, level in enumerate(levels)]

@@ -1,8 +1,8 @@
 """Finding the header and the data among a sheet's rows, skipping titles and empty rows."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from itertools import chain, count, islice, zip_longest
 
 import numpy as np
@@ -28,6 +28,8 @@ class Layout:
     rows: NDArray[np.uint32]
     title_end_row: int | None = None
     """The header's row, if there are titles above it."""
+    percentages: Mapping[int, Sequence[int]] = field(default_factory=dict)
+    """For a column's index in a workbook, the rows in which it shows a percentage."""
 
 
 def find_layout(rows: Iterator[list[str]], spec: TableFile, place: str) -> Layout:

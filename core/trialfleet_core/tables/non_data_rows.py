@@ -55,7 +55,7 @@ def _headers(table: Table) -> Rows:
 
 
 def _is_name(text: str, name: str) -> bool:
-    return fold(text.removeprefix("\ufeff")) == name
+    return fold(text.removeprefix("\ufeff")) == fold(name)
 
 
 def _notes(table: Table) -> Rows:

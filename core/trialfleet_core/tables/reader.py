@@ -1,6 +1,7 @@
 """Reading a table from CSV, TSV, Parquet or xlsx."""
 
 from contextlib import closing
+from dataclasses import replace
 from functools import lru_cache
 from hashlib import file_digest
 from pathlib import Path
@@ -8,7 +9,6 @@ from pathlib import Path
 import numpy as np
 
 from trialfleet_core.errors import BadInput, suggestion
-from trialfleet_core.space.options import fold
 from trialfleet_core.study import lfs
 from trialfleet_core.study.spec import TableFile
 from trialfleet_core.tables.cells import Cells
@@ -16,13 +16,19 @@ from trialfleet_core.tables.delimited import delimited_rows, find_separator
 from trialfleet_core.tables.layout import Layout, find_layout
 from trialfleet_core.tables.limits import MAX_FILE_BYTES
 from trialfleet_core.tables.non_data_rows import drop_non_data_rows
+from trialfleet_core.tables.percentages import read_percentages
 from trialfleet_core.tables.table import Table
 
 __all__ = ["Table", "read_table"]
 
 
-def read_table(spec: TableFile, folder: Path, place: str, warnings: list[str] | None = None) -> Table:
-    """Read `spec.file`, relative to `folder`. `place` names its table in the study, such as "options"."""
+def read_table(
+    spec: TableFile, folder: Path, place: str, warnings: list[str] | None = None, distinct: bool = True
+) -> Table:
+    """Read `spec.file`, relative to `folder`. `place` names its table in the study, such as "options".
+
+    With `distinct`, no two columns may have the same name, ignoring case. Otherwise see `Table.clashes`.
+    """
     if not spec.file:
         raise BadInput(f'[{place}] needs the key "file"')
     path = folder / spec.file
@@ -42,10 +48,17 @@ def read_table(spec: TableFile, folder: Path, place: str, warnings: list[str] | 
             f"{spec.file}: what is above the column names in row {layout.title_end_row} was taken for "
             f"a title and left out; if the names are in another row, set header_row in [{place}]"
         )
-    named = _named_columns(layout, spec.file, place, notes)
-    columns = {fold(name): cells for name, cells in named.items()}
-    table = Table(spec.file, place, tuple(named), columns, layout.rows, separator, spec.decimal)
-    return drop_non_data_rows(table, notes)
+    named = named_columns(layout, spec.file, place, notes)
+    table = Table.of(spec.file, place, named, layout.rows, separator, spec.decimal)
+    if table.clashes and (distinct or not table.names):
+        raise table.clash(next(iter(table.clashes)))
+    headings = {index: " ".join(title.split()) for index, title in enumerate(layout.header)}
+    percentages = {
+        table.key(headings[index]): rows
+        for index, rows in layout.percentages.items()
+        if headings.get(index) in table.names
+    }
+    return read_percentages(drop_non_data_rows(table, notes), percentages, notes)
 
 
 def _check_file(path: Path, file: str, place: str) -> None:
@@ -94,8 +107,9 @@ def _parse_as(start: bytes, path: Path, spec: TableFile, place: str) -> tuple[La
     if start == b"PK\3\4":
         from trialfleet_core.tables.workbook import workbook_rows
 
-        with closing(workbook_rows(path, spec, place)) as sheet:
-            return find_layout(sheet, spec, place), None
+        percentages: dict[int, list[int]] = {}
+        with closing(workbook_rows(path, spec, place, percentages)) as sheet:
+            return replace(find_layout(sheet, spec, place), percentages=percentages), None
     if start == b"\xd0\xcf\x11\xe0":
         raise BadInput(f"{spec.file}: is an old xls workbook or has a password; save it as plain xlsx or CSV")
     separator = find_separator(path, spec, place)
@@ -103,16 +117,12 @@ def _parse_as(start: bytes, path: Path, spec: TableFile, place: str) -> tuple[La
         return find_layout(lines, spec, place), separator
 
 
-def _named_columns(layout: Layout, file: str, place: str, warnings: list[str]) -> dict[str, Cells]:
-    named: dict[str, Cells] = {}
-    seen: set[str] = set()
+def named_columns(layout: Layout, file: str, place: str, warnings: list[str]) -> list[tuple[str, Cells]]:
+    named = []
     for position, (title, cells) in enumerate(zip(layout.header, layout.columns, strict=True), 1):
         name = " ".join(title.split())
-        if fold(name) in seen:
-            raise BadInput(f'{file}: two columns are named "{name}", ignoring case; rename or remove one')
         if name and name != "__index_level_0__":
-            seen.add(fold(name))
-            named[name] = cells
+            named.append((name, cells))
         elif not any(cells.texts):
             continue
         elif name or (position == 1 and all(map(str.isdigit, cells.texts))):

@@ -1,6 +1,6 @@
 """Tables of measured results: rows of parameters and metrics."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from math import isnan
 from pathlib import Path
@@ -8,22 +8,33 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from trialfleet_core.errors import BadInput
+from trialfleet_core.errors import BadInput, suggestion
 from trialfleet_core.protocol.outcomes import Observation, Outcome
 from trialfleet_core.space.options import Catalogue, Column, row_ids
 from trialfleet_core.study.spec import TableFile
+from trialfleet_core.tables.marks import status_columns
 from trialfleet_core.tables.matching import match_column
 from trialfleet_core.tables.reader import read_table
+from trialfleet_core.tables.row_status import blanked, marked_rows, rows_marked
 from trialfleet_core.tables.table import Table
+from trialfleet_core.tables.trackers import with_study_names
+from trialfleet_core.tables.values import number_advice
+from trialfleet_core.tables.warnings import unknown_level_warnings
 
 
 @dataclass(frozen=True, eq=False)
 class Results:
-    """`options` and `measured` have matching rows, sorted by id and then by metrics. Options may repeat."""
+    """The arrays have matching rows, sorted by id and then by metrics. Options may repeat."""
 
     options: Catalogue
     measured: NDArray[np.float64]
     """A column for each metric, with NaN where there is no number."""
+    marks: NDArray[np.str_]
+    """"failed" or "timeout" where the table's mark says more than the lack of a number does, or else ""."""
+    left_out: NDArray[np.uint64]
+    """The ids of the options in rows that have no result, because they were pruned or not measured yet."""
+    table: Table
+    """The table, with the study's names on its columns."""
 
 
 def read_results(
@@ -33,17 +44,37 @@ def read_results(
     columns: Sequence[Column],
     metrics: Sequence[str],
     warnings: list[str],
+    partial: bool = False,
 ) -> list[Observation]:
-    """Read every row as an observation, typed to match `columns`. The result's order ignores the file's."""
-    results = results_in(read_table(spec, folder, place, warnings), columns, metrics, warnings)
-    return [
-        Observation(option, row_outcome(metrics, [None if isnan(value) else value for value in row]))
-        for option, row in zip(results.options, results.measured.tolist(), strict=True)
-    ]
+    table = read_table(spec, folder, place, warnings, distinct=False)
+    return observations_in(table, columns, metrics, warnings, partial)
 
 
-def row_outcome(metrics: Sequence[str], row: Sequence[float | None]) -> Outcome:
-    """The outcome of one row. Earlier results are pinned with this reason, so run ids depend on its text."""
+def observations_in(
+    table: Table, columns: Sequence[Column], metrics: Sequence[str], warnings: list[str], partial: bool
+) -> list[Observation]:
+    """Every row that has a result, typed to match `columns`. Their order ignores the file's.
+
+    With `partial`, a row that has only some of the metrics is a success with the others unknown.
+    """
+    results = results_in(table, columns, metrics, warnings, partial)
+    for parameter, found in zip(columns, results.options.columns, strict=True):
+        if parameter.name in results.table:
+            warnings += unknown_level_warnings(results.table, parameter, found)
+    return list(map(Observation, results.options, _outcomes(results, metrics, partial)))
+
+
+def _outcomes(results: Results, metrics: Sequence[str], partial: bool) -> Iterator[Outcome]:
+    for row, mark in zip(results.measured.tolist(), results.marks.tolist(), strict=True):
+        known = {name: value for name, value in zip(metrics, row, strict=True) if not isnan(value)}
+        names = list(known) if partial and known else metrics
+        yield row_outcome(names, [known.get(name) for name in names], mark)
+
+
+def row_outcome(metrics: Sequence[str], row: Sequence[float | None], mark: str = "") -> Outcome:
+    """The outcome of one row. Earlier results are pinned with these reasons, so run ids depend on them."""
+    if mark:
+        return Outcome("timeout" if mark == "timeout" else "failed", reason="the table marks it so")
     values = dict(zip(metrics, row, strict=True))
     if blank := [name for name in metrics if values[name] is None]:
         return Outcome("failed", reason=f'the metric "{blank[0]}" is missing')
@@ -51,9 +82,46 @@ def row_outcome(metrics: Sequence[str], row: Sequence[float | None]) -> Outcome:
 
 
 def results_in(
-    table: Table, columns: Sequence[Column], metrics: Sequence[str], warnings: list[str]
+    table: Table,
+    columns: Sequence[Column],
+    metrics: Sequence[str],
+    warnings: list[str],
+    partial: bool = False,
+    statuses: Sequence[str] = (),
 ) -> Results:
-    measured = np.column_stack([_metric(table, name, warnings) for name in metrics])
+    """`statuses` are columns to read as a status although they are parameters."""
+    names = [column.name for column in columns]
+    table = with_study_names(table, names, metrics, warnings)
+    present = _present_metrics(table, metrics, partial, warnings)
+    statuses = [*statuses, *status_columns(table, [name for name in (*names, *metrics) if name in table])]
+    marks, left_out = marked_rows(table, statuses, present, partial, warnings)
+    measured = np.full((len(table), len(metrics)), np.nan)
+    for name in present:
+        measured[:, metrics.index(name)] = _metric(
+            table, name, left_out | (marks != ""), partial and len(metrics) > 1, warnings
+        )
+    for name in present if partial else ():
+        measured[rows_marked(table.cells(name), "failed", "timeout")] = np.nan
+    for row in np.flatnonzero(marks == "failed").tolist():
+        if not all(any(map(str.isdigit, table.text(row, name))) for name in present):
+            marks[row] = ""  # It fails for the lack of a number, which is the reason that run ids have.
+    matched, codes = _parameters(table, columns)
+    ids, kept = row_ids(matched, codes), np.flatnonzero(~left_out)
+    order = kept[np.lexsort([marks[kept], *measured[kept].T[::-1], ids[kept]])]
+    options = Catalogue(tuple(matched), codes[order], ids[order])
+    return Results(options, measured[order], marks[order], ids[left_out], table)
+
+
+def _present_metrics(table: Table, metrics: Sequence[str], partial: bool, warnings: list[str]) -> list[str]:
+    for name in metrics[:1] if partial else metrics:
+        table.cells(name, "for [metrics]")
+    for name in (name for name in metrics if name not in table):
+        hint = suggestion(name, table.names)
+        warnings.append(f'{table.file}: has no column "{name}", so that metric is unknown in every row{hint}')
+    return [name for name in metrics if name in table]
+
+
+def _parameters(table: Table, columns: Sequence[Column]) -> tuple[list[Column], NDArray[np.uint32]]:
     matched, codes = [], np.zeros((len(table), len(columns)), np.uint32)
     for index, column in enumerate(columns):
         # A parameter that never varies need not be in the table.
@@ -61,9 +129,7 @@ def results_in(
             column, codes[:, index] = match_column(table, column.name, column)
             _check_numbers(table, column)
         matched.append(column)
-    ids = row_ids(matched, codes)
-    order = np.lexsort([*measured.T[::-1], ids])
-    return Results(Catalogue(tuple(matched), codes[order], ids[order]), measured[order])
+    return matched, codes
 
 
 def _check_numbers(table: Table, column: Column) -> None:
@@ -77,15 +143,22 @@ def _check_numbers(table: Table, column: Column) -> None:
         )
 
 
-def _metric(table: Table, name: str, warnings: list[str]) -> NDArray[np.float64]:
-    cells = table.cells(name, "for [metrics]")
-    numbers = table.numbers(name)
-    missing = np.isnan(numbers)
-    if missing.any():
-        first = table.locate(name, [cells.texts[cells.codes[missing.argmax()]]])
-        if missing.all():
+def _metric(
+    table: Table, name: str, marked: NDArray[np.bool_], partial: bool, warnings: list[str]
+) -> NDArray[np.float64]:
+    """A metric's numbers. The cells of rows that are `marked` are not read."""
+    worded = rows_marked(table.cells(name), "failed", "timeout", "pruned", "unmeasured")
+    numbers = blanked(table, name, marked | worded).numbers(name)
+    if (missing := np.isnan(numbers) & ~marked).any():
+        first = table.at(int(missing.argmax()), name)
+        if np.isnan(numbers).all() and not partial:
             raise BadInput(f"{first}, and no other row has a number for that metric; fill the column in")
+        treatment = "count as failed"
+        if partial:
+            treatment = "keep their other metrics, and count as failed if they have none or say so"
+        advice = next(filter(None, map(number_advice, table.cells(name).take(missing).texts)), None)
         warnings.append(
-            f"{first}; rows with no number there count as failed ({missing.sum():,} of {len(table):,})"
+            f"{first}; rows with no number there {treatment} ({missing.sum():,} of {len(table):,})"
+            + (f"; {advice}" if advice else "")
         )
     return numbers

@@ -1,8 +1,9 @@
 """A table that has been read: its cells as text, as numbers and as parameters."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
+from typing import Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -21,24 +22,60 @@ class Table:
     place: str
     names: tuple[str, ...]
     columns: Mapping[str, Cells]
-    """The columns, keyed by `fold(name)`."""
+    """The columns, keyed by `key(name)`."""
     rows: NDArray[np.uint32]
     separator: str | None
     """`None` for a format that stores numbers as numbers."""
     decimal: str | None
+    clashes: Mapping[str, Sequence[str]] = field(default_factory=dict)
+    """By folded name, the headings that are alike but for case. Only an exact name finds one of them."""
+    fractions: frozenset[str] = frozenset()
+    """The keys of a workbook's columns in which every number is shown as a percentage."""
+
+    @classmethod
+    def of(
+        cls,
+        file: str,
+        place: str,
+        named: Sequence[tuple[str, Cells]],
+        rows: NDArray[np.uint32],
+        separator: str | None,
+        decimal: str | None,
+    ) -> Self:
+        """Columns with exactly the same heading are left out, and asking for one of them is an error."""
+        alike: dict[str, list[str]] = {}
+        for name, _ in named:
+            alike.setdefault(fold(name), []).append(name)
+        clashes = {key: names for key, names in alike.items() if len(names) > 1}
+        kept = {name: cells for name, cells in named if alike[fold(name)].count(name) == 1}
+        columns = {name if fold(name) in clashes else fold(name): cells for name, cells in kept.items()}
+        return cls(file, place, tuple(kept), columns, rows, separator, decimal, clashes)
 
     def __len__(self) -> int:
         return len(self.rows)
 
     def __contains__(self, name: str) -> bool:
-        return fold(name) in self.columns
+        return fold(name) in self.columns or fold(name) in self.clashes
+
+    def key(self, name: str) -> str:
+        if (alike := self.clashes.get(fold(name))) is None:
+            return fold(name)
+        if alike.count(name) != 1:
+            raise self.clash(name)
+        return name
+
+    def clash(self, name: str) -> BadInput:
+        heading = self.clashes[fold(name)][1]
+        return BadInput(
+            f'{self.file}: two columns are named "{heading}", ignoring case; rename or remove one'
+        )
 
     def cells(self, name: str, purpose: str = "") -> Cells:
         """Return a column, or raise `BadInput`. `purpose` goes into the message, as in "for [metrics]"."""
         if name not in self:
             wanted = f'"{name}" {purpose}'.rstrip()
             raise BadInput(f"{self.file}: has no column {wanted}{suggestion(name, self.names)}")
-        return self.columns[fold(name)]
+        return self.columns[self.key(name)]
 
     def text(self, row: int, name: str) -> str:
         """A cell as it was written, without padding; "" if it is empty."""
@@ -46,10 +83,19 @@ class Table:
         return cells.texts[int(cells.codes[row])]
 
     def number(self, row: int, name: str) -> float | None:
-        """A cell as a number, or `None` if it is empty or a word. See `numbers`."""
-        if (key := fold(name)) not in self._numbers:
+        """A cell as a number, or `None` if it is empty or a word. See `numbers`.
+
+        A percentage is refused, because the results that were entered earlier may have another scale.
+        """
+        if (key := self.key(name)) not in self._numbers:
             self._numbers[key] = self.numbers(name)
         value = float(self._numbers[key][row])
+        if key in self.fractions and value and not np.isnan(value):
+            shown = f"{value * 100:.12g}%"
+            raise BadInput(
+                f'{self.file}: row {self.rows[row]}: "{name}" is "{shown}", which is not a number; '
+                f"{values.number_advice(shown)}"
+            )
         return None if np.isnan(value) else value
 
     def numbers(self, name: str) -> NDArray[np.float64]:
@@ -62,10 +108,11 @@ class Table:
         if malformed := [
             text for text in words if any(map(str.isdigit, text)) and not values.is_placeholder(text)
         ]:
-            raise BadInput(
-                f"{self.locate(name, malformed)}, which is not a number; write it with no unit or other sign "
-                f'and with "{mark}" as its decimal mark, or leave the cell empty'
+            row = int(cells.rows_with(malformed).argmax())
+            advice = values.number_advice(self.text(row, name)) or (
+                f'write one number, with no unit and with "{mark}" as its decimal mark, or leave it empty'
             )
+            raise BadInput(f"{self.at(row, name)}, which is not a number; {advice}")
         return np.array(parsed, np.float64)[cells.codes]
 
     def parameter(self, name: str, as_text: bool = False) -> tuple[Column, Codes]:
@@ -87,7 +134,10 @@ class Table:
 
     def locate(self, name: str, texts: Iterable[str]) -> str:
         """The start of a message about the first cell in a column that holds one of `texts`."""
-        row = int(self.cells(name).rows_with(texts).argmax())
+        return self.at(int(self.cells(name).rows_with(texts).argmax()), name)
+
+    def at(self, row: int, name: str) -> str:
+        """The start of a message about one cell."""
         text = self.text(row, name)
         shown = f'"{text:.60}"' if text else "empty"
         return f'{self.file}: row {self.rows[row]}: "{name}" is {shown}'

@@ -30,12 +30,38 @@ _TO_PYTHON = {
     for mark, other in (".,", ",.")
 }
 _ORDINARY = re.compile(r"-?(?:0|[1-9]\d{0,14})(?:\.\d+)?(?:[eE][-+]?\d\d?)?", re.ASCII)
+_NOT_DETECTED = re.compile(
+    r"n[./ ]*d\.?|(not|none) detect(ed|able)|undetect(ed|able)|traces?|b\.?d\.?l\.?|bl[oq]q?|"
+    r"(<|below) ?(the )?(l?lo[dq]|dl|detection( limit)?|limit)",
+    re.IGNORECASE,
+)
+_BOUND = re.compile(
+    r"(?:(?P<below>[<\u2264\uff1c]=?|less than|below|under)|[>\u2265\uff1e]=?|more than|above|over)"
+    r" ?(?P<limit>-?[\d.,]+(?:e-?\d+)?)\D{0,20}",
+    re.IGNORECASE,
+)
 _CODE = re.compile(r"0\d+|\d{21,}", re.ASCII)
 
 
 def is_placeholder(text: str) -> bool:
     """Whether the text is a way of writing "no value". This applies only in numeric and boolean columns."""
     return text.casefold() in _PLACEHOLDERS
+
+
+def number_advice(text: str) -> str | None:
+    """What to write in place of a measurement such as "n.d.", "<5" or "85%", if it is one of those kinds."""
+    if _NOT_DETECTED.fullmatch(text):
+        return "if nothing was detected, write 0 or a value below the detection limit"
+    if bound := _BOUND.fullmatch(text):
+        if bound["below"]:
+            return f"write 0, or a value below the limit of {bound['limit']}, such as half of it"
+        return f"write your best estimate of a value above the limit of {bound['limit']}"
+    if text.endswith("%") and is_number(amount := text[:-1].strip()):
+        return (
+            f"write {amount} if the other results are out of 100, or else the fraction; in a spreadsheet, "
+            "first change the cell's format from Percentage to Number"
+        )
+    return None
 
 
 def boolean(text: str) -> bool | None:

@@ -1,9 +1,11 @@
 """Reading the rows of an xlsx workbook, as the text that a CSV file would hold."""
 
+import re
 import warnings
 from collections.abc import Generator, Iterator
 from contextlib import closing
 from datetime import datetime, time
+from functools import lru_cache
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -16,17 +18,32 @@ from trialfleet_core.space.options import fold
 from trialfleet_core.study.spec import TableFile
 from trialfleet_core.tables.limits import MAX_ROWS, check_unpacked
 
+_LITERALS = re.compile(r'"[^"]*"|[\\_*].|\[[^]]*\]')
+"""The parts of a number format in which a percent sign does not multiply by 100."""
 
-def workbook_rows(path: Path, spec: TableFile, place: str) -> Generator[list[str]]:
-    """Every row of the sheet, empty ones too. A formula gives the value that was saved with it."""
+
+def workbook_rows(
+    path: Path, spec: TableFile, place: str, percentages: dict[int, list[int]]
+) -> Generator[list[str]]:
+    """Every row of the sheet, empty ones too. A formula gives the value that was saved with it.
+
+    The number of each row that shows a percentage is added to `percentages`, under the column's index.
+    """
     try:
         with path.open("rb") as stream, warnings.catch_warnings():
             # openpyxl warns of styles and extensions that it would lose on saving.
             warnings.filterwarnings("ignore", module="openpyxl")
             check_unpacked(str(spec.file), sum(part.file_size for part in ZipFile(stream).infolist()))
             with closing(load_workbook(stream, read_only=True, data_only=True, keep_links=False)) as book:
-                for row in _values(_sheet(book.worksheets, spec, place)):
-                    cells = [_text(value, spec.decimal or ".") for value in row]
+                for number, row in enumerate(_rows(_sheet(book.worksheets, spec, place)), 1):
+                    cells = [_text(cell.value, spec.decimal or ".") for cell in row]
+                    for index, cell in enumerate(row):
+                        if (
+                            type(cell.value) in (int, float)
+                            and cell.value
+                            and _is_percent(cell.number_format)
+                        ):
+                            percentages.setdefault(index, []).append(number)
                     while cells and not cells[-1]:
                         cells.pop()
                     yield cells
@@ -54,12 +71,17 @@ def _sheet(sheets: list[Any], spec: TableFile, place: str) -> Any:
 
 
 def _has_cells(sheet: Any) -> bool:
-    return any(value is not None for row in islice(_values(sheet), MAX_ROWS) for value in row)
+    return any(cell.value is not None for row in islice(_rows(sheet), MAX_ROWS) for cell in row)
 
 
-def _values(sheet: Any) -> Iterator[tuple[object, ...]]:
+@lru_cache(maxsize=256)
+def _is_percent(number_format: str) -> bool:
+    return "%" in _LITERALS.sub("", number_format)
+
+
+def _rows(sheet: Any) -> Iterator[tuple[Any, ...]]:
     sheet.reset_dimensions()  # some programs declare a size that leaves cells out
-    rows: Iterator[tuple[object, ...]] = sheet.iter_rows(values_only=True)
+    rows: Iterator[tuple[Any, ...]] = sheet.iter_rows()
     return rows
 
 

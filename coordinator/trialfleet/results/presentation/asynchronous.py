@@ -5,7 +5,7 @@ from collections import Counter
 
 from trialfleet.ledger.records import ACTIVE, State
 from trialfleet.results.presentation.interface import Presentation, interval_text, p_text, verdict_caveats
-from trialfleet.results.text import Block, count, number
+from trialfleet.results.text import Block, count, number, values
 from trialfleet_core.digests import Json
 from trialfleet_core.space.axes import bound_reached
 from trialfleet_core.stats.betting import THRESHOLD
@@ -39,7 +39,22 @@ class AsyncPresentation(Presentation):
         return [("design", f"async; {text}"), *follows]
 
     def best_sentences(self) -> list[str]:
-        return self._bound_sentences() + super().best_sentences()
+        return self._memory_sentences() + self._bound_sentences() + super().best_sentences()
+
+    def _memory_sentences(self) -> list[str]:
+        if not (earlier := self.summary.get("memory_best")):
+            return []
+        first, own = self.plan.metrics[0], self.summary["best"]
+        mean = f", the mean of {earlier['n']:,} rows" * (earlier["n"] > 1)
+        sentences = [
+            f"Best in [memory]: {self.measured(earlier['metrics'])}{mean}, with {values(earlier['params'])}"
+            + ", which is not among the options" * (not earlier["in_space"])
+            + "."
+        ]
+        found = own and own["metrics"].get(first.name)
+        if found is not None and first.score(earlier["metrics"][first.name]) > first.score(found):
+            sentences[0] += " That is better than this run's best."
+        return sentences
 
     def _bound_sentences(self) -> list[str]:
         if (best := self.summary["best"]) is None or self.plan.catalogue:

@@ -1,8 +1,10 @@
 """What a design's presentation provides, and the sentences that all designs share."""
 
+import json
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from functools import cached_property
+from statistics import fmean
 from typing import ClassVar
 
 from trialfleet.ledger.records import State
@@ -130,10 +132,25 @@ class Presentation(ABC):
 
     def unconfirmed_sentences(self, best: Json) -> list[str]:
         if self.plan.evaluator.traits.recorded:
-            return []
+            return self._draw_sentences(best)
         return [
             "This is the best single measurement, so if there is noise it is probably too good. "
             "[design] confirm measures the best options again."
+        ]
+
+    def _draw_sentences(self, best: Json) -> list[str]:
+        """A table evaluator draws one of an option's rows, so with repeated rows the best may be luck."""
+        evaluator, first = self.plan.evaluator, self.plan.metrics[0].name
+        if evaluator.kind != "table":
+            return []
+        names, rows = json.loads(self.history.payload(evaluator.traits.data["table"]))
+        drawn_from = [row[names.index(first)] for row in rows.get(best["option"], ())]
+        if len(set(drawn_from)) < 2:
+            return []
+        mean = fmean(value for value in drawn_from if value is not None)
+        return [
+            f"This is one draw from the option's {len(drawn_from):,} repeated rows, whose mean {first} is "
+            f"{number(mean)}. [design] confirm ranks the best options by the mean of several draws."
         ]
 
     def _baseline_sentence(self, best: Json, versus: Json) -> str:
