@@ -6,10 +6,12 @@ from dataclasses import dataclass
 from enum import StrEnum
 from typing import ClassVar, Protocol
 
-from trialfleet_core.protocol.messages import AttemptMessage, Report
+from trialfleet_core.protocol.messages import Answer, AttemptMessage, Report, Update
 
 PIECE_BYTES = 500_000
 """The most blob data in one command to the broker. A piece crosses even a slow link within the timeout."""
+RECEIVED_AT_ONCE = 64
+"""If `receive` returns this many entries, more may be waiting."""
 
 
 class Claim(StrEnum):
@@ -133,14 +135,18 @@ class Broker(ABC):
         """Tell workers to end every attempt up to this number, even one that was recorded as lost."""
 
     @abstractmethod
-    def receive(self, scope: str, wait_seconds: float) -> dict[str, Report]:
-        """The oldest reports, by entry id. They are returned again until `forget` is called for them."""
+    def receive(self, scope: str, wait_seconds: float) -> dict[str, Report | Update]:
+        """The oldest reports and updates, by entry id. They are returned again until they are forgotten."""
+
+    @abstractmethod
+    def answer(self, scope: str, answers: Mapping[int, Answer]) -> None:
+        """Leave an answer for each of these attempts, in place of any earlier one."""
 
     @abstractmethod
     def forget(
         self, scope: str, entries: Collection[str], attempts: Collection[int], blobs: Collection[str]
     ) -> None:
-        """Delete reports that are now in the ledger, the claims of closed attempts, and unneeded blobs."""
+        """Delete reports that are now in the ledger, what closed attempts left, and unneeded blobs."""
 
     @abstractmethod
     def clear(self, scope: str) -> None:
@@ -161,3 +167,9 @@ class Broker(ABC):
 
     @abstractmethod
     def publish(self, message: AttemptMessage, report: Report) -> None: ...
+
+    @abstractmethod
+    def publish_update(self, message: AttemptMessage, update: Update) -> None: ...
+
+    @abstractmethod
+    def answer_to(self, message: AttemptMessage) -> Answer | None: ...

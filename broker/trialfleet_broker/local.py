@@ -15,7 +15,7 @@ from filelock import FileLock, Timeout
 
 from trialfleet_broker.interface import Broker, Claim, Generation, Member, WorkerProblem
 from trialfleet_broker.queues import create_app, enqueue
-from trialfleet_core.protocol.messages import AttemptMessage, Report
+from trialfleet_core.protocol.messages import Answer, AttemptMessage, Report, Update
 
 
 class FileLease:
@@ -53,7 +53,8 @@ class LocalBroker(Broker):
         self._queued: dict[tuple[str, int], str] = {}
         self._stopped: dict[str, int] = {}
         self._blobs: dict[str, dict[str, bytes]] = defaultdict(dict)
-        self._reports: dict[str, dict[str, Report]] = defaultdict(dict)
+        self._reports: dict[str, dict[str, Report | Update]] = defaultdict(dict)
+        self._answers: dict[str, dict[int, Answer]] = defaultdict(dict)
         self._entries = count()
 
     def generation(self) -> Generation:
@@ -100,10 +101,13 @@ class LocalBroker(Broker):
     def stop(self, scope: str, last: int) -> None:
         self._stopped[scope] = max(last, self._stopped.get(scope, 0))
 
-    def receive(self, scope: str, wait_seconds: float) -> dict[str, Report]:
+    def receive(self, scope: str, wait_seconds: float) -> dict[str, Report | Update]:
         with self._changed:
             self._changed.wait_for(lambda: self._reports[scope], wait_seconds)
             return dict(self._reports[scope])
+
+    def answer(self, scope: str, answers: Mapping[int, Answer]) -> None:
+        self._answers[scope].update(answers)
 
     def forget(
         self, scope: str, entries: Collection[str], attempts: Collection[int], blobs: Collection[str]
@@ -113,6 +117,7 @@ class LocalBroker(Broker):
                 self._reports[scope].pop(entry, None)
             for attempt in attempts:
                 self._claims.pop((scope, attempt), None)
+                self._answers[scope].pop(attempt, None)
                 self._queued.pop((scope, attempt), None)
             for digest in blobs:
                 self._blobs[scope].pop(digest, None)
@@ -122,6 +127,7 @@ class LocalBroker(Broker):
             self.forget(scope, (), [attempt for within, attempt in self._claims if within == scope], ())
             self._blobs.pop(scope, None)
             self._stopped.pop(scope, None)
+            self._answers.pop(scope, None)
             if not self._reports[scope]:
                 del self._reports[scope]
 
@@ -143,3 +149,11 @@ class LocalBroker(Broker):
             self._claims[message.scope, message.attempt] = Claim.DONE
             self._reports[message.scope][str(next(self._entries))] = report
             self._changed.notify_all()
+
+    def publish_update(self, message: AttemptMessage, update: Update) -> None:
+        with self._changed:
+            self._reports[message.scope][str(next(self._entries))] = update
+            self._changed.notify_all()
+
+    def answer_to(self, message: AttemptMessage) -> Answer | None:
+        return self._answers.get(message.scope, {}).get(message.attempt)

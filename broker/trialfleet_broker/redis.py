@@ -17,11 +17,19 @@ from redis.backoff import NoBackoff
 from redis.retry import Retry
 
 from trialfleet_broker import pieces, scripts
-from trialfleet_broker.interface import PIECE_BYTES, Broker, Claim, Generation, Member, WorkerProblem
+from trialfleet_broker.interface import (
+    PIECE_BYTES,
+    RECEIVED_AT_ONCE,
+    Broker,
+    Claim,
+    Generation,
+    Member,
+    WorkerProblem,
+)
 from trialfleet_broker.queues import create_app, enqueue
 from trialfleet_broker.urls import broker_url, masked
 from trialfleet_core.errors import BadInput, Refused, Unreachable
-from trialfleet_core.protocol.messages import AttemptMessage, Report
+from trialfleet_core.protocol.messages import Answer, AttemptMessage, Report, Update
 
 KEEP_SECONDS = 30 * 24 * 3600
 """How long a run's keys are kept after the last write to them, in case nobody ever finishes the run."""
@@ -170,10 +178,10 @@ class RedisBroker(Broker):
     def stop(self, scope: str, last: int) -> None:
         self.run(scripts.STOP, _key(scope, "stop"), last, KEEP_SECONDS)
 
-    def receive(self, scope: str, wait_seconds: float) -> dict[str, Report]:
-        stream, reports, size = _key(scope, "reports"), {}, 0
+    def receive(self, scope: str, wait_seconds: float) -> dict[str, Report | Update]:
+        stream, reports, size = _key(scope, "reports"), dict[str, Report | Update](), 0
         with self._server() as server:
-            found = server.xread({stream: 0}, count=64, block=int(wait_seconds * 1000) or None)
+            found = server.xread({stream: 0}, count=RECEIVED_AT_ONCE, block=int(wait_seconds * 1000) or None)
             for entry, stored in found[0][1] if found else ():
                 name, fields = entry.decode(), {field.decode(): value for field, value in stored.items()}
                 if "pieces" in fields:
@@ -183,10 +191,15 @@ class RedisBroker(Broker):
                 if None in fields.values():  # its attempt is found to be lost, and is sent again
                     self.forget(scope, [name], (), ())
                     continue
-                reports[name] = Report.decode(fields)
+                reports[name] = (Update if "update" in fields else Report).decode(fields)
                 if (size := size + sum(map(len, fields.values()))) > _RECEIVE_BYTES:
                     break
         return reports
+
+    def answer(self, scope: str, answers: Mapping[int, Answer]) -> None:
+        key, fields = _key(scope, "answers"), {number: json.dumps(one) for number, one in answers.items()}
+        with self._server() as server:
+            server.pipeline(transaction=False).hset(key, mapping=fields).expire(key, KEEP_SECONDS).execute()
 
     def forget(
         self, scope: str, entries: Collection[str], attempts: Collection[int], blobs: Collection[str]
@@ -198,7 +211,7 @@ class RedisBroker(Broker):
             if large := [_key(scope, suffix) for entry in entries for suffix in entry.split()[1:]]:
                 commands.unlink(*large)
             if attempts:
-                commands.hdel(_key(scope, "claims"), *attempts)
+                commands.hdel(_key(scope, "claims"), *attempts).hdel(_key(scope, "answers"), *attempts)
             if blobs:
                 commands.eval(pieces.DELETE, 1, _key(scope, "blobs"), *blobs)
             commands.execute()
@@ -206,7 +219,7 @@ class RedisBroker(Broker):
     def clear(self, scope: str) -> None:
         self.run(scripts.DROP_EMPTY_STREAM, _key(scope, "reports"))
         with self._server() as server:
-            server.unlink(*(_key(scope, name) for name in ("blobs", "claims", "stop")))
+            server.unlink(*(_key(scope, name) for name in ("blobs", "claims", "stop", "answers")))
 
     def claim(self, message: AttemptMessage, token: str) -> bool:
         return self._update_claim(scripts.CLAIM, message, token)
@@ -240,6 +253,16 @@ class RedisBroker(Broker):
             with self._server() as server:
                 server.delete(key)
             raise
+
+    def publish_update(self, message: AttemptMessage, update: Update) -> None:
+        key = _key(message.scope, "reports")
+        with self._server() as server:
+            server.pipeline().xadd(key, update.encode()).expire(key, KEEP_SECONDS).execute()
+
+    def answer_to(self, message: AttemptMessage) -> Answer | None:
+        with self._server() as server:
+            found = server.hget(_key(message.scope, "answers"), message.attempt)
+        return Answer(*json.loads(found)[:2]) if found else None
 
     def _add_report(self, message: AttemptMessage, fields: dict[str, bytes], *other_keys: str) -> None:
         reports, claims = _key(message.scope, "reports"), _key(message.scope, "claims")

@@ -13,6 +13,7 @@ from trialfleet.ledger.fence import Fenced, FencedWriter
 from trialfleet.ledger.records import LedgerWrite
 from trialfleet.scheduler.dispatch import Dispatch
 from trialfleet.scheduler.in_flight import InFlightAttempts
+from trialfleet.scheduler.live import LiveAttempts
 from trialfleet.scheduler.run_loop import Components
 from trialfleet_core.errors import Corrupt
 from trialfleet_core.protocol.machine import Protocol
@@ -21,6 +22,7 @@ from trialfleet_core.protocol.usage import Usage
 _ONE = os.environ.get("SIMULATION_SEED")
 SEEDS = range(int(_ONE), int(_ONE) + 1) if _ONE else range(int(os.environ.get("SIMULATION_SEEDS") or 112))
 BLOCKS = [SEEDS[start : start + 56] for start in range(0, len(SEEDS), 56)]
+SERIAL_PRUNING, PARALLEL_PRUNING = ASYNC_STUDIES[-2:]
 
 
 @pytest.fixture(scope="module")
@@ -42,6 +44,16 @@ def test_a_crash_before_or_after_a_commit_repeats_no_task(simulator, study, stri
         sim = simulator.simulate(1, study, (), crash_at=point)
         assert sim.injected == ["crash"]
         assert set(sim.checks.starts.values()) == {1}, f"after a crash at point {point}"
+
+
+def test_a_crash_between_a_decision_to_prune_and_the_stop_changes_nothing(simulator):
+    """`simulate` compares the result with that of the run without faults."""
+    whole = simulator.simulate(1, SERIAL_PRUNING, ())
+    assert len(whole.checks.pruned) >= 3
+    for point in whole.prune_points[:3]:
+        for crash_at in (point - 1, point):
+            sim = simulator.simulate(1, SERIAL_PRUNING, (), crash_at=crash_at)
+            assert sim.checks.pruned == whole.checks.pruned and set(sim.checks.starts.values()) == {1}
 
 
 def test_no_task_starts_again_when_only_coordinators_and_the_broker_die(simulator):
@@ -131,6 +143,29 @@ def test_the_simulation_notices_a_missing_guard_of_an_async_search(simulator, co
     with pytest.raises((AssertionError, Corrupt), match=message):
         for seed in range(10):
             simulator.simulate(seed, ASYNC_STUDIES[study], faults=[], components=components)
+
+
+class AttemptsThatAreRetriedAfterPruning(LiveAttempts):
+    def without_attempt(self, now):
+        return []
+
+
+class AttemptsThatEscapeByFinishing(LiveAttempts):
+    def judge_first(self, report):
+        return False
+
+
+@pytest.mark.parametrize(
+    ("live", "study", "faults", "message"),
+    [
+        (AttemptsThatAreRetriedAfterPruning, PARALLEL_PRUNING, ["kill", "cancel"], "sent again"),
+        (AttemptsThatEscapeByFinishing, SERIAL_PRUNING, [], "digest: "),
+    ],
+)
+def test_the_simulation_notices_a_missing_guard_of_pruning(simulator, live, study, faults, message):
+    with pytest.raises(AssertionError, match=message):
+        for seed in range(50):
+            simulator.simulate(seed, study, faults, components=Components(live=live))
 
 
 @pytest.mark.parametrize(

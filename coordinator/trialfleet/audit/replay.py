@@ -26,7 +26,7 @@ class Replayed:
 
 
 def replayable(history: History, option: str = "") -> list[Task]:
-    """The evaluations of committed phases whose option's id starts with `option`, apart from sealed ones."""
+    """The evaluations of committed phases whose option's id starts with `option`, unless sealed or pruned."""
     run = history.row.id
     if "gateway" not in history.plan.evaluator.traits.data:
         raise BadInput(f"{run} has no [gateway], so no replies are recorded to replay")
@@ -34,6 +34,7 @@ def replayable(history: History, option: str = "") -> list[Task]:
         task.key: task
         for _, task in history.tasks("evaluate", "retest", "confirm")
         if task.args["option"].startswith(option) and not task.job.plugin.sealed
+        if history.results[task.key].value["status"] != "pruned"  # it stopped at no particular call
     }
     if not tasks:
         which = f' of an option whose id starts with "{option}"' if option else ""

@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 
 def logs(
     run: RunName,
-    failed: Annotated[bool, typer.Option("--failed", help="Only what did not succeed.")] = False,
+    failed: Annotated[bool, typer.Option("--failed", help="Only what failed or timed out.")] = False,
     option: Annotated[str | None, typer.Option(metavar="ID", help="Only this option's evaluations.")] = None,
     calls: Annotated[bool, typer.Option("--calls", help="Also every prompt and reply.")] = False,
     ledger: LedgerUrl = None,
@@ -27,7 +27,7 @@ def logs(
     with opened(run, ledger) as history:
         for one in [*history.evaluations, *history.repeats]:
             if one.option.id.startswith(option or "") and not (
-                failed and one.outcome and one.outcome.status == "ok"
+                failed and one.outcome and not one.outcome.is_failure
             ):
                 _evaluation(history, one, streams)
         if option is None:

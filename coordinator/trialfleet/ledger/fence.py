@@ -16,9 +16,10 @@ import sqlalchemy as sa
 
 from trialfleet.ledger.disk import LedgerFull
 from trialfleet.ledger.records import ACTIVE, LedgerWrite, RunRow, State
-from trialfleet.ledger.schema import attempts, inbox, receipts, results, runs
-from trialfleet.ledger.store import Ledger
+from trialfleet.ledger.schema import attempts, inbox, live_records, receipts, results, runs
+from trialfleet.ledger.store import Ledger, chunks
 from trialfleet_core.errors import TrialfleetError, Unreachable
+from trialfleet_core.protocol.steps import STEP
 
 T = TypeVar("T")
 
@@ -49,7 +50,7 @@ _CLOSE = sa.update(attempts).where(
     attempts.c.run == sa.bindparam("run_id"), attempts.c.number == sa.bindparam("n")
 )
 _LAST_ARRIVAL = sa.select(sa.func.max(results.c.arrival)).where(results.c.run == sa.bindparam("run_id"))
-_INSERT = {table: sa.insert(table) for table in (attempts, receipts)}
+_INSERT = {table: sa.insert(table) for table in (attempts, live_records, receipts)}
 
 Listener = Callable[[LedgerWrite], None]
 """Called with each write after its commit. It must neither raise nor block."""
@@ -165,6 +166,7 @@ class FencedWriter:
             connection.execute(_INSERT[attempts], [{"run": run, **a.to_row()} for a in changes.opened])
         if changes.closed:
             connection.execute(_CLOSE, [{"run_id": run, "n": a.number, **a.ending()} for a in changes.closed])
+        _record_live(connection, run, changes)
         if changes.applied:
             connection.execute(sa.delete(inbox).where(inbox.c.id.in_(changes.applied)))
         if (state := changes.run.get("state")) == State.FINISHED:
@@ -176,6 +178,14 @@ class FencedWriter:
             connection.execute(
                 sa.update(runs).where(runs.c.id == run, asked).values(state=State.QUEUED.value, reason=None)
             )
+
+
+def _record_live(connection: sa.Connection, run: str, changes: LedgerWrite) -> None:
+    if rows := [{"run": run, **row._asdict()} for row in changes.live]:
+        connection.execute(_INSERT[live_records], [{k: row[k] for k in row if k != "id"} for row in rows])
+    for keys in chunks(changes.steps_ended):
+        steps = sa.delete(live_records).where(live_records.c.run == run, live_records.c.name == STEP)
+        connection.execute(steps.where(live_records.c.key.in_(keys)))
 
 
 def _transact(ledger: Ledger, work: Callable[[sa.Connection], T]) -> T:

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from enum import StrEnum
 from functools import cache
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 from trialfleet_core.digests import Json
 from trialfleet_core.protocol.messages import TaskError
@@ -173,6 +173,19 @@ class Request:
     body: Json
 
 
+class LiveRow(NamedTuple):
+    """Something that an attempt reported while it ran."""
+
+    attempt: int
+    number: int
+    """How many records the attempt made before it."""
+    key: str
+    name: str
+    body: Json
+    id: int = 0
+    """Given by the ledger. Within a run, a later row has a higher one."""
+
+
 @dataclass
 class LedgerWrite:
     """Everything that one fenced write records."""
@@ -182,6 +195,9 @@ class LedgerWrite:
     receipts: list[Receipt] = field(default_factory=list)
     opened: list[Attempt] = field(default_factory=list)
     closed: list[Attempt] = field(default_factory=list)
+    live: list[LiveRow] = field(default_factory=list)
+    steps_ended: list[str] = field(default_factory=list)
+    """The keys of the tasks whose steps are to be deleted from the live records."""
     applied: list[int] = field(default_factory=list)
     """The ids of the requests to delete from the inbox."""
     run: dict[str, Any] = field(default_factory=dict)

@@ -4,6 +4,7 @@ from weakref import WeakKeyDictionary
 
 from sqlalchemy import (
     JSON,
+    BigInteger,
     Boolean,
     Column,
     Dialect,
@@ -140,6 +141,23 @@ attempts = Table(
     Column("ended_at", Double),
     Column("setbacks", JSON, nullable=False),
     Column("models", JSON, nullable=False),
+)
+
+# What attempts report while they run. A task's steps are deleted from here once its result has them.
+live_records = Table(
+    "live_records",
+    metadata,
+    Column("id", BigInteger().with_variant(Integer, "sqlite"), primary_key=True),
+    Column("run", SafeText, nullable=False),
+    Column("attempt", Integer, nullable=False),
+    Column("number", Integer, nullable=False),
+    Column("key", SafeText, nullable=False),
+    Column("name", SafeText, nullable=False),
+    Column("body", JSON, nullable=False),
+    Index("ix_live_records_run", "run", "id"),
+    Index("ix_live_records_key", "run", "key"),
+    sqlite_autoincrement=True,
+    info={"since": "0003"},
 )
 
 inbox = Table(

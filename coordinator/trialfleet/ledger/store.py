@@ -9,8 +9,17 @@ import sqlalchemy as sa
 
 from trialfleet.ledger.database import Database
 from trialfleet.ledger.disk import LedgerFull
-from trialfleet.ledger.records import ACTIVE, Attempt, Request, RunRow, State, read_attempts
-from trialfleet.ledger.schema import SafeText, attempts, inbox, payloads, receipts, results, runs
+from trialfleet.ledger.records import ACTIVE, Attempt, LiveRow, Request, RunRow, State, read_attempts
+from trialfleet.ledger.schema import (
+    SafeText,
+    attempts,
+    inbox,
+    live_records,
+    payloads,
+    receipts,
+    results,
+    runs,
+)
 from trialfleet_core.designs.registry import design_of
 from trialfleet_core.digests import Json
 from trialfleet_core.errors import BadInput, suggestion
@@ -200,6 +209,21 @@ class Ledger:
         """How many results the run took from each other run."""
         query = sa.select(results.c.source, sa.func.count()).where(results.c.run == run)
         return dict(self.db.read(query.where(results.c.source.is_not(None)).group_by(results.c.source)))
+
+    def live_records(self, run: str, after: int = 0, name: str | None = None) -> list[LiveRow]:
+        """Those whose id is above `after`, in order. Steps are here only while their task has no result."""
+        if self.db.format < live_records.info["since"]:
+            return []
+        rows = live_records.c
+        query = sa.select(*(rows[field] for field in LiveRow._fields)).where(rows.run == run, rows.id > after)
+        query = query if name is None else query.where(rows.name == name)
+        return [LiveRow(*row) for row in self.db.read(query.order_by(rows.id))]
+
+    def live_counts(self, run: str) -> dict[int, int]:
+        """How many records each attempt has sent, up to the last that is still here."""
+        rows = live_records.c
+        query = sa.select(rows.attempt, sa.func.max(rows.number) + 1).where(rows.run == run)
+        return dict(self.db.read(query.group_by(rows.attempt)))
 
     def attempts(self, run: str) -> list[Attempt]:
         return self._attempts(run, sa.true())

@@ -23,6 +23,7 @@ def _plan_changes(old: Plan, new: Plan, read: Callable[[str], bytes]) -> Iterato
     else:
         yield from _changed("design.", old.design.model_dump(), new.design.model_dump())
     yield from _changed("evaluator.", {"version": old.evaluator_version}, {"version": new.evaluator_version})
+    yield from _changed("prune.", *(plan.prune.model_dump() if plan.prune else {} for plan in (old, new)))
     arms = [[(arm.name, arm.evidence) for arm in plan.arms] for plan in (old, new)]
     if arms[0] != arms[1] and old.design.control_budget == new.design.control_budget:
         yield "the arms"

@@ -115,7 +115,7 @@ class _Source:
             pick.comparison = pick.comparison if keeps_comparisons else None
             if pick.measured_params is not None:  # it must not stand for the option that lacks the parameter
                 pick.option = Option(Option.of(pick.measured_params).id, pick.option.params)
-            if (outcome := pick.outcome) and outcome.status != "ok" and not pick.outside:
+            if (outcome := pick.outcome) and outcome.is_failure and not pick.outside:
                 if self._flags.retry_failed:
                     self._dropped["they did not succeed, and --retry-failed measures them again"] += 1
                     pick.outcome = None
@@ -157,6 +157,7 @@ class _Source:
                 "ok",
                 {name: known.pop(fold(name)) for name in names if fold(name) in known},
                 pick.outcome.notes,
+                steps=pick.outcome.steps,
             )
             pick.other_values = known
         return pick

@@ -13,7 +13,7 @@ from trialfleet_core.space.options import Params
 _CAUSES_IN_SUMMARY = 3
 _CAUSE_CHARACTERS = 200
 _DIGIT = re.compile(r"\d")
-_WORDS = {"ok": "succeeded", "failed": "failed", "timeout": "timed out"}
+_WORDS = {"ok": "succeeded", "pruned": "pruned", "failed": "failed", "timeout": "timed out"}
 
 
 @dataclass(frozen=True)
@@ -51,18 +51,22 @@ def group_failures(failures: Iterable[tuple[str, str, Params]]) -> list[FailureG
 
 def failure_causes(evaluations: Iterable[Evaluation]) -> list[Json]:
     """The commonest causes, as the summary lists them."""
-    failed = (one.outcome for one in evaluations if one.outcome and one.outcome.status != "ok")
+    failed = (one.outcome for one in evaluations if one.outcome and one.outcome.is_failure)
     groups = group_failures((one.status, one.reason or "no reason was recorded", {}) for one in failed)
     return [
         {"status": one.kind, "reason": one.message, "count": one.times} for one in groups[:_CAUSES_IN_SUMMARY]
     ]
 
 
+def failure_count(findings: Json) -> int:
+    return int(findings["outcomes"]["failed"] + findings["outcomes"]["timeout"])
+
+
 def outcome_counts(summary: Json) -> str:
     """Such as " (8 succeeded, 30 failed)", or nothing if every evaluation succeeded."""
     found = summary["outcomes"]
-    counts = ", ".join(f"{found[status]:,} {word}" for status, word in _WORDS.items() if found[status])
-    return f" ({counts})" if summary["failure_causes"] else ""
+    counts = ", ".join(f"{found[status]:,} {word}" for status, word in _WORDS.items() if found.get(status))
+    return f" ({counts})" if found["ok"] < summary["evaluations"] else ""
 
 
 def cause_rows(causes: Iterable[tuple[int, str]]) -> list[tuple[str, str]]:
@@ -73,6 +77,6 @@ def failure_blocks(summary: Json) -> list[Block]:
     if not (causes := summary["failure_causes"]):
         return []
     rows = cause_rows((cause["count"], cause["reason"]) for cause in causes)
-    if others := summary["evaluations"] - summary["outcomes"]["ok"] - sum(cause["count"] for cause in causes):
+    if others := failure_count(summary) - sum(cause["count"] for cause in causes):
         rows.append(("", f"and {count(others, 'more failure')} with other causes"))
     return [Block(f"Failures (`trialfleet logs {summary['run']} --failed` shows their output):", rows)]

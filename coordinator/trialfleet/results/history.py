@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from trialfleet.ledger.records import ACTIVE, Attempt, RunRow, State
 from trialfleet.ledger.store import chunks
 from trialfleet.results.accounts import accounts
-from trialfleet.results.failures import failure_causes
+from trialfleet.results.failures import failure_causes, failure_count
 from trialfleet_core.designs.findings import counts
 from trialfleet_core.designs.interface import Design
 from trialfleet_core.designs.registry import design_of
@@ -138,6 +138,8 @@ class History:
     def times(self, key: str) -> tuple[float | None, float | None]:
         """When the attempt that gave a task's result started and ended, if one of this run's did."""
         attempt = self._attempts_by_number.get(self.results[key].attempt) if key in self.results else None
+        if attempt and attempt.ended_at is None:  # it was pruned, and then lost
+            return attempt.sent_at, self.results[key].value.get("ended")
         return (attempt.started_at, attempt.ended_at) if attempt else (None, None)
 
     @cached_property
@@ -186,7 +188,7 @@ class History:
         row, findings = self.row, self.findings
         if "outcomes" not in findings:  # the first release did not record the counts
             findings = findings | counts(self.evaluations)
-        verdict, has_failures = findings["verdict"], findings["outcomes"]["ok"] < findings["evaluations"]
+        verdict, has_failures = findings["verdict"], failure_count(findings) > 0
         if row.state != State.FINISHED:
             verdict = self.design.interim_verdict(verdict, active=row.state in ACTIVE)
         return {

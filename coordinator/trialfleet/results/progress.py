@@ -16,6 +16,8 @@ def progress_details(row: RunRow) -> list[str]:
     """The best so far, failures, slots, time left and evidence, for a design that records them."""
     progress = row.progress or {}
     details = [f"best {name} {number(value)}" for name, value in (progress.get("best") or {}).items()]
+    if pruned := progress.get("pruned"):
+        details.append(f"{pruned:,} pruned")
     if failures := progress.get("failures"):
         details.append(f"{failures:,} failed")
     if row.state in ACTIVE and progress.get("slots"):

@@ -1,15 +1,15 @@
 """A run loop's side of the broker: reading reports, watching attempts and workers, and sending attempts."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from typing import Protocol
 
 from trialfleet.ledger.records import LedgerWrite
 from trialfleet.scheduler.dispatch import Dispatch
 from trialfleet.scheduler.outbox import Outbox
 from trialfleet.scheduler.uploader import BlobUploader
-from trialfleet_broker.interface import Broker, Claim, WorkerProblem
+from trialfleet_broker.interface import RECEIVED_AT_ONCE, Broker, Claim, WorkerProblem
 from trialfleet_core.errors import Unreachable
-from trialfleet_core.protocol.messages import AttemptMessage, Report
+from trialfleet_core.protocol.messages import Answer, AttemptMessage, Report, Update
 
 
 class Clock(Protocol):
@@ -44,14 +44,23 @@ class BrokerLink:
     def waiting_reason(self) -> str | None:
         return self.outage or self._outbox.waiting_reason
 
-    def receive(self, wait_seconds: float) -> dict[str, Report]:
+    def receive(self, wait_seconds: float) -> dict[str, Report | Update]:
         busy = self._outbox.uploading and not self.outage
         try:
-            return self._broker.receive(self._scope, 0 if busy else wait_seconds)
+            received = self._broker.receive(self._scope, 0 if busy else wait_seconds)
         except Unreachable as error:
             self._note_outage(error)
             self._clock.sleep(wait_seconds)
             return {}
+        self._in_flight.reports_unread = len(received) >= RECEIVED_AT_ONCE
+        return received
+
+    def answer(self, answers: Mapping[int, Answer]) -> None:
+        try:
+            if answers and not self.outage:
+                self._broker.answer(self._scope, answers)
+        except Unreachable as error:
+            self._note_outage(error)
 
     def watch(self, now: float, changes: LedgerWrite, withdrawing: bool, stopping: bool) -> None:
         """Close lost attempts. If `withdrawing`, take back unclaimed ones, and if `stopping`, end others."""

@@ -210,6 +210,10 @@ class Dispatch:
             task.job, self.retries.message_for(task), blobs, Slot(Path(gettempdir()))
         ).worst_case()
 
+    def unreported(self, number: int) -> Attempt | None:
+        """The attempt, if it may still be running."""
+        return self._unreported.get(number)
+
     def phase_of(self, report: Report) -> str | None:
         attempt = self._unreported.get(report.attempt)
         return attempt.phase if attempt else None

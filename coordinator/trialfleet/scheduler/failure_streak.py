@@ -11,13 +11,13 @@ class FailureStreak:
         """Start from the results that the search's evaluations have had since the run was last resumed."""
         self.length, self._cause = 0, ""
         for result in newest_first:
-            if (outcome := Outcome.from_json(result.value)).status == "ok":
+            if not (outcome := Outcome.from_json(result.value)).is_failure:
                 break
             self.length, self._cause = self.length + 1, self._cause or outcome.cause or outcome.status
 
     def add(self, result: Result) -> None:
         outcome = Outcome.from_json(result.value)
-        self.length = 0 if outcome.status == "ok" else self.length + 1
+        self.length = self.length + 1 if outcome.is_failure else 0
         self._cause = outcome.cause or outcome.status
 
     def pause_reason(self, run: str, limit: int | None) -> str | None:

@@ -35,6 +35,8 @@ class InFlightAttempts:
         self._lease_seconds = lease_seconds
         self._open: dict[int, _OpenAttempt] = {}
         self._no_losses_before = 0.0
+        self.reports_unread = False
+        """Whether the broker may hold reports that the coordinator has not come to yet."""
         self.per_queue: Counter[str] = Counter()
         self.unsent: set[int] = set()
         """The numbers of attempts that this owner has opened, and that no worker can have seen yet."""
@@ -89,7 +91,8 @@ class InFlightAttempts:
         before, entry.claim = entry.claim, claim
         if claim is Claim.UNKNOWN and entry.maybe_never_sent and not recently_emptied:
             return True  # the earlier owner died between recording it and sending it
-        if claim is Claim.HELD or (claim is Claim.OFFERED and self._is_queued(entry.attempt)):
+        unread = claim is Claim.DONE and self.reports_unread
+        if unread or claim is Claim.HELD or (claim is Claim.OFFERED and self._is_queued(entry.attempt)):
             entry.suspect_since, entry.maybe_never_sent = None, False
             return False
         if entry.suspect_since is None or claim is not before:

@@ -45,6 +45,11 @@ class PacedSearch:
     def _slots(self) -> int:
         return slots_serving(self._queue, self._dispatch.members)
 
+    @property
+    def one_at_a_time(self) -> bool:
+        config = self._dispatch.config
+        return 1 in (config.parallel, config.concurrency, self._slots)
+
     def evaluated(self, results: Sequence[Result], seconds: float, now: float) -> None:
         """Take the outcomes of one attempt, which took `seconds`."""
         for result in results:

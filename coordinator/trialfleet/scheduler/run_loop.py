@@ -12,6 +12,7 @@ from trialfleet.results.history import History
 from trialfleet.scheduler.broker_link import BrokerLink, Clock
 from trialfleet.scheduler.dispatch import Dispatch, OutgoingAttempt
 from trialfleet.scheduler.in_flight import InFlightAttempts
+from trialfleet.scheduler.live import LiveAttempts
 from trialfleet.scheduler.paced_search import PacedSearch
 from trialfleet.scheduler.parking import Stalled
 from trialfleet.scheduler.reasons import budget_reason, error_reason, manual_reason, waiting_reason
@@ -23,7 +24,7 @@ from trialfleet_core.designs.registry import design_of
 from trialfleet_core.digests import Json, encode
 from trialfleet_core.errors import Corrupt
 from trialfleet_core.protocol.machine import Protocol
-from trialfleet_core.protocol.messages import AttemptMessage, Report, scope_of
+from trialfleet_core.protocol.messages import AttemptMessage, Report, Update, scope_of
 from trialfleet_core.protocol.plan import Plan, RunConfig
 from trialfleet_core.protocol.receipts import chain
 from trialfleet_core.protocol.tasks import Result, Task
@@ -46,6 +47,7 @@ class Components:
     protocol: type[Protocol] = Protocol
     dispatch: type[Dispatch] = Dispatch
     in_flight: type[InFlightAttempts] = InFlightAttempts
+    live: type[LiveAttempts] = LiveAttempts
 
 
 _REAL = Components()
@@ -97,6 +99,7 @@ class RunLoop:
             if design.paced
             else None
         )
+        self._live = components.live(ledger, row.id, plan, self._protocol, self._dispatch)
         same_study = ledger.runs(row.name) if design.reuses_results else []
         self._same_study = [other for other in same_study if other.id != row.id]
         self._manual: dict[str, Task] = {}
@@ -117,11 +120,10 @@ class RunLoop:
     def step(self) -> None:
         """Wait briefly for reports, record all that follows from them, and only then send anything."""
         wait = max(self._next_tick - self._clock.monotonic(), 0) if self._protocol.idle else 0
-        reports = self._link.receive(wait)
+        received = self._link.receive(wait)
         now, self.stalled = self._clock.monotonic(), None
         self._take_due_work()
-        for report in reports.values():
-            self._record_report(report, now)
+        reports = {entry: one for entry, one in received.items() if self._take(one, now)}
         ticking = now >= self._next_tick
         if ticking:
             self._tick(now)
@@ -131,6 +133,9 @@ class RunLoop:
         if self._paced and self._changes.receipts:
             # The next decision may begin once these are committed, and must know how long this one took.
             self._paced.schedule(now - self._started)
+        for result in self._live.without_attempt(self._clock.time()):
+            if self._record_result(result) and self._paced:
+                self._paced.streak.add(result)
         outgoing = self._start_attempts(now)
         self._end_if_done(now)
         if ticking and not self.over:
@@ -139,6 +144,8 @@ class RunLoop:
         # A report may be deleted from the broker only after a write has shown that we still own the run.
         if changes or reports:
             self._commit(changes, now)
+        if not self.over:
+            self._link.answer(self._live.answers(again=ticking))
         self._update_broker(reports, changes, outgoing)
         self._protocol.committed()
 
@@ -172,12 +179,22 @@ class RunLoop:
         if wanted := self._protocol.record(result):
             self._changes.results.append(result)
             self._dispatch.done(result.key)
+            self._live.done(result.key, self._changes)
             self._manual.pop(result.key, None)
         return wanted
 
+    def _take(self, received: Report | Update, now: float) -> bool:
+        """Return false to leave a report in the broker until a later step."""
+        if isinstance(received, Update):
+            self._live.take(received, self._changes)
+        elif self._paced and self._paced.one_at_a_time and self._live.judge_first(received):
+            return False
+        else:
+            self._record_report(received, now)
+        return True
+
     def _record_report(self, report: Report, now: float) -> None:
-        results = (Result.of(key, body.encode(), report.attempt) for key, body in report.results.items())
-        new = [result for result in results if self._record_result(result)]
+        new = [result for result in self._live.results(report) if self._record_result(result)]
         if self._paced and self._dispatch.phase_of(report) == "evaluate":
             self._paced.evaluated(new, report.ended - report.started, now)
         self._record_payloads(report.blobs)
@@ -297,11 +314,13 @@ class RunLoop:
         self._last_receipt = changes.receipts[-1] if changes.receipts else self._last_receipt
 
     def _update_broker(
-        self, reports: dict[str, Report], changes: LedgerWrite, outgoing: list[OutgoingAttempt]
+        self, reports: dict[str, Report | Update], changes: LedgerWrite, outgoing: list[OutgoingAttempt]
     ) -> None:
         if not self.over:
             self._link.send([(one.attempt.queue, self._message(one)) for one in outgoing])
-        if closed := {one.number for one in changes.closed} | {report.attempt for report in reports.values()}:
+        closed = {one.number for one in changes.closed}
+        closed |= {one.attempt for one in reports.values() if isinstance(one, Report)}
+        if closed or reports:
             self._link.forget(list(reports), closed)
         if self.over:
             self._link.close(stop_running=not self._halt or self._halt.stop_by is not None)
@@ -317,4 +336,6 @@ class RunLoop:
             attempt.arm,
         )
         parents = self._trace.parents(outgoing.tasks) if self._trace else []
-        return AttemptMessage(*identity, self._lease_seconds, outgoing.messages, parents, self._secrets)
+        return AttemptMessage(
+            *identity, self._lease_seconds, outgoing.messages, parents, self._secrets, live=True
+        )

@@ -57,7 +57,7 @@ class Design(ABC):
     """Whether a task's result is taken from another run of the same name that has it."""
     paced: ClassVar[bool] = False
     """Whether its search picks whenever the coordinator's `Schedule` asks, and can end at any time."""
-    added_fields: ClassVar[tuple[str, ...]] = ()
+    added_fields: ClassVar[tuple[str, ...]] = ("steps",)
     """Fields of its export lines that give way, in a table, to a parameter or metric of the same name."""
 
     def __init__(self, plan: Plan) -> None:

@@ -2,9 +2,10 @@
 
 from collections import OrderedDict, deque
 from collections.abc import Iterator
+from typing import Any
 
 from trialfleet_core.digests import Json
-from trialfleet_core.protocol.lane import Arrival, Schedule
+from trialfleet_core.protocol.lane import Arrival, Reached, Schedule, StopTask
 from trialfleet_core.protocol.tasks import Result, Task
 
 
@@ -14,6 +15,9 @@ class Background:
         self.draining = False
         self.has_news = True
         """Whether anything has happened since the lane was last given the schedule."""
+        self.pruned: dict[str, StopTask] = {}
+        """By key, the decisions to prune whose tasks have no result yet."""
+        self._reached: deque[Reached] = deque()
         self._count = 0
         self._open: dict[str, tuple[int, Task]] = {}
         """Started tasks that have no result, by key, each with its number."""
@@ -21,7 +25,7 @@ class Background:
         self._unsent: list[Task] = []
         self._queue: deque[Task] = deque()
         self._sent_from_queue: set[str] = set()
-        self._recorded: deque[int | Schedule] | None = None
+        self._recorded: deque[int | list[Any] | Schedule] | None = None
 
     def wants(self, key: str) -> bool:
         return key in self._open
@@ -38,11 +42,31 @@ class Background:
         number, task = self._open.pop(result.key)
         self._arrived[number] = Arrival(number, task, result)
         self._sent_from_queue.discard(result.key)
+        self.pruned.pop(result.key, None)
+        if self.judging(result.key):
+            self._reached = deque(event for event in self._reached if event.key != result.key)
+
+    def reached(self, event: Reached) -> None:
+        if event.key in self._open:
+            self._reached.append(event)
+
+    def judging(self, key: str) -> bool:
+        return any(event.key == key for event in self._reached)
+
+    def stop(self, stop: StopTask) -> None:
+        if stop.key in self._open:
+            self.pruned[stop.key] = stop
 
     @property
     def has_work(self) -> bool:
         """Whether there is a task to send, or an event for the lane."""
-        return bool(self._unsent or self._arrived or self.has_news or (self._queue and self._has_room))
+        return bool(
+            self._unsent
+            or self._arrived
+            or self._reached
+            or self.has_news
+            or (self._queue and self._has_room)
+        )
 
     @property
     def _has_room(self) -> bool:
@@ -71,10 +95,12 @@ class Background:
         self._unsent.clear()
         self._queue.clear()
 
-    def next_event(self) -> Arrival | Schedule | None:
+    def next_event(self) -> Arrival | Reached | Schedule | None:
         if self._arrived:
             self.has_news = True
             return self._arrived.popitem(last=False)[1]
+        if self._reached:
+            return self._reached.popleft()
         if self.has_news and self.schedule:
             self.has_news = False
             if self.draining and not self.schedule.running:
@@ -82,13 +108,15 @@ class Background:
             return self.schedule
         return None
 
-    def next_recorded(self, outputs: Iterator[Json]) -> Arrival | Schedule | None:
+    def next_recorded(self, outputs: Iterator[Json]) -> Arrival | Reached | Schedule | None:
         """The next event according to the next receipt, or `None` if that receipt has no such event."""
         if self._recorded is None:
             output = next(outputs)
             self._recorded = deque(output.get("arrived", ()))
             self._recorded += [Schedule(**output["schedule"])] if "schedule" in output else []
         event = self._recorded.popleft() if self._recorded else None
+        if isinstance(event, list):
+            return Reached(*event)
         return self._arrived.pop(event, None) if isinstance(event, int) else event
 
     def committed(self) -> None:

@@ -3,14 +3,17 @@
 import json
 from bisect import insort
 from collections.abc import Iterable, Sequence
+from copy import copy
 from dataclasses import replace
 from hashlib import sha256
 
 from trialfleet_core.digests import derive_seed, digest, encode, shuffled
 from trialfleet_core.protocol.outcomes import Observation, Outcome
 from trialfleet_core.protocol.plan import Plan
+from trialfleet_core.protocol.steps import STEP, Step, at_rungs, curve
 from trialfleet_core.space.options import Option
-from trialfleet_core.study.spec import Evidence, guiding
+from trialfleet_core.study.prune import Prune
+from trialfleet_core.study.spec import Evidence, Metric, guiding
 
 BLOCK = 128
 """How many items a block holds. It is part of task keys, so changing it needs a new protocol version."""
@@ -28,6 +31,11 @@ class Blocks:
         if len(self._rest) == BLOCK:
             self._full.append(_block(self._rest))
             self._rest = []
+
+    def copy(self) -> "Blocks":
+        twin = Blocks()
+        twin._full, twin._rest = list(self._full), list(self._rest)
+        return twin
 
     def blobs(self) -> list[tuple[str, bytes]]:
         """Each block's digest and bytes, in order."""
@@ -60,7 +68,10 @@ class EvidenceLog:
         given = observation.outcome
         if given.reason is not None or given.notes is not None or given.steps:
             notes = given.notes if self._plan.design.notes else None
-            observation = Observation(observation.option, Outcome(given.status, given.metrics, notes))
+            steps = steps_shown(given, self._plan.metrics[0], self._plan.prune)
+            observation = Observation(
+                observation.option, Outcome(given.status, given.metrics, notes, steps=steps)
+            )
         if not self._only_recorded.isdisjoint(metrics := observation.outcome.metrics):
             # A metric that is only recorded must not affect any pick, not even through a seed.
             shown = {name: value for name, value in metrics.items() if name not in self._only_recorded}
@@ -92,8 +103,23 @@ class EvidenceLog:
             self._hash.update(
                 repr((one.option.id, one.outcome.status, sorted(one.outcome.metrics.values()))).encode()
             )
+            if one.outcome.steps:
+                self._hash.update(encode([[v for k, v in s.items() if k != STEP] for s in one.outcome.steps]))
         self._hashed = len(self.observations)
         return derive_seed(seed, "secret", self._hash.hexdigest())
+
+    def with_running(self, running: Sequence[Observation]) -> "EvidenceLog":
+        """This evidence and the evaluations that are running now, for one decision."""
+        if not running:
+            return self
+        # These catch up here, so that the work is kept for the next decision.
+        blocks, _, _ = self.blocks, self.best, self.secret(0)
+        both = copy(self)
+        both.observations, both._best = list(self.observations), list(self._best)
+        both._blocks, both._hash = blocks.copy(), self._hash.copy()
+        for one in running:
+            both.add(one)
+        return both
 
     def shown_to(self, kind: Evidence, seed: int) -> "EvidenceLog":
         """What an arm sees. The placebo gets a uniform permutation of whole outcomes."""
@@ -104,6 +130,16 @@ class EvidenceLog:
             [one.outcome for one in ordered], self.secret(seed) if self._plan.rules.secret_shuffles else seed
         )
         return EvidenceLog(self._plan, map(Observation, (one.option for one in ordered), outcomes))
+
+
+def steps_shown(outcome: Outcome, metric: Metric, prune: Prune | None) -> Sequence[Step]:
+    """The steps in evidence: the first metric at each rung, or else at the step where it was pruned."""
+    points: list[tuple[float, float | None]] = []
+    if prune:
+        points = [(at.rung, at.value) for at in at_rungs(outcome.steps, metric, prune)]
+    if outcome.status == "pruned" and not points:
+        points = list(curve(outcome.steps, metric))[-1:]
+    return [{STEP: step, metric.name: value} for step, value in points] or ()
 
 
 def by_id(observations: Iterable[Observation]) -> list[Observation]:

@@ -6,7 +6,7 @@ independently, and their receipts interleave in the run's one chain.
 
 from collections.abc import Callable, Generator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, TypeAlias, TypeVar
+from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 from trialfleet_core.digests import Json, digest, encode
 from trialfleet_core.protocol.evaluations import Evaluation
@@ -92,6 +92,27 @@ class Drain:
     """From now on the lane wants only the results of tasks that are running, so no other is to be sent."""
 
 
+class Reached(NamedTuple):
+    """The event that a started task, which has no result yet, has reached a rung.
+
+    A lane that acts on one must list it in its next receipt, under "arrived", as an array.
+    """
+
+    key: str
+    rung: int
+    step: float
+    value: float | None
+
+
+@dataclass(frozen=True)
+class StopTask:
+    """Prune a started task. The lane must commit next, and the task is stopped only after that."""
+
+    key: str
+    step: float
+    reason: str
+
+
 @dataclass(frozen=True)
 class Arrival:
     number: int
@@ -99,7 +120,7 @@ class Arrival:
     result: Result
 
 
-Steps: TypeAlias = Generator[Work | Commit | Fork | Start | NextEvent | Drain, Any, T]
+Steps: TypeAlias = Generator[Work | Commit | Fork | Start | NextEvent | StopTask | Drain, Any, T]
 Picks: TypeAlias = list[tuple[Evaluation, Task]]
 
 

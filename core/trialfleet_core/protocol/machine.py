@@ -2,7 +2,7 @@
 
 import json
 from collections import Counter, defaultdict, deque
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -15,9 +15,11 @@ from trialfleet_core.protocol.lane import (
     Drain,
     Fork,
     NextEvent,
+    Reached,
     Schedule,
     Start,
     Steps,
+    StopTask,
     Work,
     payloads_of,
 )
@@ -126,6 +128,19 @@ class Protocol:
     def wants(self, key: str) -> bool:
         return key in self._waiting or self._background.wants(key)
 
+    @property
+    def pruned(self) -> Mapping[str, StopTask]:
+        """The pruned tasks that have no result yet. Stop one only when every entry so far is committed."""
+        return self._background.pruned
+
+    def reached(self, event: Reached) -> None:
+        """Have a running evaluation judged. The lane does so at the next `schedule`, if it prunes at all."""
+        self._background.reached(event)
+
+    def judging(self, key: str) -> bool:
+        """Whether the task has reached a rung at which it has not been judged yet."""
+        return self._background.judging(key)
+
     def record(self, result: Result) -> bool:
         """Take a result if its task is due, and say whether it was. So only a key's first result counts."""
         if self._background.wants(result.key):
@@ -182,6 +197,8 @@ class Protocol:
                 answer = [self._results[task.key] for task in step.tasks]
             elif isinstance(step, Start):
                 self._start(step)
+            elif isinstance(step, StopTask):
+                self._background.stop(step)
             elif isinstance(step, Drain):
                 self._background.drain()
             elif isinstance(step, NextEvent):
@@ -197,7 +214,7 @@ class Protocol:
             self._on_task(task)
             self._background.start(task, self._results.get(task.key), start.queued)
 
-    def _next_event(self, driver: _Driver, wait: NextEvent) -> Arrival | Schedule | None:
+    def _next_event(self, driver: _Driver, wait: NextEvent) -> Arrival | Reached | Schedule | None:
         background, recorded = self._background, self._recorded[driver.replicate]
         self._last_wait = wait
         if not recorded:

@@ -39,7 +39,7 @@ class LiveRecord(NamedTuple):
     task: int
     """The position of its task in the attempt."""
     name: str
-    body: SkipValidation[Json]
+    body: Json
 
 
 _without_unknown_fields = BeforeValidator(lambda values: values[: len(TaskMessage._fields)])
@@ -64,6 +64,8 @@ class AttemptMessage:
     """For each task, the id of its phase's span. It is empty unless the coordinator sends traces."""
     secrets: dict[str, bool] = field(default_factory=dict)
     """The names of the variables whose values must not be recorded, and whether programs are denied them."""
+    live: bool = False
+    """Whether the coordinator reads updates, which one of the first release does not."""
 
     @property
     def scope(self) -> str:
@@ -132,6 +134,32 @@ class Report:
     def decode(fields: dict[str, bytes]) -> "Report":
         blobs = {name: data for name, data in fields.items() if name != "report"}
         return _REPORT.validate_python(json.loads(fields["report"]) | {"blobs": blobs})
+
+
+@dataclass(frozen=True)
+class Update:
+    """Live records of a running attempt. It travels in the stream of reports, and may be lost or repeated."""
+
+    attempt: int
+    first: int
+    """How many records the attempt made before these."""
+    records: list[LiveRecord]
+
+    def encode(self) -> dict[str, bytes]:
+        return {"update": _to_text(vars(self)).encode()}
+
+    @staticmethod
+    def decode(fields: dict[str, bytes]) -> "Update":
+        data = json.loads(fields["update"])
+        return Update(data["attempt"], data["first"], [LiveRecord(*one[:3]) for one in data["records"]])
+
+
+class Answer(NamedTuple):
+    """What the coordinator tells a running attempt."""
+
+    records: int
+    """It has acted on so many of the attempt's live records."""
+    pruned: bool
 
 
 _ATTEMPT, _TASK_ERROR, _REPORT = TypeAdapter(AttemptMessage), TypeAdapter(TaskError), TypeAdapter(Report)

@@ -26,7 +26,8 @@ _MAX_KEYS_SHOWN = 20
 class Outcome:
     """Only an `ok` outcome has metrics: a failure never becomes a number. See also `is_complete`."""
 
-    status: Status
+    status: Status | Literal["running"]
+    """Only evidence can be "running"."""
     metrics: Mapping[str, float] = field(default_factory=dict)
     notes: str | None = None
     reason: str | None = None

@@ -1,12 +1,13 @@
 """The steps that an evaluation reports, and which of them are recorded."""
 
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import islice
 from numbers import Real
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 from trialfleet_core.study.prune import MAX_STEP, Prune
+from trialfleet_core.study.spec import Metric
 
 Step: TypeAlias = Mapping[str, Any]
 """The number "step", and a number for each other name. A number that was not finite is `None`."""
@@ -90,10 +91,64 @@ def _number(value: object) -> object:
         return None
 
 
-def continued(earlier: Iterable[Step], later: Sequence[Step]) -> list[Step]:
-    """The steps of two attempts at one evaluation. The later attempt's count from its first step on.
+class AttemptSteps:
+    """The steps of each attempt at one evaluation. From its first step on, a later attempt's are used.
 
     So an attempt that resumes from a checkpoint continues the curve, and one that starts over replaces it.
     """
-    first = later[0][STEP] if later else math.inf
-    return [*(one for one in earlier if one[STEP] < first), *later]
+
+    def __init__(self) -> None:
+        self._by_attempt: dict[int, list[Step]] = {}
+
+    @property
+    def last_attempt(self) -> int | None:
+        return max(self._by_attempt, default=None)
+
+    def add(self, attempt: int, step: Step) -> None:
+        """Take a step that `StepLog.add` returned."""
+        steps = self._by_attempt.setdefault(attempt, [])
+        if steps and steps[-1][STEP] == step[STEP]:
+            steps.pop()
+        steps.append(step)
+
+    def replace(self, attempt: int, steps: Sequence[Step]) -> None:
+        if steps:
+            self._by_attempt[attempt] = list(steps)
+
+    def has_before(self, attempt: int) -> bool:
+        return any(number < attempt for number in self._by_attempt)
+
+    def joined(self, last_attempt: float = math.inf, last_step: float = math.inf) -> list[Step]:
+        """Attempts after the one that reached `last_step` are left out, like the steps after it."""
+        joined: list[Step] = []
+        for attempt, steps in sorted(self._by_attempt.items()):
+            if attempt <= last_attempt and not (joined and joined[-1][STEP] >= last_step):
+                joined = [*(one for one in joined if one[STEP] < steps[0][STEP]), *steps]
+        return [one for one in joined if one[STEP] <= last_step]
+
+
+def curve(steps: Iterable[Step], metric: Metric) -> Iterator[tuple[float, float | None]]:
+    """Each step that has the metric, with its value. `None` is a value that was not finite."""
+    return ((one[STEP], one[metric.name]) for one in steps if metric.name in one)
+
+
+def score(value: float | None, metric: Metric) -> float:
+    """More is better, and a value that was not finite is worst."""
+    return -math.inf if value is None else metric.score(value)
+
+
+class AtRung(NamedTuple):
+    rung: int
+    step: float
+    """The first step, at or after the rung, that had the metric."""
+    value: float | None
+
+
+def at_rungs(steps: Iterable[Step], metric: Metric, prune: Prune) -> list[AtRung]:
+    """Where an evaluation is judged. A step that passes several rungs at once counts for the highest."""
+    found, next_rung = [], prune.grace
+    for step, value in curve(steps, metric):
+        if step >= next_rung:
+            found.append(AtRung(prune.rung_of(step) or next_rung, step, value))
+            next_rung = prune.rung_after(step)
+    return found

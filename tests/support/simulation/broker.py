@@ -34,7 +34,7 @@ class SimulatedBroker(Broker):
         self.id, self.born = str(next(self._numbers)), None
         self.queues = defaultdict(list)
         self.leases, self.listed, self.blobs, self.states, self.reports = {}, {}, {}, {}, {}
-        self.stopped = 0
+        self.stopped, self.answers = 0, {}
 
     def generation(self):
         self.born = self.born or self.clock()  # as in Redis, its age counts from the first request
@@ -82,13 +82,21 @@ class SimulatedBroker(Broker):
     def receive(self, scope, wait_seconds):
         return dict(self.reports)
 
+    def answer(self, scope, answers):
+        self.answers |= answers
+
     def forget(self, scope, entries, attempts, blobs):
-        for store, keys in ((self.reports, entries), (self.states, attempts), (self.blobs, blobs)):
+        for store, keys in (
+            (self.reports, entries),
+            (self.states, attempts),
+            (self.answers, attempts),
+            (self.blobs, blobs),
+        ):
             for key in keys:
                 store.pop(key, None)
 
     def clear(self, scope):
-        self.blobs, self.states, self.stopped = {}, {}, 0
+        self.blobs, self.states, self.answers, self.stopped = {}, {}, {}, 0
 
     def claim(self, message, token):
         state = self.states.get(message.attempt)
@@ -106,3 +114,9 @@ class SimulatedBroker(Broker):
     def publish(self, message, report):
         self.reports[str(next(self._numbers))] = report
         self.states[message.attempt] = Claim.DONE
+
+    def publish_update(self, message, update):
+        self.reports[str(next(self._numbers))] = update
+
+    def answer_to(self, message):
+        return self.answers.get(message.attempt)

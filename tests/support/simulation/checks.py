@@ -9,7 +9,7 @@ from trialfleet.audit.verification import verify
 from trialfleet.ledger.records import ACTIVE, AttemptState
 from trialfleet.results.history import History
 from trialfleet_broker.interface import Claim
-from trialfleet_core.protocol.messages import message_id
+from trialfleet_core.protocol.messages import Report, message_id
 from trialfleet_core.protocol.usage import Usage
 
 
@@ -19,6 +19,8 @@ class Checks:
         self.starts = Counter()
         """How often a worker began each task."""
         self.actually_spent = Usage()
+        self.pruned = {}
+        """The step at which each evaluation was pruned, by key."""
         self._picked, self._begun = set(), set()
         self._recorded, self._open, self._opened = {}, {}, set()
         self._moved_at, self._closed = sim.now, False
@@ -28,6 +30,7 @@ class Checks:
         assert writer.row.epoch == self.sim.epoch, "fence: a former owner wrote"
         assert not (self.sim.cancel_seen and changes.opened), "cancel: a cancelled run sent more work"
         self.sim.cancel_seen |= self.sim.cancelling and "cancelled" in (changes.run.get("waiting") or "")
+        self._check_pruning(changes)
         for result in changes.results:
             assert self._recorded.setdefault(result.key, result) is result, (
                 "once: a result was recorded twice"
@@ -48,6 +51,22 @@ class Checks:
         outputs = [r.output for r in changes.receipts if r.phase not in ("forecast", "evaluate", "confirm")]
         for output in self.sim.ledger.payloads(outputs).values():
             self._picked.update(pick["key"] for pick in json.loads(output).get("picks", ()))
+
+    def _check_pruning(self, changes):
+        outputs = [receipt.output for receipt in changes.receipts if receipt.phase == "prune"]
+        for output in map(json.loads, self.sim.ledger.payloads(outputs).values()):
+            assert output["key"] not in self.pruned.keys() | self._recorded.keys(), "prune: decided too late"
+            self.pruned[output["key"]] = output["step"]
+        for result in changes.results:
+            value = result.value
+            last = value["steps"][-1]["step"] if value.get("status") == "pruned" else None
+            assert last == self.pruned.get(result.key), "prune: a result is not what was decided"
+        for attempt in changes.opened:
+            assert self.pruned.keys().isdisjoint(attempt.tasks), "prune: a pruned evaluation was sent again"
+
+    def stopped(self, message):
+        key = message.tasks[0].key
+        assert key in self.pruned or key in self._recorded, "prune: a program was stopped before the receipt"
 
     def _check_pacing(self, changes):
         self._closed |= any(receipt.phase == "close" for receipt in changes.receipts)
@@ -86,7 +105,7 @@ class Checks:
         if not any(one.loop and not one.frozen and one.epoch == sim.epoch for one in sim.coordinators):
             return sim.ledger.run(sim.run).state != "running"
         running = {worker.message.attempt for worker in sim.workers if worker.message and worker.up}
-        reported = {report.attempt for report in broker.reports.values()}
+        reported = {report.attempt for report in broker.reports.values() if isinstance(report, Report)}
         return all(
             broker.claims("", [number]) == [Claim.OFFERED]
             and message_id(sim.ledger.uuid, sim.run, number) in broker.queued(attempt.queue)
@@ -103,6 +122,7 @@ class Checks:
         assert recomputed.verdict and not recomputed.gaps
         if self.sim.paced:
             self._check_search(history)
+        assert not [row for row in self.sim.ledger.live_records(self.sim.run) if row.key in self._recorded]
         assert history.results == self._recorded, "once: a recorded result was lost or changed"
         assert not [attempt for attempt in history.attempts if attempt.state is AttemptState.OPEN]
         charged = sum((attempt.cost for attempt in history.attempts), Usage())

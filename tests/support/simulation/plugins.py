@@ -1,5 +1,6 @@
 """Plug-ins for simulated runs. They spend money, and raise the faults that the simulation injects."""
 
+import math
 from decimal import Decimal
 
 import numpy as np
@@ -42,6 +43,15 @@ def simulated_plugins(simulator):
                 return Outcome("failed", {}, reason="it always does")
             return Outcome("ok", {"score": -((x - 3) ** 2) - (y - 2) ** 2})
 
+    class Training(Bowl):
+        """It reports eight steps, which come nearer and nearer to its score."""
+
+        def evaluate(self, request, context):
+            outcome, start = super().evaluate(request, context), int(request.option.id[:2], 16) / 32
+            for step in range(1, 9):
+                context.report_step(step, {"score": outcome.metrics.get("score", math.nan) - start / step})
+            return outcome
+
     class Guess(_Priced, Forecaster):
         """Any change in its evidence, or in the picks in flight, gives other picks."""
 
@@ -53,8 +63,16 @@ def simulated_plugins(simulator):
 
         def forecast(self, request, context):
             spend_or_fail(context)
-            known = [one.to_json() for one in request.evidence], [one.id for one in request.pending]
+            known = (
+                [one.to_json() for one in (*request.evidence, *request.unfinished)],
+                [one.id for one in request.pending],
+            )
             guess = request.options.tie_break_keys(derive_seed(request.seed, *known)) / 2.0**64
             return Forecast(np.ones(len(guess)), guess[:, None, None] + np.array([-1.0, 0.0, 1.0]))
 
-    return [("evaluator", "table", Table), ("evaluator", "bowl", Bowl), ("forecaster", "guess", Guess)]
+    return [
+        ("evaluator", "table", Table),
+        ("evaluator", "bowl", Bowl),
+        ("evaluator", "training", Training),
+        ("forecaster", "guess", Guess),
+    ]

@@ -1,5 +1,6 @@
 """The processes of a simulated fleet. The simulation lets each take a turn, in random order."""
 
+import json
 import threading
 from functools import partial
 from pathlib import Path
@@ -8,9 +9,10 @@ from trialfleet.ledger.fence import Fenced, FencedWriter
 from trialfleet.scheduler.run_loop import RunLoop
 from trialfleet_broker.interface import Claim, Member
 from trialfleet_core.errors import Unreachable
-from trialfleet_core.protocol.messages import AttemptMessage, Report
+from trialfleet_core.protocol.messages import AttemptMessage, Report, Update
 from trialfleet_core.protocol.tasks import POOLS
 from trialfleet_workers.plugins.context import Slot
+from trialfleet_workers.plugins.live import LiveChannel
 from trialfleet_workers.runtime.blobs import BlobCache
 from trialfleet_workers.runtime.runner import Runner
 
@@ -43,10 +45,12 @@ class Worker:
             return
         broker.announce(Member(self.name, POOLS, 1), LEASE)
         if self.generation != broker.generation().id:
-            self.generation = broker.id
+            self.generation, self.sent = broker.id, 0
             for message, report in self.unread:
                 broker.publish(message, report)
         self.unread = [one for one in self.unread if broker.claims("", [one[0].attempt]) != [Claim.UNKNOWN]]
+        if self.message:
+            self._report_live()
         if self.message and (not broker.renew(self.message, self.name) or sim.now >= self.done_at):
             self._publish()
         if not self.message:
@@ -65,10 +69,34 @@ class Worker:
         sim.checks.started(message)
         self.message = message = AttemptMessage.decode(message.encode())
         self.done_at = sim.now + sim.random.choices([0, 1, 3, 1.6 * LEASE], [20, 6, 3, 1])[0]
-        report = self.runner.run(message, partial(broker.fetch, ""), Slot(Path("unused")), threading.Event())
+        fetch, channel = partial(broker.fetch, ""), LiveChannel()
+        report = self.runner.run(message, fetch, Slot(Path("unused")), threading.Event(), channel)
+        self.records, self.sent = channel.records, 0
+        self.done_at += sim.random.choice([0, 4, 4]) if self.records else 0
         report.started, report.ended = sim.now, self.done_at
         self.report = Report.decode(report.encode())
         sim.checks.spent(self.report.spent)
+
+    def _report_live(self):
+        """Records are spread evenly over the attempt. A pruned program stops at once, or not at all."""
+        sim, message, report = self.sim, self.message, self.report
+        share = min((sim.now - report.started + 1e-9) / (self.done_at - report.started + 1e-9), 1)
+        made = int(share * len(self.records))
+        if made > self.sent:
+            update = Update(message.attempt, self.sent, self.records[self.sent : made])
+            for _ in range(1 + sim.injects("repeat") - sim.injects("lose")):
+                sim.broker.publish_update(message, Update.decode(update.encode()))
+            self.sent = made
+        if self.records and (answer := sim.broker.answer_to(message)) and answer.pruned:
+            sim.checks.stopped(message)
+            if sim.random.random() < 0.5:
+                value = {
+                    "status": "pruned",
+                    "metrics": {},
+                    "steps": [one.body for one in self.records[:made]],
+                }
+                report.results = dict.fromkeys(report.results, json.dumps(value))
+                report.ended = self.done_at = sim.now
 
     def _publish(self):
         sim, message, report = self.sim, self.message, self.report
@@ -185,6 +213,8 @@ class ObservedWriter(FencedWriter):
         sim.checks.written(self, changes)
         sim.state = changes.run.get("state", sim.state)
         sim.at_commit()
+        if any(receipt.phase == "prune" for receipt in changes.receipts):
+            sim.prune_points.append(sim.commit_points)
         self.coordinator.may_crash_or_stall()
 
     def commit(self, changes, after_seq):

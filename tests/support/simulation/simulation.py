@@ -46,7 +46,7 @@ class Simulation:
             self.now + self.random.uniform(0, LEASE),
         )
         self.last_fault_at, self.outage_until = -math.inf, 0
-        self.injected, self.recoveries = [], []
+        self.injected, self.recoveries, self.prune_points = [], [], []
         self.crash_at, self.commit_points = crash_at, 0
         self.broker, self.checks = SimulatedBroker(lambda: self.now), Checks(self)
         self.broker.born = self.now - self.random.choice([0, 10 * LEASE])

@@ -27,6 +27,7 @@ _ROUNDS = [
 ]
 _RANGES = {"grid": {"x": {"min": 0, "max": 7}, "y": {"min": 0, "max": 5, "integer": True}}}
 _CONFIRM = {"top": 2, "repeats": 2}
+_PRUNED = {"evaluator": {"kind": "training"}, "prune": {"grace": 2, "factor": 2}}
 
 
 def _async(design, traits=None, paid=False, **tables):
@@ -46,6 +47,8 @@ _ASYNC = [
     _async({"patience": 3, "evaluations": 30, "controls": 10}, options=_RANGES),
     _async({"parallel": 4, "stop_at": -2, "evaluations": 30, "confirm": _CONFIRM}, paid=True),
     _async({"sample": 0, "minutes": 1}, options={"grid": {"x": [1, 2, 3, 4], "y": [1, 2, 3]}}),
+    _async({"parallel": 1, "confirm": _CONFIRM}, paid=True, **_PRUNED),
+    _async({"parallel": 3, "patience": 9}, **_PRUNED, budget={"evaluations": 9}),
 ]
 STUDIES = _ROUNDS + _ASYNC
 ASYNC_STUDIES = range(len(_ROUNDS), len(STUDIES))

@@ -68,7 +68,8 @@ class CommandForecaster(Program, Forecaster):
 
 
 def _program_input(request: ForecastRequest) -> Json:
-    return {
+    unfinished = [observation.to_json() for observation in request.unfinished]
+    return ({"unfinished": unfinished} if unfinished else {}) | {
         "seed": request.seed,
         "metrics": [metric.model_dump(exclude_none=True) for metric in request.metrics],
         "parameters": [{"name": column.name, "kind": column.kind} for column in request.options.columns],

@@ -32,6 +32,8 @@ class ReflectRequest:
     evidence: Sequence[Observation]
     metrics: Sequence[Metric]
     seed: int
+    unfinished: Sequence[Observation] = ()
+    """As in `ForecastRequest`."""
 
 
 @dataclass(frozen=True)
@@ -47,6 +49,9 @@ class ForecastRequest:
     pending: Sequence[Option] = ()
     """Picks that are in flight and have no outcome yet. They are never among `options`, and their values
     may not be among the columns' levels."""
+    unfinished: Sequence[Observation] = ()
+    """Evaluations that were "pruned" or are "running". They are not in `evidence`, and have no metrics. With
+    `[prune]`, the `steps` of both lists give the first metric at each rung that was reached."""
 
 
 @dataclass(frozen=True)
@@ -61,6 +66,8 @@ class AllocateRequest:
     seed: int
     pending: Sequence[Option] = ()
     """Picks that are in flight, as in `ForecastRequest`. The forecast does not cover them."""
+    unfinished: Sequence[Observation] = ()
+    """As in `ForecastRequest`."""
 
 
 @dataclass(frozen=True)

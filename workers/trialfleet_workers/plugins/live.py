@@ -1,8 +1,10 @@
 """What an attempt reports while it runs, and what the coordinator answers."""
 
 import threading
+from bisect import bisect_right
 from collections.abc import Callable
 
+from trialfleet_broker.interface import PIECE_BYTES
 from trialfleet_core.digests import Json, encode
 from trialfleet_core.protocol.messages import LiveRecord
 
@@ -23,7 +25,14 @@ class LiveChannel:
         self.pruned = threading.Event()
         self._on_record = on_record
         self._changed = threading.Condition()
-        self._bytes = self._awaited = self._answered = 0
+        self._bytes = [0]
+        """The size of the first n records, for each n."""
+        self._awaited = self._answered = 0
+
+    @property
+    def was_judged(self) -> bool:
+        """Whether any record has needed an answer."""
+        return self._awaited > 0
 
     @property
     def awaits_answer(self) -> bool:
@@ -33,15 +42,21 @@ class LiveChannel:
         """Return false if the record is too large to send. One that needs an answer always has room."""
         size = len(encode(body))
         with self._changed:
-            if not needs_answer and (size > MAX_RECORD_BYTES or self._bytes + size > MAX_ATTEMPT_BYTES):
+            if not needs_answer and (size > MAX_RECORD_BYTES or self._bytes[-1] + size > MAX_ATTEMPT_BYTES):
                 return False
-            self._bytes += size
+            self._bytes.append(self._bytes[-1] + size)
             self.records.append(LiveRecord(self.task, name, body))
             if needs_answer and self._on_record:
                 self._awaited = len(self.records)
         if self._on_record:
             self._on_record()
         return True
+
+    def batch(self, first: int) -> list[LiveRecord]:
+        """As many records from this position on as fit in one update."""
+        with self._changed:
+            end = bisect_right(self._bytes, self._bytes[first] + PIECE_BYTES // 2) - 1
+            return self.records[first : max(end, first + 1)]
 
     def answer(self, records: int, pruned: bool) -> None:
         """The coordinator has acted on so many records."""

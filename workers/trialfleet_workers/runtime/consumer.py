@@ -13,6 +13,7 @@ from trialfleet_broker.interface import Broker, Claim, WorkerProblem
 from trialfleet_core.errors import FaultKind, Refused, Unreachable
 from trialfleet_core.protocol.messages import AttemptMessage, Report
 from trialfleet_workers.plugins.context import Slot
+from trialfleet_workers.runtime.live_sender import LiveSender
 from trialfleet_workers.runtime.runner import Runner
 from trialfleet_workers.runtime.tracing import trace_attempt
 
@@ -26,8 +27,13 @@ _RUNS_CHECKED_AT_ONCE = 16
 @dataclass(frozen=True, eq=False)
 class _RunningAttempt:
     message: AttemptMessage
+    live: LiveSender
     token: str = field(default_factory=lambda: uuid4().hex)
     stop: threading.Event = field(default_factory=threading.Event)
+
+    def end(self) -> None:
+        self.stop.set()
+        self.live.channel.stop_waiting()
 
 
 class TaskConsumer:
@@ -46,20 +52,24 @@ class TaskConsumer:
         threading.Thread(target=self._renew_claims, name="trialfleet-claims", daemon=True).start()
 
     def handle(self, message: AttemptMessage) -> str:
-        attempt = _RunningAttempt(message)
+        attempt = _RunningAttempt(message, LiveSender(self._broker, message))
         claim = partial(self._broker.claim, message, attempt.token)
         if self._closed.is_set() or not self._with_retries(claim, attempt):
             return "not offered"
         self._running.add(attempt)
         try:
-            report = self._runner.run(message, partial(self._fetch, attempt), self._slot, attempt.stop)
+            report = self._runner.run(
+                message, partial(self._fetch, attempt), self._slot, attempt.stop, attempt.live.channel
+            )
+            attempt.live.close()
             for task_error in report.task_errors:
                 if task_error.kind is FaultKind.UNHEALTHY:
                     self._on_unhealthy(task_error.message)
             self._unrecorded[message.id] = message, report
             trace_attempt(message, report)
-            self._with_retries(partial(self._broker.publish, message, report), attempt)
+            self._with_retries(partial(self._publish, attempt, report), attempt)
         finally:
+            attempt.live.close()
             self._running.discard(attempt)
         return f"{len(report.results)} of {len(message.tasks)} done"
 
@@ -67,7 +77,12 @@ class TaskConsumer:
         """Stop what is running, and take nothing more."""
         self._closed.set()
         for attempt in list(self._running):
-            attempt.stop.set()
+            attempt.end()
+
+    def _publish(self, attempt: _RunningAttempt, report: Report) -> None:
+        with suppress(Refused):  # the report matters more, and it has the steps too
+            attempt.live.flush()
+        self._broker.publish(attempt.message, report)
 
     def _fetch(self, attempt: _RunningAttempt, digest: str) -> bytes | None:
         return self._with_retries(partial(self._broker.fetch, attempt.message.scope, digest), attempt)
@@ -100,7 +115,7 @@ class TaskConsumer:
             with suppress(Unreachable):
                 for attempt in list(self._running):
                     if not self._broker.renew(attempt.message, attempt.token):
-                        attempt.stop.set()
+                        attempt.end()
                 self._keep_reports_published()
 
     def _keep_reports_published(self) -> None:
@@ -123,6 +138,8 @@ class TaskConsumer:
             for message, report in list(self._unrecorded.values()):
                 with suppress(Refused):  # its attempt is then found to be lost, and is sent again
                     self._broker.publish(message, report)
+            for attempt in list(self._running):
+                attempt.live.send_all_again()
             self._generation = generation
             return
         for name, kept in checked.items():

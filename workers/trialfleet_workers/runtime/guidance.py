@@ -5,6 +5,7 @@ from dataclasses import asdict
 from trialfleet_core.digests import Json
 from trialfleet_core.errors import Fault, FaultKind
 from trialfleet_core.protocol.forecasts import Forecast, read_parts
+from trialfleet_core.protocol.outcomes import Observation
 from trialfleet_core.protocol.tasks import Job
 from trialfleet_workers.plugins.context import Context
 from trialfleet_workers.plugins.interfaces import (
@@ -15,16 +16,25 @@ from trialfleet_workers.plugins.interfaces import (
     ForecastRequest,
     ReflectRequest,
 )
-from trialfleet_workers.runtime.views import options_digest, read_view
+from trialfleet_workers.runtime.views import TaskView, options_digest, read_view
+
+
+def _evidence(view: TaskView) -> tuple[list[Observation], list[Observation]]:
+    """The finished observations and the others, since a plug-in may take any that is not ok for a failure."""
+    finished, unfinished = [], []
+    for one in view.evidence():
+        (unfinished if one.outcome.status in ("pruned", "running") else finished).append(one)
+    return finished, unfinished
 
 
 def reflect_request(job: Job, args: Json, context: Context) -> ReflectRequest:
-    return ReflectRequest(read_view(job, args, context).evidence(), job.metrics, args["seed"])
+    evidence, unfinished = _evidence(read_view(job, args, context))
+    return ReflectRequest(evidence, job.metrics, args["seed"], unfinished)
 
 
 def reflect(plugin: Forecaster, request: ReflectRequest, args: Json, context: Context) -> Json:
     cards = plugin.reflect(request, context)
-    shown = {one.option.id for one in request.evidence}
+    shown = {one.option.id for one in (*request.evidence, *request.unfinished)}
     if not all(shown.issuperset(card.cites) for card in cards):
         raise Fault("a card cites an option that is not in the evidence", FaultKind.INVALID)
     return {"cards": [asdict(card) for card in cards]}
@@ -38,7 +48,8 @@ def forecast_request(job: Job, args: Json, context: Context) -> ForecastRequest 
         return None
     cards = [Card(**card) for card in args.get("cards", ())]
     own = options.take(range(start, min(end, len(options))))
-    return ForecastRequest(own, view.evidence(), job.metrics, args["seed"], cards, view.pending())
+    evidence, unfinished = _evidence(view)
+    return ForecastRequest(own, evidence, job.metrics, args["seed"], cards, view.pending(), unfinished)
 
 
 def forecast(plugin: Forecaster, request: ForecastRequest, args: Json, context: Context) -> Json:
@@ -54,7 +65,14 @@ def forecast(plugin: Forecaster, request: ForecastRequest, args: Json, context: 
         from trialfleet_workers.allocators.shortlist import shortlist
 
         everything = AllocateRequest(
-            request.options, made, request.evidence, request.metrics, batch, request.seed, request.pending
+            request.options,
+            made,
+            request.evidence,
+            request.metrics,
+            batch,
+            request.seed,
+            request.pending,
+            request.unfinished,
         )
         rows = shortlist(everything, size)
         made, covers["rows"] = made.take(rows), [start + row for row in rows]
@@ -83,7 +101,10 @@ def allocate_request(job: Job, args: Json, context: Context) -> AllocateRequest 
     else:
         made = Forecast.join([Forecast.decode(context.blob(part)) for part in args["forecast"]])
     batch = min(args["batch"], len(options))
-    return AllocateRequest(options, made, view.evidence(), job.metrics, batch, args["seed"], view.pending())
+    evidence, unfinished = _evidence(view)
+    return AllocateRequest(
+        options, made, evidence, job.metrics, batch, args["seed"], view.pending(), unfinished
+    )
 
 
 def allocate(plugin: Allocator, request: AllocateRequest, args: Json, context: Context) -> Json:

@@ -5,10 +5,13 @@ from collections import deque
 from collections.abc import Iterable, Sequence
 
 from trialfleet_core.designs.asynchronous.picks import InheritedPick, Pick
+from trialfleet_core.designs.asynchronous.pruning import at_last_common_step
 from trialfleet_core.digests import Json
 from trialfleet_core.protocol.evaluations import Evaluation
+from trialfleet_core.protocol.outcomes import Outcome
 from trialfleet_core.protocol.plan import Inheritance, Plan
 from trialfleet_core.stats.betting import EProcess
+from trialfleet_core.study.spec import Metric
 
 CONTROL_ARMS = ("placebo", "neutral")
 COMPARED_PICKS = 3
@@ -63,8 +66,7 @@ class Comparisons:
         halves, metrics = 0, self._plan.metrics
         for one in memory:
             if one.outcome and control.outcome:
-                ours, theirs = one.outcome.standing(metrics), control.outcome.standing(metrics)
-                halves += (ours > theirs) + (ours >= theirs)
+                halves += _halves_won(one.outcome, control.outcome, metrics)
             else:
                 halves += 1
         return halves / (2 * len(memory))
@@ -107,6 +109,15 @@ class Comparisons:
             "notes": plan.design.notes,
             "recorded_values": plan.evaluator.traits.recorded,
         }
+
+
+def _halves_won(ours: Outcome, theirs: Outcome, metrics: Sequence[Metric]) -> int:
+    """2 if ours is better, 0 if it is worse, and 1 for a tie or if they cannot be compared."""
+    if "pruned" not in (ours.status, theirs.status):
+        left, right = ours.standing(metrics), theirs.standing(metrics)
+        return (left > right) + (left >= right)
+    scores = at_last_common_step(ours, theirs, metrics[0])
+    return (scores[0] > scores[1]) + (scores[0] >= scores[1]) if scores else 1
 
 
 def _is_complete(memory: Sequence[Pick], control: Pick) -> bool:

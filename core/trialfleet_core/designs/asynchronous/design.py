@@ -13,7 +13,7 @@ from trialfleet_core.protocol.jobs import Jobs
 from trialfleet_core.protocol.lane import Fork, Lane, Steps
 from trialfleet_core.protocol.receipts import Receipt
 
-_SEARCH_PHASES = ("decide", "allocate", "close", "evaluate")
+_SEARCH_PHASES = ("decide", "allocate", "prune", "close", "evaluate")
 
 
 class AsyncDesign(Design):

@@ -2,7 +2,8 @@
 
 It takes results as they arrive, and makes one decision at a time. A `decide` receipt binds the outcomes
 that a decision starts from, and an `allocate` receipt commits its picks. `close` ends the picking, and
-`evaluate` binds the outcomes of the evaluations that were still running then.
+`evaluate` binds the outcomes of the evaluations that were still running then. A `prune` receipt, which can
+come between any of them, stops one evaluation.
 """
 
 from collections.abc import Generator, Sequence
@@ -20,13 +21,16 @@ from trialfleet_core.protocol.lane import (
     Drain,
     Lane,
     NextEvent,
+    Reached,
     Schedule,
     Start,
     Steps,
+    StopTask,
     picks_output,
 )
 from trialfleet_core.protocol.outcomes import Observation, Outcome
 from trialfleet_core.protocol.plan import Plan
+from trialfleet_core.protocol.steps import AtRung
 from trialfleet_core.protocol.tasks import Position, Task
 from trialfleet_core.protocol.views import CompactView
 from trialfleet_core.space.options import Option
@@ -65,8 +69,8 @@ class Search:
         self._state = SearchState(plan, space, earlier, [pick for pick in inherited if pick.outcome])
         self._inherited = len(self._state.picks)
         self._round = 0
-        self._arrived: list[Arrival] = []
-        """The results that have come since the last receipt."""
+        self._arrived: list[Arrival | Reached] = []
+        """The results and rungs that have come since the last receipt."""
         self._sampling: set[str] = set()
         """The keys of the first picks, as long as they have no outcome."""
         self._compared_at = 0
@@ -84,6 +88,8 @@ class Search:
             if isinstance(event, Arrival):
                 self._take(event)
                 yield from self._continue_decision()
+            elif isinstance(event, Reached):
+                yield from self._judge(event)
             elif cause := state.stop or event.stop or self._end_of_options():
                 break
             elif self._decision is None and (picks := self._wanted(event)):
@@ -94,6 +100,8 @@ class Search:
             event = yield NextEvent(state.progress)
             if isinstance(event, Arrival):
                 self._take(event)
+            elif isinstance(event, Reached):
+                yield from self._judge(event)
             elif not event.running:
                 yield from self._commit("evaluate", {"schedule": event.to_json()})
                 return state.picks, cause
@@ -129,6 +137,15 @@ class Search:
         elif self._decision:
             self._decision.values[key] = arrival.result.value
 
+    def _judge(self, event: Reached) -> Steps[None]:
+        key, pruner = event.key, self._state.pruner
+        if not (pruner and key in self._state.open and pruner.is_new(key, event.rung)):
+            return
+        self._arrived.append(event)
+        if reason := pruner.judge(key, AtRung(event.rung, event.step, event.value)):
+            yield StopTask(key, event.step, reason)
+            yield from self._commit("prune", {"key": key, "step": event.step, "reason": reason})
+
     def _end_of_options(self) -> str | None:
         state = self._state
         if state.open or self._decision:
@@ -158,11 +175,13 @@ class Search:
             self._compared_at = known
             picks = max(0 if schedule.lockstep else picks, COMPARED_PICKS + len(controls))
         pending = [pick.option for pick in state.open.values()]
+        # With one evaluation at a time, how far the running one has come must not affect any pick.
+        evidence = state.evidence.with_running(state.running() if schedule.window != 1 else [])
         memory, *others = (
             CompactView(
                 plan,
                 arm,
-                state.evidence.shown_to(arm.evidence, self._seed("placebo")),
+                evidence.shown_to(arm.evidence, self._seed("placebo")),
                 state.taken,
                 self._seed("eligible"),
                 picks - len(controls),
@@ -218,7 +237,8 @@ class Search:
         yield Start([task for _, task in picks], queued=True)
 
     def _commit(self, phase: str, output: Json) -> Steps[None]:
-        arrived, self._arrived = self._arrived, []
-        output = {**output, "arrived": [one.number for one in arrived]}
+        events, self._arrived = self._arrived, []
+        output = {**output, "arrived": [one.number if isinstance(one, Arrival) else one for one in events]}
+        arrived = [one for one in events if isinstance(one, Arrival)]
         tasks, results = [one.task for one in arrived], [one.result for one in arrived]
         return self._lane.commit(phase, self._round, output, tasks, results)

@@ -4,10 +4,12 @@ from collections.abc import Sequence
 
 from trialfleet_core.designs.asynchronous.comparisons import CONTROL_ARMS, Comparisons
 from trialfleet_core.designs.asynchronous.picks import Pick
+from trialfleet_core.designs.asynchronous.pruning import Pruner
 from trialfleet_core.digests import Json
 from trialfleet_core.protocol.evidence import EvidenceLog
 from trialfleet_core.protocol.outcomes import Observation, Outcome
 from trialfleet_core.protocol.plan import Plan
+from trialfleet_core.protocol.steps import STEP
 from trialfleet_core.protocol.views import Taken
 from trialfleet_core.space.space import Space
 from trialfleet_core.study.spec import MAX_EVALUATIONS
@@ -25,10 +27,11 @@ class SearchState:
         self.evidence = EvidenceLog(plan, earlier)
         self.taken = Taken(space, () if plan.design.repeats else (one.option.id for one in earlier))
         self.comparisons = Comparisons(plan)
+        self.pruner = Pruner(plan.prune, plan.metrics) if plan.prune else None
         self.stop: str | None = None
         """Why the search makes no more picks, once that is so."""
         self._best: float | None = None
-        self._failures = self._since_best = 0
+        self._failures = self._pruned = self._since_best = 0
         for pick in inherited:
             assert pick.outcome
             self.picks.append(pick)
@@ -59,7 +62,10 @@ class SearchState:
     def _learn(self, pick: Pick, outcome: Outcome) -> None:
         metrics, target = self._plan.metrics, self._plan.design.stop_at
         self.evidence.add(Observation(pick.option, outcome))
-        self._failures += outcome.status != "ok"
+        self._failures += outcome.is_failure
+        self._pruned += outcome.status == "pruned"
+        if self.pruner and pick.in_space:
+            self.pruner.ended(pick.key, outcome)
         if pick.in_space and outcome.feasible(metrics):
             value, score = outcome.metrics[metrics[0].name], metrics[0].score
             if self._best is None or score(value) > score(self._best):
@@ -67,11 +73,23 @@ class SearchState:
             if target is not None and score(value) >= score(target):
                 self.stop = self.stop or "stop_at"
 
+    def running(self) -> list[Observation]:
+        """The open picks that have reached a rung, each with its first metric at those rungs."""
+        name = self._plan.metrics[0].name
+        return [
+            Observation(
+                self.open[key].option,
+                Outcome("running", steps=[{STEP: at.rung, name: at.value} for at in reached]),
+            )
+            for key, reached in (self.pruner.running.items() if self.pruner else ())
+        ]
+
     def progress(self) -> Json:
         primary, arms = self._plan.metrics[0], CONTROL_ARMS if self._plan.design.control_budget else ()
         return {
             "evaluations": len(self.picks) - len(self.open),
             "failures": self._failures,
+            **({"pruned": self._pruned} if self._pruned else {}),
             "best": None if self._best is None else {primary.name: self._best},
             "e_values": {arm: self.comparisons.test(arm).e_value for arm in arms},
         }

@@ -7,6 +7,7 @@ from pydantic import ConfigDict, Field
 
 from trialfleet_core.digests import Json, encode
 from trialfleet_core.errors import BadInput, Fault, FaultKind
+from trialfleet_core.protocol.evidence import by_id
 from trialfleet_core.protocol.forecasts import Forecast
 from trialfleet_core.protocol.outcomes import MAX_NOTES, Observation, Outcome
 from trialfleet_core.protocol.plan import Traits
@@ -62,7 +63,11 @@ class LanguageModel(ModelSettings, Forecaster):
 
     def worst_case(self, request: Any, context: Context) -> Usage:
         if isinstance(request, ReflectRequest):
-            return self._reflection(request)[0].max_usage(self) if request.evidence else Usage()
+            return (
+                self._reflection(request)[0].max_usage(self)
+                if request.evidence or request.unfinished
+                else Usage()
+            )
         return self._forecasting(request)[0].max_usage(self)
 
     def estimate(self, traits: Traits, pinning: Pinning) -> Usage:
@@ -82,7 +87,7 @@ class LanguageModel(ModelSettings, Forecaster):
         return total + self._usage_with(self._largest_prompt(pinning, rest), known) if rest else total
 
     def reflect(self, request: ReflectRequest, context: Context) -> Sequence[Card]:
-        if not request.evidence:
+        if not (request.evidence or request.unfinished):
             return ()
         prompt, citable = self._reflection(request)
         if not citable:
@@ -153,7 +158,9 @@ class LanguageModel(ModelSettings, Forecaster):
 
 
 def _evidence_to_show(request: ReflectRequest | ForecastRequest, room: int) -> tuple[list[Json], Citable]:
-    evidence = fit_evidence(request.evidence, request.metrics, room, request.seed)
+    evidence = fit_evidence(
+        by_id([*request.evidence, *request.unfinished]), request.metrics, room, request.seed
+    )
     rows = prompts.evidence_rows(evidence)
     return rows, {row["id"]: seen.option.id for row, seen in zip(rows, evidence, strict=True)}
 
