@@ -111,7 +111,7 @@ class Binder:
 
     def _check_mounts(self, program: Confinement, place: str) -> None:
         for shown in (*program.mounts, *program.sandbox.shows):
-            folder = Path(shown).resolve()
+            folder = (self.folder / shown).resolve()
             if seen := [
                 p for p in sorted(self.unseen) if p.is_relative_to(folder) or folder.is_relative_to(p)
             ]:

@@ -11,13 +11,16 @@ from trialfleet_core.digests import Json
 from trialfleet_core.protocol.outcomes import Outcome
 from trialfleet_core.protocol.plan import Binding, Plan
 from trialfleet_core.space.options import Option, Params, fold
-from trialfleet_workers.programs import placeholders
+from trialfleet_workers.evaluators.command import CONDITIONAL
+from trialfleet_workers.programs import local_paths, placeholders
 from trialfleet_workers.programs.confinement import Confinement
 from trialfleet_workers.programs.results import OVER_LIMIT
 
 _LIMITS = ("timeout", "memory", "disk", "cpus", "max_processes")
-_SANDBOX_KEYS = (*_LIMITS, "isolation", "network", "sealed")
+_SANDBOX_KEYS = (*_LIMITS, "isolation", "network", "terminal", "sealed")
 """Keys that decide whether a program may finish, and not what it measures when it does."""
+_DERIVED_DATA = (local_paths.DATA_KEY, CONDITIONAL)
+"""These follow from where the project lies and from its options, and not from the evaluator."""
 
 
 @dataclass(frozen=True)
@@ -30,6 +33,13 @@ class EvaluatorChange:
 
     def differences(self) -> list[str]:
         """What has changed in what is measured, in the study's terms."""
+        before = {metric.name: metric.reduce or "last" for metric in self.old.metrics}
+        if reduced := [
+            f"metrics.{metric.name}.reduce ({before[metric.name]} to {now})"
+            for metric in self.new.metrics
+            if (now := metric.reduce or "last") != before.get(metric.name, now)
+        ]:
+            return reduced
         versions = self.old.evaluator_version, self.new.evaluator_version
         if None not in versions:
             return (
@@ -51,7 +61,8 @@ class EvaluatorChange:
             shared = {m.name for m in self.old.metrics} & {m.name for m in self.new.metrics}
             patterns = {name: text for name, text in settings.pop("patterns").items() if name in shared}
             settings |= {"patterns": patterns} if patterns else {}
-        traits = type(evaluator.traits)(data=evaluator.traits.data)
+        data = {key: value for key, value in evaluator.traits.data.items() if key not in _DERIVED_DATA}
+        traits = type(evaluator.traits)(data=data)
         return evaluator.model_copy(
             update={"version": "", "settings": settings, "traits": traits, "sealed": {}}
         )

@@ -27,10 +27,10 @@ class Jobs:
             for action in ("reflect", "forecast"):
                 self._by_arm[action, arm.name] = self.job("forecaster", action, arm.forecaster, **seen)
         names = tuple(metric.name for metric in plan.metrics)
-        self._search = self.job(
-            "evaluator", "evaluate", _unsealed(plan.evaluator), metric_names=names, prune=plan.prune
-        )
-        self._final = self.job("evaluator", "evaluate", plan.evaluator, metric_names=names, prune=plan.prune)
+        reduce = {metric.name: metric.reduce for metric in plan.metrics if metric.reduce}
+        measured = {"metric_names": names, "prune": plan.prune, "reduce": reduce}
+        self._search = self.job("evaluator", "evaluate", _unsealed(plan.evaluator), **measured)
+        self._final = self.job("evaluator", "evaluate", plan.evaluator, **measured)
 
     def job(self, role: str, action: str, plugin: Binding, **fields: Any) -> Job:
         prepared = self._prepared.get(prepare_job(role, plugin).digest, {})

@@ -33,6 +33,8 @@ class Job(Record):
     prepared: Json = {}
     catalogue: str | None = None
     prune: Prune | None = None
+    reduce: dict[str, str] = {}
+    """The `reduce` of each metric that has one, for an evaluator."""
 
     @cached_property
     def payload(self) -> bytes:

@@ -13,6 +13,8 @@ MAX_FILES = 50_000
 MAX_FILE_BYTES = 256 * 2**20
 MAX_TOTAL_BYTES = 2**30
 
+_MOUNT_IT = 'put large data under mounts, as in mounts = ["data"], and the program reads it where it is'
+
 # These change as a side effect of running a study, and would give each run a new id.
 _NEVER_MATCHED = frozenset({".trialfleet", ".git", "__pycache__", ".DS_Store"})
 
@@ -26,8 +28,14 @@ Manifest = dict[str, Pinned]
 """Pinned files by their relative path, written with forward slashes."""
 
 
-def match_files(folder: Path, patterns: Sequence[str], key: str) -> dict[str, Path]:
-    """The files that the patterns of the study key `key` name. A folder stands for its files."""
+def match_files(
+    folder: Path, patterns: Sequence[str], key: str, without: Sequence[str] = ()
+) -> dict[str, Path]:
+    """The files that the patterns of the study key `key` name. A folder stands for its files.
+
+    Files at or under one of the relative paths in `without` are left out.
+    """
+    skipped = tuple(f"{path}/" for path in without)
     found: dict[str, Path] = {}
     for pattern in patterns:
         if not pattern or PurePath(pattern).is_absolute() or ".." in PurePath(pattern).parts:
@@ -35,9 +43,10 @@ def match_files(folder: Path, patterns: Sequence[str], key: str) -> dict[str, Pa
         matched = False
         for path in _expand(folder, pattern):
             matched = True
-            found[path.relative_to(folder).as_posix()] = path
+            if not f"{(name := path.relative_to(folder).as_posix())}/".startswith(skipped):
+                found[name] = path
             if len(found) > MAX_FILES:
-                raise BadInput(f"{key} names more than {MAX_FILES:,} files; put large data under mounts")
+                raise BadInput(f"{key} names more than {MAX_FILES:,} files; {_MOUNT_IT}")
         if not matched:
             raise BadInput(f'{key}: no file matches "{pattern}" in {folder}')
     return dict(sorted(found.items()))
@@ -74,7 +83,7 @@ def check_sizes(sizes: Mapping[str, int], key: str) -> None:
         )
     else:
         return
-    raise BadInput(f"{key}: {problem}; put large data under mounts")
+    raise BadInput(f"{key}: {problem}; {_MOUNT_IT}")
 
 
 def _megabytes(size: int) -> str:

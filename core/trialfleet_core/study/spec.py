@@ -61,6 +61,8 @@ class Metric(Section):
     target: float | None = None
     at_most: float | None = None
     at_least: float | None = None
+    reduce: Literal["last", "min", "max"] | None = None
+    """Which of the values at an evaluation's steps, or of its pattern's matches, is its result."""
 
     @model_validator(mode="after")
     def _satisfiable(self) -> Self:

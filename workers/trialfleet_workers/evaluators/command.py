@@ -1,15 +1,22 @@
 """The `command` evaluator: any program that prints its metrics."""
 
+import os
+import re
 from collections.abc import Sequence
 
 from trialfleet_core.digests import Json
+from trialfleet_core.space.options import fold
 from trialfleet_core.study.pinned import Manifest
 from trialfleet_workers.evaluators.program import ProgramEvaluator
-from trialfleet_workers.plugins.context import Context
 from trialfleet_workers.plugins.interfaces import EvaluateRequest
 from trialfleet_workers.plugins.pinning import Pinning
 from trialfleet_workers.programs import placeholders
 from trialfleet_workers.programs.program import Command
+from trialfleet_workers.programs.unpinned import named_scripts
+
+CONDITIONAL = "conditional"
+"""The key in `Traits.data` for the names of the parameters that an option may lack."""
+_PARSER = re.compile(rb"^\s*(?:import|from) (?:argparse|click|typer|fire|hydra|absl)\b", re.MULTILINE)
 
 
 class CommandEvaluator(ProgramEvaluator):
@@ -21,9 +28,32 @@ class CommandEvaluator(ProgramEvaluator):
         return self.command
 
     def bind_settings(self, manifest: Manifest, pinning: Pinning) -> Json:
-        names = [*(column.name for column in pinning.columns), "seed"]
-        pinning.warnings += placeholders.check(self.command, names, f"[{pinning.place}] command")
-        return {}
+        key = f"[{pinning.place}] command"
+        pinning.warnings += placeholders.check(self.command, pinning.columns, key)
+        if unused := self._unused_parameters(manifest, pinning):
+            listed = ", ".join(f'"{name}"' for name in unused[:10]) + ", ..." * (len(unused) > 10)
+            pinning.warnings.append(
+                f"{key} never uses the parameter{'s' * (len(unused) > 1)} {listed}; add an argument such as "
+                f'"--{unused[0]}={{{unused[0]}}}", unless the program reads its standard input'
+            )
+        grid = pinning.study.options.grid or {}
+        conditional = sorted(name for name, axis in grid.items() if isinstance(axis, dict) and "when" in axis)
+        return {CONDITIONAL: conditional} if conditional else {}
 
-    def command_for(self, request: EvaluateRequest, context: Context) -> Sequence[str]:
-        return placeholders.fill(self.command, {"seed": request.seed, **request.option.params})
+    def _unused_parameters(self, manifest: Manifest, pinning: Pinning) -> list[str]:
+        """A command with no placeholders is taken to read its standard input, unless it parses arguments."""
+        names = [column.name for column in pinning.columns]
+        unused = placeholders.unused(self.command, names)
+        named = {os.path.basename(name) for name in named_scripts(self.command)}
+        scripts = [
+            pinning.blobs[manifest[name]["digest"]] for name in manifest if os.path.basename(name) in named
+        ]
+        if len(unused) < len(names):
+            return unused
+        return unused if any(_PARSER.search(text) and b"stdin" not in text for text in scripts) else []
+
+    def command_for(self, request: EvaluateRequest, data: Json, out: str) -> Sequence[str]:
+        params = request.option.params
+        inactive = set(map(fold, data.get(CONDITIONAL, ()))) - set(map(fold, params))
+        values = {"seed": request.seed, placeholders.OUT: placeholders.Folder(out), **params}
+        return placeholders.fill(self.command, values, inactive)

@@ -1,4 +1,4 @@
-"""Calls the function of a `python` evaluator, and prints what it returns as JSON.
+"""Calls the function of a `python` evaluator, and prints what it yields and returns as JSON.
 
 This text is run with `-c` by the study's interpreter, which may be as old as 3.7 and has no trialfleet.
 """
@@ -9,9 +9,18 @@ import importlib
 import inspect
 import json
 import os
+import signal
+import stat
 import sys
+import time
 import traceback
-from typing import Any
+from typing import Any, TextIO
+
+_MAX_WAIT_SECONDS = 30
+
+
+class Terminated(BaseException):
+    """Raised in a generator on SIGTERM, so that its `finally` blocks can save its work."""
 
 
 def load(folder: str, module: str, name: str) -> Any:
@@ -44,6 +53,50 @@ def to_builtin(value: Any) -> Any:
     return str(value)[:4000]
 
 
+def send(replies: TextIO, key: str, value: Any, **more: Any) -> None:
+    if hasattr(value, "keys"):
+        value = {name: value[name] for name in value.keys() if isinstance(name, str)}  # noqa: SIM118
+    replies.write(json.dumps({**more, key: value}, default=to_builtin, skipkeys=True) + "\n")
+    replies.flush()
+
+
+def run_steps(generator: Any, request: dict[str, Any], replies: TextIO) -> Any:
+    """Send what the generator yields. Return what it returns, or else its last yield."""
+    rungs, step, last = set(request.get("rungs", ())), request.get("steps_done", 0), None
+    while True:
+        try:
+            last = next(generator)
+        except StopIteration as end:
+            return last if end.value is None else end.value
+        step += 1
+        before = os.fstat(0) if step in rungs else None
+        send(replies, "yielded", last, step=step)
+        if before and stat.S_ISREG(before.st_mode):
+            # The worker appends to standard input once it knows that the evaluation is not pruned.
+            deadline = time.monotonic() + _MAX_WAIT_SECONDS
+            while os.fstat(0).st_size == before.st_size and time.monotonic() < deadline:
+                time.sleep(0.002)
+
+
+def run_generator(generator: Any, request: dict[str, Any], replies: TextIO) -> Any:
+    """On SIGTERM, close the generator and then end by that signal, as any other function would."""
+    own = os.getpid()
+
+    def interrupt(number: int, frame: Any) -> None:
+        signal.signal(number, signal.SIG_DFL)
+        if os.getpid() != own:  # A forked child, such as a data loader, inherits this handler.
+            os.kill(os.getpid(), number)
+        raise Terminated
+
+    if signal.getsignal(signal.SIGTERM) == signal.SIG_DFL:
+        signal.signal(signal.SIGTERM, interrupt)
+    try:
+        return run_steps(generator, request, replies)
+    except Terminated:
+        generator.close()
+        os.kill(os.getpid(), signal.SIGTERM)
+
+
 def main() -> None:
     request = json.load(sys.stdin)
     # Whatever the function prints, from C or at exit too, goes to standard error.
@@ -63,9 +116,9 @@ def main() -> None:
         returned = getattr(returned, "metrics", returned)
     else:
         returned = call_function(function, request)
-    if hasattr(returned, "keys"):
-        returned = {key: returned[key] for key in returned.keys() if isinstance(key, str)}  # noqa: SIM118
-    print(json.dumps({"returned": returned}, default=to_builtin, skipkeys=True), file=replies, flush=True)
+    if inspect.isgenerator(returned):
+        returned = run_generator(returned, request, replies)
+    send(replies, "returned", returned)
 
 
 if __name__ == "__main__":

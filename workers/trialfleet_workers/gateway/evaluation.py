@@ -22,4 +22,6 @@ def through_gateway(
         outcome = measure(replace(call, sockets=gateway.sockets), own, gateway.context)
     if outcome.status != "ok":
         return outcome
-    return Outcome.measured({**outcome.metrics, **gateway.metrics}, request.metrics, outcome.notes)
+    return Outcome.measured(
+        {**outcome.other_values, **outcome.metrics, **gateway.metrics}, request.metrics, outcome.notes
+    )

@@ -129,7 +129,7 @@ def _check_models(settings: GatewaySettings, program: Confinement, pinning: Pinn
         place = f"[gateway.models.{name}]"
         if model.price is None and (table := next(filter(priced.get, priced), None)):
             raise BadInput(f"{table} usd {NEEDS_PRICE.format(place=place)}")
-        if model.key_variable in program.env:
+        if model.key_variable in (*program.passed_variables, *program.literal_variables):
             raise BadInput(
                 f"[{pinning.place}] env passes {model.key_variable}, the key of {place}, so the program "
                 "could bypass the caps; remove it, since the gateway adds the key"

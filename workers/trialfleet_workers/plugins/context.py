@@ -11,6 +11,7 @@ from trialfleet_core.errors import Fault, FaultKind
 from trialfleet_core.protocol.steps import STEP, StepLog
 from trialfleet_core.protocol.usage import Usage
 from trialfleet_core.study.pinned import Manifest
+from trialfleet_core.study.prune import Prune
 from trialfleet_workers.plugins.live import LiveChannel
 
 T = TypeVar("T")
@@ -65,8 +66,10 @@ class Context:
     """What models cost. Add a call's worst case before making it, and correct that when usage is known."""
 
     # These serve what a task reports while it runs.
-    step_pattern: str | None = None
-    """`[prune] pattern`. Its group "step" is the step, and its group "value" the first metric."""
+    prune: Prune | None = None
+    """The study's `[prune]` table."""
+    reduce: Mapping[str, str] = field(default_factory=dict)
+    """For the metrics that have the key `reduce`: "last", "min" or "max"."""
     step_log: StepLog = field(default_factory=StepLog)
     step_lock: threading.Lock = field(default_factory=threading.Lock)
     channel: LiveChannel = field(default_factory=LiveChannel)

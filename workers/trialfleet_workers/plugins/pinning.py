@@ -48,12 +48,12 @@ class Pinning:
         self.blobs[name := digest(data)] = data
         return name
 
-    def files(self, patterns: Sequence[str], key: str = "files") -> Manifest:
-        """Pin the files that `patterns` match, except those that are already sealed.
+    def files(self, patterns: Sequence[str], key: str = "files", without: Sequence[str] = ()) -> Manifest:
+        """Pin the files that `patterns` match, except sealed ones and those under a path in `without`.
 
         A wildcard never pins the study file, because raising a budget in it would then start a new run.
         """
-        paths = match_files(self.folder, patterns, f"[{self.place}] {key}")
+        paths = match_files(self.folder, patterns, f"[{self.place}] {key}", without)
         if self.study_file and self.study_file.name not in patterns:
             paths.pop(self.study_file.name, None)
         unsealed = {name: path for name, path in paths.items() if name not in self.sealed}

@@ -4,10 +4,12 @@ import json
 import os
 import re
 import signal
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
+from threading import Event
 from typing import Annotated
 
 from pydantic import BeforeValidator
@@ -20,9 +22,12 @@ from trialfleet_core.study.spec import Names
 from trialfleet_workers.plugins.context import Context
 from trialfleet_workers.plugins.interfaces import Plugin
 from trialfleet_workers.plugins.pinning import Pinning
+from trialfleet_workers.programs import unpinned
 from trialfleet_workers.programs.confinement import Confinement
+from trialfleet_workers.programs.local_paths import LocalPaths, absolute
 from trialfleet_workers.programs.results import ProgramResult
 from trialfleet_workers.sandboxes.interface import Cause, Launch
+from trialfleet_workers.sandboxes.interpreters import interpreter_for, is_in_virtualenv
 from trialfleet_workers.sandboxes.launcher import WORK
 from trialfleet_workers.sandboxes.output import MAX_LINE_BYTES, Mask, Output
 from trialfleet_workers.sandboxes.workspace import File, Workspace, workspace_in
@@ -48,7 +53,8 @@ Command = Annotated[tuple[str, ...], BeforeValidator(_arguments)]
 class Invocation:
     """The command, input and files for one run of a program."""
 
-    command: Sequence[str]
+    command: Sequence[str] | Callable[[str], Sequence[str]]
+    """The arguments, or a function that gives them from the path of the work folder."""
     input: Json
     files: Manifest | None = None
     """If given, these files replace those that were pinned when the study was bound."""
@@ -61,6 +67,11 @@ class Invocation:
     max_line_bytes: int = MAX_LINE_BYTES
     sealed: bool = False
     """Whether to add `context.sealed` to the files. If so, none of the program's output is recorded."""
+    on_lines: Callable[[str, bytes], None] = lambda stream, lines: None
+    """Called with "stdout" or "stderr" and whole lines of that stream, as they arrive."""
+    terminate: Event = field(default_factory=Event)
+    terminal: bool = False
+    """See `Launch`."""
 
 
 class Program(Confinement, Plugin):
@@ -69,17 +80,30 @@ class Program(Confinement, Plugin):
     def bind(self, pinning: Pinning) -> Traits:
         self.check_keys(pinning.place)
         manifest = self.pin(pinning)
-        self._warn_of_unpinned(manifest, pinning)
-        data = {"files": pinning.keep(encode(manifest))}
+        paths = self.local_paths(manifest, pinning)
+        pinning.warnings += self._warnings(manifest, paths, pinning)
+        data = {"files": pinning.keep(encode(manifest)), **paths.as_data()}
         data |= self.bind_settings(manifest, pinning)
         return Traits(data=data, prepares=self.sandbox.uses_image, confined=self.sandbox.confines)
 
     def pin(self, pinning: Pinning) -> Manifest:
         """Pin the files that are copied into the program's work folder."""
-        return pinning.files(self.patterns_to_pin(pinning))
+        return pinning.files(self.patterns_to_pin(pinning), without=self.relative_mounts)
 
     def patterns_to_pin(self, pinning: Pinning) -> Sequence[str]:
         return self.files
+
+    def local_paths(self, manifest: Manifest, pinning: Pinning) -> LocalPaths:
+        links = {name: absolute(pinning.folder, name) for name in self.relative_mounts}
+        program = self._virtualenv_program(pinning.folder)
+        is_local = program and os.path.normpath(program) not in manifest
+        return LocalPaths(links=links, program=absolute(pinning.folder, program) if is_local else None)
+
+    def _virtualenv_program(self, folder: Path) -> str:
+        """The command's program if it is given by a relative path into a virtual environment."""
+        program = next(iter(self.arguments()), "")
+        is_relative = "/" in program and not os.path.isabs(program)
+        return program if is_relative and is_in_virtualenv(folder / program) else ""
 
     def bind_settings(self, manifest: Manifest, pinning: Pinning) -> Json:
         """Check a subclass's own keys, and return the values to add to `context.data`."""
@@ -90,12 +114,15 @@ class Program(Confinement, Plugin):
         return ()
 
     def prepare(self, context: Context) -> Json:
-        self.check_worker(context.slot)
+        self.check_worker(context.slot, LocalPaths.of(context.data))
         return self.sandbox.prepare(self.image, context.stop)
 
     def pinned(self, context: Context) -> Manifest:
         manifest: Manifest = context.parsed(context.data["files"], json.loads)
         return manifest
+
+    def mask(self, context: Context) -> Mask:
+        return Mask(os.environ.get(name, "") for name in (*self.passed_variables, *context.secrets))
 
     def run(self, invocation: Invocation, context: Context) -> ProgramResult:
         """Run the program once. Raise `Fault` if it is killed from outside or asks to be retried."""
@@ -107,17 +134,37 @@ class Program(Confinement, Plugin):
         self, invocation: Invocation, context: Context
     ) -> Iterator[tuple[ProgramResult, Workspace]]:
         """Like `run`, but keep the work folder until the block ends, for `Workspace.read_back`."""
-        self.check_worker(context.slot)
+        with self.workspace(invocation, context) as workspace:
+            yield self.run_in(workspace, invocation, context), workspace
+
+    @contextmanager
+    def workspace(self, invocation: Invocation, context: Context) -> Iterator[Workspace]:
+        """A workspace that is ready for `run_in`. With `cwd` it is empty, and only takes the output."""
+        paths = LocalPaths.of(context.data)
+        self.check_worker(context.slot, paths)
         with workspace_in(context.slot.scratch) as workspace:
-            files = self._fill(workspace, invocation, context)
-            prepared = context.prepared or self.sandbox.prepare(self.image, context.stop)
-            context.observed |= {"isolation": self.isolation, "files": files, **prepared}
-            if context.slot.gpu is not None:
-                context.observed["gpu"] = context.slot.gpu
-            result = self._launch(invocation, workspace, prepared, context)
-            context.observed["seconds"] = round(result.ending.seconds, 6)
+            if paths.cwd:
+                context.observed["cwd"] = paths.cwd
+            else:
+                context.observed["files"] = self._fill(workspace, invocation, context)
+                for name, target in paths.links.items():
+                    workspace.link(name, target)
+            yield workspace
+
+    def run_in(self, workspace: Workspace, invocation: Invocation, context: Context) -> ProgramResult:
+        prepared = context.prepared or self.sandbox.prepare(self.image, context.stop)
+        context.observed |= {"isolation": self.isolation, **prepared}
+        if context.slot.gpu is not None:
+            context.observed["gpu"] = context.slot.gpu
+        result = self._launch(invocation, workspace, prepared, context)
+        context.observed["seconds"] = round(result.ending.seconds, 6)
+        if not invocation.terminate.is_set():
             _raise_if_retryable(result, invocation, context)
-            yield result, workspace
+        return result
+
+    def seen_as(self, workspace: Workspace) -> str:
+        """The path by which the program knows its work folder."""
+        return WORK if self.sandbox.confines else str(workspace.work)
 
     def _fill(self, workspace: Workspace, invocation: Invocation, context: Context) -> str:
         """Write the files, and return the digest of their manifest."""
@@ -136,23 +183,32 @@ class Program(Confinement, Plugin):
         self, invocation: Invocation, workspace: Workspace, prepared: Json, context: Context
     ) -> ProgramResult:
         withheld = [name for name, denied in context.secrets.items() if denied]
-        mask = Mask(os.environ.get(name, "") for name in (*self.env, *context.secrets))
+        mask, paths, folder = self.mask(context), LocalPaths.of(context.data), self.seen_as(workspace)
+        command = invocation.command(folder) if callable(invocation.command) else invocation.command
+        mounts = self.mounted(paths)
+        if paths.program:
+            command = [paths.program, *command[1:]]
+            mounts += interpreter_for(paths.program).paths if self.sandbox.uses_image else ()
+        on_stdout, on_stderr = (partial(invocation.on_lines, stream) for stream in ("stdout", "stderr"))
         launch = Launch(
-            invocation.command,
+            command,
             workspace,
             stdin=json.dumps(invocation.input).encode() + b"\n",
-            stdout=Output(mask, invocation.patterns, invocation.max_line_bytes),
-            stderr=Output(mask, invocation.patterns),
+            stdout=Output(mask, invocation.patterns, invocation.max_line_bytes, on_stdout),
+            stderr=Output(mask, invocation.patterns, on_lines=on_stderr),
             limits=self.limits,
-            env=invocation.env,
-            passed=self.env,
+            env={**self.literal_variables, **invocation.env},
+            passed=self.passed_variables,
             withheld=withheld,
             sockets=invocation.sockets,
-            mounts=self.mounts,
+            mounts=mounts,
             network=bool(self.network),
             gpu=context.slot.gpu,
             prepared=prepared,
             stop=context.stop,
+            terminate=invocation.terminate,
+            terminal=invocation.terminal,
+            cwd=paths.cwd,
         )
         try:
             ending = self.sandbox.run(launch)
@@ -160,21 +216,31 @@ class Program(Confinement, Plugin):
             for name, output in (("stdout", launch.stdout), ("stderr", launch.stderr)):
                 if output.size and not invocation.sealed:
                     context.attachments[name] = output.kept()
-        folder = WORK if self.sandbox.confines else str(workspace.work)
         return ProgramResult(
             ending, launch.limits, launch.stdout, launch.stderr, mask, invocation.sealed, folder
         )
 
-    def _warn_of_unpinned(self, manifest: Manifest, pinning: Pinning) -> None:
-        for argument in self.arguments():
-            name = os.path.normpath(argument.partition("=")[2] if argument.startswith("-") else argument)
-            committed = pinning.start.files if pinning.start else {}
-            known = name in manifest or name in committed or name in pinning.sealed or os.path.isabs(name)
-            if not known and os.path.isfile(pinning.folder / name):
-                pinning.warnings.append(
-                    f'[{pinning.place}] command names "{name}", which is not pinned, so the program will '
-                    "not find it; add it to files"
-                )
+    def _warnings(self, manifest: Manifest, paths: LocalPaths, pinning: Pinning) -> Iterator[str]:
+        place = f"[{pinning.place}]"
+        for name in self.secret_literals():
+            yield (
+                f"{place} env gives the value of {name}, which is stored with the run; if it is a secret, "
+                f'set it on the workers and write env = ["{name}"]'
+            )
+        for key, path in (("cwd", paths.cwd), *(("mounts", one) for one in paths.links.values())):
+            if path and not os.path.exists(path):
+                yield f"{place} {key} names {path}, which is not on this machine; the workers must have it"
+        if paths.cwd:
+            return
+        program = self._virtualenv_program(pinning.folder)
+        if paths.program and self.sandbox.uses_image:
+            yield (
+                f'{place} "{program}" was built for this machine, so it works only in an image of the same '
+                'system; otherwise install its packages in the image, and write "python3"'
+            )
+        elif program and not paths.program and not any(name.endswith("pyvenv.cfg") for name in manifest):
+            yield f'{place} a copy of "{program}" does not find its packages; remove it from files'
+        yield from unpinned.warnings(self.arguments()[bool(program) :], manifest, paths.links, pinning)
 
 
 def _raise_if_retryable(result: ProgramResult, invocation: Invocation, context: Context) -> None:

@@ -46,6 +46,8 @@ class ProgramResult:
             case Cause.SIGNAL:
                 name = _SIGNALS.get(number, f"signal {number}")
                 return self.explain(f"the program was ended by {name}", Rank.SUSPECT)
+            case Cause.TERMINATED:
+                return "the program was terminated"
             case Cause.TIME:
                 limit = f"timeout of {limits.seconds:g} s"
             case Cause.MEMORY:

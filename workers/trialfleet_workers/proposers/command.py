@@ -7,6 +7,7 @@ from dataclasses import replace
 from typing import Any
 
 from trialfleet_core.designs.evolve.decisions import Decision, Ruling
+from trialfleet_core.errors import BadInput
 from trialfleet_core.protocol.plan import Traits
 from trialfleet_core.protocol.usage import Usage
 from trialfleet_core.study.pinned import Manifest
@@ -32,6 +33,8 @@ class CommandProposer(Program, Proposer):
         return self.command
 
     def bind(self, pinning: Pinning) -> Traits:
+        if relative := self.relative_mounts:  # Its link would count as one of the proposer's edits.
+            raise BadInput(f'[{pinning.place}] mounts has "{relative[0]}", but must have absolute paths')
         return with_gateway(super().bind(pinning), self, pinning)
 
     def worst_case(self, request: Any, context: Context) -> Usage:
@@ -69,7 +72,7 @@ class CommandProposer(Program, Proposer):
         self, edits: Mapping[str, File | None], given: Manifest, context: Context, mask: Mask
     ) -> None:
         """Refuse an edit that adds a secret to a file. A value that the file already had is allowed."""
-        variables = (*self.env, *context.secrets)
+        variables = (*self.passed_variables, *context.secrets)
         secrets = [Mask([os.environ.get(variable, "")]) for variable in variables]
         for name, file in edits.items():
             old = os.fsencode(name) + b"\0" + context.blob(given[name]["digest"]) if name in given else b""

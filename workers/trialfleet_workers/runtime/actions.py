@@ -71,7 +71,8 @@ class TaskCall:
             earlier=task.earlier,
             secrets=secrets or {},
             stop=stop or threading.Event(),
-            step_pattern=job.prune.pattern if job.prune else None,
+            prune=job.prune,
+            reduce=job.reduce,
             step_log=StepLog(job.metric_names, job.prune),
             channel=channel or LiveChannel(),
         )

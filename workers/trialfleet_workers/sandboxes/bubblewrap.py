@@ -4,6 +4,7 @@ import os
 import re
 import shutil
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import cache
 from glob import glob
 from pathlib import Path
@@ -55,7 +56,7 @@ class Bubblewrap(Sandbox):
         if not (bwrap := shutil.which("bwrap")):
             raise Unavailable("Bubblewrap is not installed", "install it (apt-get install bubblewrap)")
         python, limits = interpreter_for(launch.command[0]), launch.limits
-        inside = [*_privileges(launch), "/bin/sh", *launcher.shell_arguments(launch)]
+        inside = [*_privileges(launch), *_variables(launch), "/bin/sh", *launcher.shell_arguments(launch)]
         if os.geteuid() == 0:
             launcher.chown_to_nobody(launch)
         spec = ProcessSpec(
@@ -107,6 +108,11 @@ def _privileges(launch: Launch) -> Iterator[str]:
         yield from (_tool("prlimit"), f"--nproc={launch.limits.processes + own}")
 
 
+def _variables(launch: Launch) -> list[str]:
+    """A study's variables are set last, so that one such as LD_PRELOAD cannot act on a privileged program."""
+    return [_tool("env"), *(f"{name}={value}" for name, value in launch.env.items())] if launch.env else []
+
+
 @cache
 def _tool(name: str) -> str:
     if found := shutil.which(name, path=_SYSTEM_PATH):
@@ -152,4 +158,5 @@ def _environment(launch: Launch, python: Interpreter) -> dict[str, str]:
         path for path in os.get_exec_path() for mount in launch.mounts if Path(path).is_relative_to(mount)
     ]
     passed = {name: os.environ[name] for name in launch.passed}
-    return {"PATH": ":".join([*python.bin, *mounted, _SYSTEM_PATH]), **passed, **launcher.environment(launch)}
+    usual = launcher.environment(replace(launch, env={}))
+    return {"PATH": ":".join([*python.bin, *mounted, _SYSTEM_PATH]), **passed, **usual}

@@ -14,6 +14,7 @@ from trialfleet_workers.sandboxes.workspace import Workspace
 
 DEFAULT_DISK_BYTES = 4 * 2**30
 DEFAULT_PROCESSES = 4096
+GRACE_SECONDS = 10
 
 
 @dataclass(frozen=True)
@@ -50,10 +51,17 @@ class Launch:
     gpu: str | None = None
     prepared: Json = field(default_factory=dict)
     stop: Event = field(default_factory=Event)
+    terminate: Event = field(default_factory=Event)
+    """Once it is set, the program gets SIGTERM, and `grace_seconds` in which to end before it is killed."""
+    grace_seconds: float = GRACE_SECONDS
+    terminal: bool = False
+    """Whether standard output is a terminal, to which programs write each line at once."""
+    cwd: str | None = None
+    """A folder to start in instead of the workspace. Only `process` isolation is given one."""
 
 
 class Cause(StrEnum):
-    """Why a program ended: by itself, or at one of its limits."""
+    """Why a program ended: by itself, at one of its limits, or because `Launch.terminate` was set."""
 
     EXIT = "exit"
     SIGNAL = "signal"
@@ -62,6 +70,7 @@ class Cause(StrEnum):
     DISK = "disk"
     PROCESSES = "processes"
     OUTPUT = "output"
+    TERMINATED = "terminated"
 
 
 @dataclass(frozen=True)

@@ -25,14 +25,21 @@ class Interpreter:
 
 
 def interpreter_for(program: str) -> Interpreter:
-    """The Python that `program` names or, for any other program, the `python3` on the worker's PATH."""
+    """The Python that `program` names or shares a virtualenv with, or else the worker's `python3`."""
     is_pinned = "/" in program and not os.path.isabs(program)
     name = program if _PYTHON.fullmatch(os.path.basename(program)) and not is_pinned else "python3"
+    if os.path.isabs(program) and name != program and is_in_virtualenv(Path(program)):
+        name = str(Path(program).with_name("python"))
     found = shutil.which(name)
     try:
         return _inspect(os.path.abspath(found)) if found else Interpreter()
     except (OSError, ValueError, subprocess.SubprocessError):
         return Interpreter()  # If the program needs Python, its failure to start is reported.
+
+
+def is_in_virtualenv(program: Path) -> bool:
+    """Whether it is one of the programs of a virtualenv or a conda environment."""
+    return any(os.path.exists(program.parent.parent / marker) for marker in ("pyvenv.cfg", "conda-meta"))
 
 
 @cache

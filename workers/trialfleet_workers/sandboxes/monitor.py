@@ -20,6 +20,7 @@ class ResourceMonitor:
         self._pinned_bytes = resource_usage.disk_bytes(spec.folder) if spec.disk_bytes else 0
         self._last_poll = self._disk_due = time.monotonic()
         self._peak_bytes = 0
+        self.throttles = True
         self._reaped_cpu_seconds = self._cpu_seconds = self._cpu_debt = 0.0
         has_limits = spec.memory_bytes or spec.processes or spec.cpus or spec.disk_bytes
         self.due = self._last_poll + POLL_SECONDS if has_limits else math.inf
@@ -45,7 +46,7 @@ class ResourceMonitor:
             if self._exceeds_disk(processes):
                 return "disk"
             self._disk_due = now + 50 * (time.process_time() - before)
-        if spec.cpus:
+        if spec.cpus and self.throttles:
             self._throttle(processes, spec.cpus, now)
         return None
 

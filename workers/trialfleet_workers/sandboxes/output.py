@@ -3,17 +3,20 @@
 import json
 import os
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 
 MAX_OUTPUT_BYTES = 2**30
 MAX_LINE_BYTES = 16 * 2**20
 KEPT_BYTES = 32 * 2**10
 SHORTEST_SECRET = 4  # Masking a value such as "1" would ruin a log and hide nothing.
 
-_CONTROL = re.compile(
-    r"\x1b(?:\[[0-?]*[ -/]*[@-~]|\][^\x07\x1b\n]*(?:\x07|\x1b\\)|\(B)"  # These are terminal escape sequences.
-    r"|[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f\u2028\u2029]"
-)
+_ESCAPE = re.compile(rb"\x1b(?:\[[0-?]*[ -/]*[@-~]|\][^\x07\x1b\n]*(?:\x07|\x1b\\)|\(B)")
+_CONTROL = re.compile(r"[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f\u2028\u2029]")
+
+
+def without_escapes(data: bytes) -> bytes:
+    """Remove colour codes and other terminal escape sequences."""
+    return _ESCAPE.sub(b"", data)
 
 
 class Mask:
@@ -46,7 +49,12 @@ class Output:
         mask: Mask | None = None,
         patterns: Mapping[str, re.Pattern[str]] | None = None,
         max_line_bytes: int = MAX_LINE_BYTES,
+        on_lines: Callable[[bytes], None] | None = None,
     ) -> None:
+        """`on_lines` is given whole lines, not masked, as they arrive."""
+        self.from_terminal = False
+        """If so, the program may have coloured what it prints, and the colours are ignored."""
+        self._on_lines = on_lines
         self.size = 0
         self.matches: dict[str, str] = {}
         self.last_line = b""
@@ -85,9 +93,12 @@ class Output:
     def text(self) -> str:
         """`kept` as text, without colour codes and other control characters, apart from line ends."""
         # Masking is repeated, because a colour code in the middle of a secret hides it the first time.
-        return self._mask.text(_CONTROL.sub("", self.kept().decode(errors="replace")))
+        return self._mask.text(_CONTROL.sub("", without_escapes(self.kept()).decode(errors="replace")))
 
     def _scan(self, lines: bytes) -> None:
+        lines = without_escapes(lines) if self.from_terminal else lines
+        if self._on_lines:
+            self._on_lines(lines)
         if filled := lines.rstrip():
             self.last_line = filled.rpartition(b"\n")[2]
         if filled and self._patterns:

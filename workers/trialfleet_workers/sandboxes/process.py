@@ -26,7 +26,7 @@ class Process(Sandbox):
         spec = ProcessSpec(
             launch.command,
             _environment(launch),
-            str(launch.workspace.work),
+            _folder(launch),
             folder=str(launch.workspace.root),
             **vars(limits),
         )
@@ -44,6 +44,10 @@ class Process(Sandbox):
         return "runs programs without confining them"
 
 
+def _folder(launch: Launch) -> str:
+    return launch.cwd or str(launch.workspace.work)
+
+
 def _environment(launch: Launch) -> dict[str, str]:
     inherited = {
         name: value
@@ -53,4 +57,4 @@ def _environment(launch: Launch) -> dict[str, str]:
     }
     sockets = {name: str(path) for name, path in launch.sockets.items()}
     gpu = {} if launch.gpu is None else {"CUDA_VISIBLE_DEVICES": launch.gpu}
-    return {**inherited, "PWD": str(launch.workspace.work), **gpu, **sockets, **launch.env}
+    return {**inherited, "PWD": _folder(launch), **gpu, **sockets, **launch.env}

@@ -61,6 +61,13 @@ class Descendants:
         return ours
 
 
+def descendants_of(root: int, processes: Iterable[ProcessInfo]) -> list[ProcessInfo]:
+    children = defaultdict(list)
+    for one in processes:
+        children[one.parent].append(one)
+    return _descendants_of([root], children)
+
+
 def _descendants_of(roots: Iterable[int], children: dict[int, list[ProcessInfo]]) -> list[ProcessInfo]:
     found = [child for root in roots for child in children.pop(root, ())]
     for one in found:

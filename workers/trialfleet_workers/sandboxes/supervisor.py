@@ -12,6 +12,7 @@ import resource
 import select
 import signal
 import socket
+import struct
 import subprocess
 import sys
 import time
@@ -21,13 +22,16 @@ from trialfleet_workers.sandboxes import resource_usage
 from trialfleet_workers.sandboxes.monitor import POLL_SECONDS, ResourceMonitor, signal_all
 from trialfleet_workers.sandboxes.supervisor_messages import (
     START_SECONDS,
+    TERMINATE,
     ProcessReport,
     ProcessSpec,
     run_cleanup,
 )
+from trialfleet_workers.sandboxes.termination import Termination
 
 _PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
 _STREAMS = 7
+_CREDENTIALS = struct.Struct("iII")  # The process, user and group that sent a message.
 _LIBC = ctypes.CDLL(None)
 
 
@@ -41,6 +45,9 @@ class SupervisedProcess:
         self.report = ProcessReport()
         self.monitor = ResourceMonitor(spec, tree)
         self.launcher, self.launcher_end = socket.socketpair()
+        if spec.uses_launcher:
+            self.launcher.setsockopt(socket.SOL_SOCKET, socket.SO_PASSCRED, 1)
+        self.launcher_pid: int | None = None
         self.listening = [self.launcher.fileno()]
         self.started_at = self.last_message_at = time.monotonic()
 
@@ -91,17 +98,42 @@ class SupervisedProcess:
     def _wait_for_end(self) -> None:
         while self.report.limit is None:
             due = min(self._deadline, self.monitor.due)
-            cancelled = self._wait(due - time.monotonic(), self.control.fileno())
+            message = self._await_worker(due - time.monotonic())
             self._reap()
             now = time.monotonic()
             self.report.seconds = (self.last_message_at if self._ending else now) - self.started_at
-            if self.child.returncode is not None or cancelled:
+            if self.child.returncode is not None or message == b"":
                 self.report.status = self.child.returncode
+                return
+            if message == TERMINATE:
+                self._terminate()
                 return
             if now > self._deadline:
                 self.report.limit = "time"
             elif now >= self.monitor.due:
                 self.report.limit = self.monitor.poll(now)
+
+    def _terminate(self) -> None:
+        """Wait until the program has ended, its grace is over, it exceeds a limit, or the worker cancels."""
+        self.report.limit = "terminated"
+        if self._starting:
+            return
+        self.monitor.throttles = False
+        termination = Termination(self.tree, self.child.pid, self.launcher_pid, self.spec.grace_seconds)
+        while termination.poll() or (not self.spec.uses_launcher and self.child.returncode is None):
+            now = time.monotonic()
+            exceeded = now >= self.monitor.due and self.monitor.poll(now)
+            if exceeded or now > termination.deadline or self._await_worker(POLL_SECONDS) == b"":
+                break
+            self._reap()
+        self.report.seconds = time.monotonic() - self.started_at
+
+    def _await_worker(self, seconds: float) -> bytes | None:
+        """Like `_wait`. Return the worker's message, if there is one, which is empty if it has hung up."""
+        try:
+            return self.control.recv(1) if self._wait(seconds, self.control.fileno()) else None
+        except ConnectionError:
+            return b""
 
     def _wait(self, seconds: float, *others: int) -> bool:
         """Wait for a signal, the launcher, one of `others` or the timeout.
@@ -116,12 +148,14 @@ class SupervisedProcess:
         return any(other in ready for other in others)
 
     def _read_launcher(self) -> None:
-        if not (data := self.launcher.recv(4096)):
+        data, credentials, _, _ = self.launcher.recvmsg(4096, socket.CMSG_SPACE(_CREDENTIALS.size))
+        if not data:
             self.listening = []
             return
         self.last_message_at = time.monotonic()
         if self._starting:
             self.started_at = self.last_message_at
+            self.launcher_pid = _CREDENTIALS.unpack(credentials[0][2])[0] if credentials else 0
         self.report.launcher = (self.report.launcher + data.decode(errors="replace"))[:4096]
 
     def _reap(self) -> bool:
@@ -209,7 +243,9 @@ def serve() -> None:
         signal.signal(number, lambda *_: control.shutdown(socket.SHUT_RD))
     tree, lines = resource_usage.Descendants(), control.makefile("rb")
     with suppress(ConnectionError):
-        while streams := socket.recv_fds(control, 1, _STREAMS)[1]:
+        while (received := socket.recv_fds(control, 1, _STREAMS))[0]:
+            if not (streams := received[1]):
+                continue  # This is a request to terminate a program that had already ended.
             if not (line := lines.readline()).endswith(b"\n"):
                 break
             for stream in streams:

@@ -1,6 +1,7 @@
 """The worker's side of a supervisor: sending it a program to run, and reading that program's output."""
 
 import atexit
+import errno
 import json
 import os
 import selectors
@@ -8,6 +9,8 @@ import signal
 import socket
 import subprocess
 import sys
+import termios
+import tty
 from collections.abc import Sequence
 from contextlib import ExitStack, suppress
 from pathlib import Path
@@ -15,7 +18,12 @@ from pathlib import Path
 from trialfleet_core.errors import Fault, FaultKind
 from trialfleet_workers.sandboxes.interface import Launch
 from trialfleet_workers.sandboxes.output import MAX_OUTPUT_BYTES, Output
-from trialfleet_workers.sandboxes.supervisor_messages import ProcessReport, ProcessSpec, run_cleanup
+from trialfleet_workers.sandboxes.supervisor_messages import (
+    TERMINATE,
+    ProcessReport,
+    ProcessSpec,
+    run_cleanup,
+)
 
 _BOOT = (
     "import sys; sys.path.append(sys.argv[1]); "
@@ -23,6 +31,7 @@ _BOOT = (
 )
 _CHUNK_BYTES = 2**16
 _STOP_POLL_SECONDS = 0.05
+_TERMINAL_SIZE = (50, 500)  # It is wide, because programs cut or wrap their lines to fit.
 
 
 class _Supervisor:
@@ -120,25 +129,38 @@ def _send(
 ) -> Sequence[int]:
     """Send `spec` and the program's streams to the supervisor. Return the pipe ends that the worker reads."""
     with ExitStack() as theirs:
-        readers, writers = zip(*(_pipe(ours, theirs) for _ in range(pipes)), strict=True)
+        launch.stdout.from_terminal = launch.terminal and sys.platform == "linux"
+        ends = [_own(_terminal() if launch.stdout.from_terminal else os.pipe(), ours, theirs)]
+        ends += [_own(os.pipe(), ours, theirs) for _ in range(1, pipes)]
+        readers, writers = zip(*ends, strict=True)
         streams = [_input(launch, theirs), *writers[:2]]
         if spec.uses_launcher:
             streams = [theirs.enter_context(open(os.devnull)).fileno(), writers[2], writers[2], *streams]
         socket.send_fds(supervisor.control, [b"."], streams)
-    supervisor.control.sendall(json.dumps(vars(spec)).encode() + b"\n")
+    supervisor.control.sendall(
+        json.dumps(vars(spec) | {"grace_seconds": launch.grace_seconds}).encode() + b"\n"
+    )
     return readers
 
 
 def _input(launch: Launch, theirs: ExitStack) -> int:
     """Standard input is a file, so that the worker is not blocked by a program that never reads it."""
-    path = launch.workspace.root / "input"
+    path = launch.workspace.input
     path.write_bytes(launch.stdin)
     path.chmod(0o644)
     return theirs.enter_context(path.open("rb", buffering=0)).fileno()
 
 
-def _pipe(ours: ExitStack, theirs: ExitStack) -> tuple[int, int]:
-    reader, writer = os.pipe()
+def _terminal() -> tuple[int, int]:
+    """A pseudo-terminal that passes on what is written to it unchanged."""
+    reader, writer = os.openpty()
+    tty.setraw(writer)
+    termios.tcsetwinsize(writer, _TERMINAL_SIZE)
+    return reader, writer
+
+
+def _own(ends: tuple[int, int], ours: ExitStack, theirs: ExitStack) -> tuple[int, int]:
+    reader, writer = ends
     ours.callback(os.close, reader)
     theirs.callback(os.close, writer)
     if sys.platform == "linux":
@@ -149,12 +171,13 @@ def _pipe(ours: ExitStack, theirs: ExitStack) -> tuple[int, int]:
 def _read_until_report(supervisor: _Supervisor, launch: Launch, pipes: dict[int, Output]) -> list[bytes]:
     """Read until the supervisor has reported or died, and the pipes are empty. Return its messages."""
     control, received, waiting = supervisor.control, b"", True
+    terminated = False
     with selectors.PollSelector() as selector:
         for stream in (control.fileno(), *pipes):
             selector.register(stream, selectors.EVENT_READ)
         while (ready := selector.select(_STOP_POLL_SECONDS if waiting else 0)) or waiting:
             for key, _ in ready:
-                chunk = os.read(key.fd, _CHUNK_BYTES)
+                chunk = _read(key.fd)
                 if key.fd in pipes:
                     pipes[key.fd].feed(chunk)
                 else:
@@ -165,11 +188,24 @@ def _read_until_report(supervisor: _Supervisor, launch: Launch, pipes: dict[int,
             if launch.stop.is_set() or _exceeded_output_limit(launch):
                 with suppress(OSError):
                     control.shutdown(socket.SHUT_WR)
+            elif launch.terminate.is_set() and received and not terminated:
+                terminated = True
+                with suppress(OSError):
+                    control.sendall(TERMINATE)
             if not waiting and not received.endswith(b"}\n"):
                 break  # The supervisor has died, so the program could keep writing for ever.
     for output in pipes.values():
         output.close()
     return received.split(b"\n")[:-1]
+
+
+def _read(descriptor: int) -> bytes:
+    try:
+        return os.read(descriptor, _CHUNK_BYTES)
+    except OSError as error:
+        if error.errno == errno.EIO:  # This is how a terminal reports that its last writer has closed it.
+            return b""
+        raise
 
 
 def _exceeded_output_limit(launch: Launch) -> bool:

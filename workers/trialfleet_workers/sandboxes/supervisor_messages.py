@@ -7,6 +7,8 @@ from dataclasses import dataclass, field
 
 START_SECONDS = 120
 """How long a sandbox may take to start or stop. This does not count towards the program's timeout."""
+TERMINATE = b"t"
+"""A worker sends this, once it has been told the program's process id, to have the program terminated."""
 
 
 @dataclass(frozen=True)
@@ -27,6 +29,7 @@ class ProcessSpec:
     cpus: float | None = None
     cleanup: Sequence[Sequence[str]] = ()
     """Commands that remove the sandbox. They are run however the program ends."""
+    grace_seconds: float = 0
 
 
 @dataclass
@@ -35,7 +38,7 @@ class ProcessReport:
     """The exit code, or minus the signal; `None` if the supervisor ended it."""
     seconds: float = 0
     limit: str | None = None
-    """The `Cause` value of the limit that the program exceeded, if any."""
+    """The `Cause` value of the limit that the program exceeded, or "terminated"."""
     errno: int | None = None
     """Why `argv` could not be executed."""
     launcher: str = ""

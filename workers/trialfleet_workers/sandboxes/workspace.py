@@ -48,6 +48,11 @@ class Workspace:
     def tmp(self) -> Path:
         return self.root / "tmp"
 
+    @property
+    def input(self) -> Path:
+        """The file that a built-in sandbox gives the program as its standard input."""
+        return self.root / "input"
+
     def write(self, name: str, file: File) -> None:
         """Add a file, before the program has run."""
         if {"", ".", ".."} & set(name.split("/")) or "\0" in name:
@@ -59,6 +64,18 @@ class Workspace:
             path.chmod(0o755 if file.executable else 0o644)
         except OSError as error:
             raise Fault(f"cannot write {name} under {self.root.parent}: {error.strerror}") from None
+
+    def link(self, name: str, target: str) -> None:
+        """Put a symbolic link in the place of whatever has this name, once all files have been written."""
+        path = self.work / name
+        try:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            if path.is_dir():
+                shutil.rmtree(path)
+            path.unlink(missing_ok=True)
+            path.symlink_to(target)
+        except OSError as error:
+            raise Fault(f"cannot link {name} under {self.root.parent}: {error.strerror}") from None
 
     def give_to(self, user: int) -> None:
         os.chown(self.tmp, user, user)
