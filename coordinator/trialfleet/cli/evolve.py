@@ -8,7 +8,7 @@ import typer
 from trialfleet.cli.arguments import BrokerUrl, LedgerUrl, RunName, Workers, opened
 from trialfleet.cli.notices import NotifyUrl, noticed
 from trialfleet.cli.terminal import one_line, show, show_table
-from trialfleet_core.errors import BadInput, suggestion
+from trialfleet_core.errors import BadInput
 
 if TYPE_CHECKING:
     from trialfleet.results.history import History
@@ -37,40 +37,20 @@ def approve(
     from trialfleet.ledger.store import Ledger
     from trialfleet.results.history import History
     from trialfleet.scheduler import running
-    from trialfleet_core.designs.evolve.lineage import open_reviews
-    from trialfleet_core.designs.evolve.review import review_task
+    from trialfleet.scheduler.reviews import awaiting_review, settle
 
     settings, notifier = Settings.given(ledger, broker), Notifier(notify)
     with Ledger(settings.ledger, create=False) as store:
         history = History(store, row := store.run(run))
-        reviews = open_reviews(history.picks, history.plan.metrics)
-        if not reviews:
-            raise BadInput(f"{row.id} has nothing that awaits review")
         if candidate is None and not none:
-            return _show_reviews(history, reviews)
-        task = review_task(reviews)
-        if row.state != "paused" or row.reason != task.args["reason"].replace("{run}", row.id):
-            raise BadInput(
-                f"{row.id} is {row.state}; reviews are settled when it has paused after its last round"
-            )
-        answer = {"approved": _chosen(candidate, none, reviews)}
-        store.ask(row.id, "tell", {"results": {task.key: answer}})
+            return _show_reviews(history, awaiting_review(history))
+        if candidate is not None and none:
+            raise BadInput("give a candidate or --none, not both")
+        settle(store, history, candidate)
         if running.continues_here(row, settings):
             with noticed(notifier, store, row.id):
                 return show_run(store, drive_here(store, None, row.id, settings, workers), as_json=False)
         return show(f"Settled. {row.id} is queued, for a coordinator to confirm its final tree.")
-
-
-def _chosen(candidate: str | None, none: bool, reviews: list["Candidate"]) -> str | None:
-    if candidate is None or none:
-        if candidate is not None:
-            raise BadInput("give a candidate or --none, not both")
-        return None
-    for one in reviews:
-        if candidate in (one.name, one.option.id):
-            return one.name
-    names = [one.name for one in reviews]
-    raise BadInput(f'no candidate "{candidate}" awaits review{suggestion(candidate, names)}')
 
 
 def _show_reviews(history: "History", reviews: list["Candidate"]) -> None:

@@ -71,7 +71,7 @@ def run(
 def drive_here(
     store: "Ledger", remote: "Broker | None", run: str, settings: "Settings", workers: int | None
 ) -> "RunRow":
-    from trialfleet.cli.progress import progress
+    from trialfleet.results.watching import progress
     from trialfleet.scheduler import running
 
     for number in (signal.SIGINT, signal.SIGTERM):
@@ -127,10 +127,10 @@ def wait(
     notify: NotifyUrl = None,
 ) -> None:
     """Follow a run until it finishes, pauses or is cancelled."""
-    from trialfleet.cli.progress import progress
     from trialfleet.fleet.settings import Settings
     from trialfleet.integrations.webhook import Notifier
     from trialfleet.ledger.store import Ledger
+    from trialfleet.results.watching import progress
     from trialfleet.scheduler import running
 
     notifier = Notifier(notify)

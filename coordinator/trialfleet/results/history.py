@@ -14,6 +14,7 @@ from trialfleet.ledger.records import ACTIVE, Attempt, RunRow, State
 from trialfleet.ledger.store import chunks
 from trialfleet.results.accounts import accounts
 from trialfleet.results.failures import failure_causes, failure_count
+from trialfleet.results.memory import best_of_memory
 from trialfleet_core.designs.findings import counts
 from trialfleet_core.designs.interface import Design
 from trialfleet_core.designs.registry import design_of
@@ -183,6 +184,11 @@ class History:
             "result_digest": None,
         }
 
+    def _memory_best(self) -> Json:
+        if not self.plan.earlier_results:
+            return {}
+        return {"memory_best": best_of_memory(*self.design.read_space(self.payload), self.plan.metrics)}
+
     def summary(self) -> Json:
         """What `--json` prints."""
         row, findings = self.row, self.findings
@@ -197,6 +203,7 @@ class History:
             "reason": row.reason,
             "waiting": row.held_up,
             **findings,
+            **self._memory_best(),
             "verdict": verdict,
             "failure_causes": failure_causes(self.picks) if has_failures else [],
             "head": row.head,

@@ -5,9 +5,9 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
-from trialfleet.cli.terminal import one_line, say
 from trialfleet.ledger.records import RunRow
 from trialfleet.results.progress import evaluations_so_far, progress_details
+from trialfleet.results.text import printable
 
 _LINE_SECONDS = 10
 
@@ -25,7 +25,10 @@ def progress() -> Iterator[Callable[[RunRow], None]]:
     name, done = (TextColumn(field, markup=False) for field in ("{task.description}", "{task.fields[done]}"))
     bar = Progress(name, BarColumn(24), done, TimeElapsedColumn())
     task = bar.add_task("", done="", total=None)
-    with Live(bar, console=Console(stderr=True), transient=True, refresh_per_second=5) as live:
+    # What the program prints goes above the bar, but must not be taken from a pipe or a file.
+    redirect = sys.stdout.isatty()
+    console = Console(stderr=True)
+    with Live(bar, console=console, transient=True, refresh_per_second=5, redirect_stdout=redirect) as live:
 
         def watch(row: RunRow) -> None:
             bar.update(
@@ -36,7 +39,7 @@ def progress() -> Iterator[Callable[[RunRow], None]]:
                 done=evaluations_so_far(row),
             )
             lines = ("; ".join(progress_details(row)), row.held_up)
-            live.update(Group(bar, *(Text(one_line(line)) for line in lines if line)))
+            live.update(Group(bar, *(Text(_one_line(line)) for line in lines if line)))
 
         yield watch
 
@@ -56,5 +59,10 @@ class _Lines:
             or (state != self._said and now >= self._next)
         ):
             self._said, self._next = state, now + _LINE_SECONDS
-            note = f" ({one_line(row.held_up)})" if row.held_up else ""
-            say(f"{row.id}: {one_line('; '.join([evaluations_so_far(row), *progress_details(row)]))}{note}")
+            note = f" ({_one_line(row.held_up)})" if row.held_up else ""
+            details = _one_line("; ".join([evaluations_so_far(row), *progress_details(row)]))
+            print(f"{row.id}: {details}{note}", file=sys.stderr, flush=True)
+
+
+def _one_line(text: str) -> str:
+    return printable(text).replace("\n", "\\n")
