@@ -74,7 +74,7 @@ def test_ranges_and_huge_grids_are_never_listed():
         ({"Rate": [1], "rate ": [2]}, "differ only in case"),
         ({"a": []}, "grid.a has 0 values"),
         ({"a": [1, 1.0]}, "1.0 twice"),
-        ({"a": [[1, 2]]}, "must be a string, a finite number"),
+        ({"a": [[1, {"b": 2}]]}, "must be a string, a finite number"),
         ({"a": [math.nan]}, "has nan"),
         ({"a": [10**400]}, "finite number"),
         ({"a": datetime.date(2020, 1, 1)}, "in quotes"),

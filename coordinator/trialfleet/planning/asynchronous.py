@@ -2,7 +2,7 @@
 
 import math
 
-from trialfleet.planning.describing import describe_column, describe_cost
+from trialfleet.planning.describing import describe_cost, describe_space
 from trialfleet.planning.earlier import Flags
 from trialfleet.planning.inheritance import Inherited, inherit
 from trialfleet.planning.searching import SpacePlanner
@@ -52,9 +52,9 @@ class AsyncPlanner(SpacePlanner):
         ]
         for option, inside in zip(options, self.space.contains(options), strict=True):
             if not inside:
-                raise BadInput(
-                    f"[design] first has {values(option.params)}, which is not among the [options]"
-                )
+                rule = self.space.broken_constraint(option)
+                problem = f"breaks [options] constraints, {rule}" if rule else "is not among the [options]"
+                raise BadInput(f"[design] first has {values(option.params)}, which {problem}")
         distinct = {option.id: option.params for option in options}
         if len(distinct) < len(options):
             raise BadInput("[design] first has one option twice; keep one")
@@ -133,7 +133,7 @@ class AsyncPlanner(SpacePlanner):
             f"not listed; {plan.design.candidates:,} are drawn for each decision",
         )
         title = f"Options: {drawn if listed is None else format(len(listed), ',')}"
-        return Block(title, [describe_column(column) for column in self.space.columns])
+        return describe_space(self.space, title)
 
     def describe_design(self, plan: Plan, estimate: Usage) -> list[Block]:
         keys, parallel, first = plan.design, self.config()["parallel"], plan.metrics[0]

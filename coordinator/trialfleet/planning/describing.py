@@ -3,19 +3,31 @@
 from trialfleet.results.text import Block, count, few, number
 from trialfleet_core.protocol.plan import Plan
 from trialfleet_core.protocol.usage import Usage
+from trialfleet_core.space.conditions import describe_condition
 from trialfleet_core.space.options import Column
+from trialfleet_core.space.space import Space
 from trialfleet_core.study.spec import Metric
 
 
-def describe_column(column: Column) -> tuple[str, str, str]:
+def describe_space(space: Space, title: str) -> Block:
+    rows = [
+        (column.name, kind, values + (f"; when {describe_condition(column)}" if column.when else ""))
+        for column in space.columns
+        for kind, values in [_describe_values(column)]
+    ]
+    rules = dict.fromkeys(f"Every option meets {one.rule}." for one in space.constraints)
+    return Block(title, rows, list(rules))
+
+
+def _describe_values(column: Column) -> tuple[str, str]:
     if (span := column.range) is not None:
         scale = "".join(
             [", log" * span.log, ", integer" * span.integer, f", step {span.step}" * bool(span.step)]
         )
-        return column.name, "range", f"{number(span.min)} to {number(span.max)}{scale}"
+        return "range", f"{number(span.min)} to {number(span.max)}{scale}"
     levels = few(column.levels, lambda level: "(missing)" if level is None else f"{level!s:.24}")
     described = f", {count(len(column.descriptors[0]), 'descriptor')}" if column.descriptors else ""
-    return column.name, column.kind, f"{count(len(column.levels), 'level')}{described}: {levels}"
+    return column.kind, f"{count(len(column.levels), 'level')}{described}: {levels}"
 
 
 def describe_metrics(plan: Plan) -> Block:

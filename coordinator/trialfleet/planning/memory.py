@@ -47,7 +47,11 @@ def read_memory(
                 outcome = Outcome.measured(outcome.metrics, known or names, outcome.notes)
                 if outcome.status != "ok":
                     raise BadInput(f"[memory] runs: in {run}, {outcome.reason}")
-            found.append(Observation(space.option(dict(one.option.params), f"[memory] run {run}"), outcome))
+            found.append(
+                Observation(
+                    space.option(dict(one.option.params), f"[memory] run {run}", strict=False), outcome
+                )
+            )
     return found
 
 

@@ -1,6 +1,6 @@
 """Planning the rounds design."""
 
-from trialfleet.planning.describing import describe_arms, describe_column, describe_cost
+from trialfleet.planning.describing import describe_arms, describe_cost, describe_space
 from trialfleet.planning.searching import SpacePlanner
 from trialfleet.results.text import Block, count
 from trialfleet_core.designs.registry import design_of
@@ -49,7 +49,7 @@ class RoundsPlanner(SpacePlanner):
             f"not listed; each arm draws {plan.design.candidates:,} in each round",
         )
         title = f"Options: {drawn if listed is None else format(len(listed), ',')}"
-        return Block(title, [describe_column(column) for column in self.space.columns])
+        return describe_space(self.space, title)
 
     def describe_design(self, plan: Plan, estimate: Usage) -> list[Block]:
         blocks = [describe_arms(plan), Block(cost_of_rounds(plan), paragraphs=describe_cost(plan, estimate))]

@@ -1,6 +1,7 @@
 """Each parameter as an axis from 0 to 1.
 
 A *point* has a number for each column: the value itself for a range, and otherwise the level's index.
+It is NaN if the parameter is inactive.
 """
 
 import math
@@ -118,12 +119,15 @@ def catalogue_of(columns: Sequence[Column], points: Numbers) -> Catalogue:
     """The options at these points. A range's levels become the values that it has among them."""
     filled, codes = list(columns), np.empty(points.shape, np.uint32)
     for index, column in enumerate(columns):
+        active = ~np.isnan(points[:, index])
         if column.range is None:
-            codes[:, index] = points[:, index]
-            continue
-        values, codes[:, index] = np.unique(points[:, index], return_inverse=True)
-        levels = values.astype(np.int64) if column.range.integer else values
-        filled[index] = replace(column, levels=tuple(levels.tolist()))
+            codes[active, index] = points[active, index]
+        else:
+            values, codes[active, index] = np.unique(points[active, index], return_inverse=True)
+            levels = values.astype(np.int64) if column.range.integer else values
+            column = replace(column, levels=tuple(levels.tolist()))
+        codes[~active, index] = len(column.levels)
+        filled[index] = column.with_inactive_level()
     return Catalogue.build(filled, codes)
 
 

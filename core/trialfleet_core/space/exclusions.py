@@ -49,15 +49,22 @@ def read_rules(tables: Sequence[Json], columns: Sequence[Column]) -> tuple[Rule,
         place = f"[options] exclude, rule {number}"
         if not table:
             raise BadInput(f"{place} is empty, and would rule out every option; name a parameter in it")
-        rule = []
-        for index, given in zip(positions(table, columns, place), table.values(), strict=True):
-            column, key = columns[index], f"{place}: {columns[index].name}"
-            if isinstance(given, Mapping):
-                rule.append(_bounded(index, column, given, key))
-            else:
-                rule.append(Condition(index, _among(column, codes[index], given, key)))
-        rules.append(tuple(sorted(rule, key=lambda condition: condition.column)))
+        rules.append(read_rule(table, columns, codes, place))
     return tuple(rules)
+
+
+def read_rule(
+    table: Mapping[str, Any], columns: Sequence[Column], codes: Sequence[Mapping[bytes, int]], place: str
+) -> Rule:
+    """`codes` are each column's `level_codes`."""
+    rule = []
+    for index, given in zip(positions(table, columns, place), table.values(), strict=True):
+        column, key = columns[index], f"{place}: {columns[index].name}"
+        if isinstance(given, Mapping):
+            rule.append(_bounded(index, column, given, key))
+        else:
+            rule.append(Condition(index, _among(column, codes[index], given, key)))
+    return tuple(sorted(rule, key=lambda condition: condition.column))
 
 
 def allowed(rules: Sequence[Rule], points: NDArray[np.float64 | np.uint32]) -> NDArray[np.bool_]:
@@ -72,7 +79,9 @@ def allowed(rules: Sequence[Rule], points: NDArray[np.float64 | np.uint32]) -> N
 
 
 def _among(column: Column, codes: Mapping[bytes, int], given: object, place: str) -> list[float]:
-    values = [plain(value, place) for value in (given if isinstance(given, list | tuple) else [given])]
+    whole = plain(given, place)
+    # A list stands for its items, unless it is itself one of the parameter's values.
+    values = whole if isinstance(whole, list) and spelling(whole) not in codes else [whole]
     if not values:
         raise BadInput(f"{place} is an empty list, which matches nothing; give it a value")
     numbers: set[float] = set()

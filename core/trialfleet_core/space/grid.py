@@ -2,12 +2,13 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from difflib import get_close_matches
 from typing import Self
 
 from pydantic import model_validator
 
 from trialfleet_core.digests import Json
-from trialfleet_core.errors import BadInput
+from trialfleet_core.errors import BadInput, suggestion
 from trialfleet_core.space.options import Column, Range, Value, fold, spelling
 from trialfleet_core.space.values import is_number, matched, plain, positions, shown
 from trialfleet_core.study.sections import Section
@@ -90,7 +91,9 @@ def grid_defaults(grid: Json) -> Json:
 def _column(name: str, given: object) -> Column:
     if not isinstance(given, Mapping):
         return _listed(name, given)
-    table = {key: value for key, value in given.items() if key != "default"}
+    table = {key: value for key, value in given.items() if key not in ("default", "when")}
+    if not table and given:
+        raise BadInput(f'[options] grid.{name} needs "values", or "min" and "max"')
     if "values" in table and len(table) > 1:
         other = next(key for key in table if key != "values")
         raise BadInput(f'[options] grid.{name} has "values", and so cannot have {shown(other)}')
@@ -113,6 +116,10 @@ def with_text(columns: Sequence[Column], names: Sequence[str]) -> tuple[Column, 
 def _ranged(name: str, table: Mapping[str, object]) -> Column:
     for key, value in table.items():
         if key not in _RangeTable.model_fields and isinstance(value, list | tuple | Mapping):
+            if "min" in table or get_close_matches(key, ["values"], cutoff=0.8):
+                raise BadInput(
+                    f'[options] grid.{name} has no key "{key}"{suggestion(key, ("when", "values"))}'
+                )
             raise BadInput(
                 f'[options] grid.{name} is a table but not a range; write a name with a dot as "{name}.{key}"'
             )
@@ -146,4 +153,6 @@ def _order(level: Value) -> tuple[int, float, str]:
         return 0, 0, ""
     if isinstance(level, str):
         return 3, 0, level
+    if isinstance(level, list):
+        return 4, len(level), spelling(level).decode()
     return 1 if isinstance(level, bool) else 2, level, ""

@@ -3,17 +3,18 @@
 import json
 from base64 import b64decode, b64encode
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from hashlib import sha256
 from itertools import repeat
-from typing import Literal, Self
+from statistics import fmean
+from typing import Any, Literal, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
 from trialfleet_core.digests import Json, encode
 
-Value = str | int | float | bool | None
+Value = str | int | float | bool | list[Any] | None
 Params = Mapping[str, Value]
 
 
@@ -26,6 +27,8 @@ def spelling(value: Value) -> bytes:
     """The bytes that identify a value. As in a spreadsheet 1 equals 1.0, but neither equals "1" or true."""
     if isinstance(value, float):
         return b"%d" % value if value.is_integer() else float.__repr__(value).encode()
+    if isinstance(value, list):
+        return b"[%b]" % b",".join(map(spelling, value))
     return encode(value)
 
 
@@ -37,7 +40,7 @@ def option_id(params: Params) -> str:
 
 @dataclass(frozen=True)
 class Option:
-    """A value for each parameter, and the id that is derived from the values."""
+    """A value for each active parameter, and the id that is derived from the values."""
 
     id: str
     params: Params
@@ -69,6 +72,7 @@ class Column:
     `levels` are its distinct values, in an order that depends on the values alone: `None` (missing)
     first, and numbers ascending. For a range they are only the values that were drawn.
     `descriptors`, if any, hold a row of numbers for each level of a category.
+    In a catalogue, a parameter with a condition has one more level at the end: see `inactive_code`.
     """
 
     name: str
@@ -76,15 +80,37 @@ class Column:
     levels: tuple[Value, ...]
     range: Range | None = None
     descriptors: tuple[tuple[float, ...], ...] | None = None
+    when: Json | None = None
+    """Its condition: for each parameter that it depends on, a list of values, or "min" and "max"."""
+    inactive_code: int | None = None
+    """The index of a level, `None`, which stands for the parameter being absent from an option."""
+
+    def with_inactive_level(self) -> Self:
+        """The column as a catalogue has it. The new level's descriptors are the mean of the others'."""
+        if not self.when:
+            return self
+        rows = self.descriptors and (
+            *self.descriptors,
+            tuple(map(fmean, zip(*self.descriptors, strict=True))),
+        )
+        return replace(self, levels=(*self.levels, None), descriptors=rows, inactive_code=len(self.levels))
+
+    def without_inactive_level(self) -> Self:
+        if self.inactive_code is None:
+            return self
+        rows = self.descriptors and self.descriptors[:-1]
+        return replace(self, levels=self.levels[:-1], descriptors=rows, inactive_code=None)
 
     def to_json(self) -> Json:
         """It is part of run ids, so a new field must be left out while it has its default."""
+        conditional = {"when": self.when, "inactive_code": self.inactive_code} if self.when else {}
         return {
             "name": self.name,
             "kind": self.kind,
             "levels": self.levels,
             "range": self.range and self.range.to_json(),
             "descriptors": self.descriptors,
+            **conditional,
         }
 
     @classmethod
@@ -95,6 +121,8 @@ class Column:
             tuple(data["levels"]),
             data["range"] and Range(**data["range"]),
             data["descriptors"] and tuple(map(tuple, data["descriptors"])),
+            data.get("when"),
+            data.get("inactive_code"),
         )
 
 
@@ -121,7 +149,9 @@ class Catalogue:
     def __iter__(self) -> Iterator[Option]:
         for number, codes in zip(self.ids.tolist(), self.codes.tolist(), strict=True):
             values = {
-                column.name: column.levels[code] for column, code in zip(self.columns, codes, strict=True)
+                column.name: column.levels[code]
+                for column, code in zip(self.columns, codes, strict=True)
+                if code != column.inactive_code
             }
             yield Option(f"{number:016x}", values)
 
@@ -170,6 +200,8 @@ def row_ids(columns: Sequence[Column], codes: NDArray[np.integer]) -> NDArray[np
     for index in sorted(range(len(columns)), key=lambda index: fold(columns[index].name)):
         name = encode(fold(columns[index].name))
         spelled = [name + spelling(level) + b"," for level in columns[index].levels]
+        if (inactive := columns[index].inactive_code) is not None:
+            spelled[inactive] = b""
         parts.append(map(spelled.__getitem__, codes[:, index].tolist()))
     hashes = b"".join([sha256(b"".join(row)).digest()[:8] for row in zip(*parts, strict=True)])
     return np.frombuffer(hashes, ">u8").astype(np.uint64)

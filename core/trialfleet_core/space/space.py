@@ -2,19 +2,31 @@
 
 import json
 import math
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Self
 
 import numpy as np
+from numpy.typing import NDArray
 
 from trialfleet_core.digests import Json, encode
 from trialfleet_core.errors import BadInput
 from trialfleet_core.space.axes import Numbers, catalogue_of, every_point, extent, locate, on_axis
+from trialfleet_core.space.conditions import (
+    describe_condition,
+    is_active,
+    parents_first,
+    with_conditions,
+    without_inactive,
+)
+from trialfleet_core.space.constraints import Constraint, read_constraints, satisfied
 from trialfleet_core.space.drawing import Rng, nearby, scattered
 from trialfleet_core.space.exclusions import Condition, Rule, allowed, read_rules
 from trialfleet_core.space.grid import grid_columns, with_text
-from trialfleet_core.space.options import Catalogue, Column, Option
+from trialfleet_core.space.listing import feasible_points
+from trialfleet_core.space.options import Catalogue, Column, Option, Value
+from trialfleet_core.space.region import Region, regions
 from trialfleet_core.space.sampling import spread_rows
 from trialfleet_core.space.values import matched, positions
 from trialfleet_core.study.spec import Options
@@ -25,49 +37,80 @@ MAX_CELLS = 25_000_000
 """The most values, options times parameters, that are ever listed or drawn at once."""
 
 _NONE_LEFT = "[options] exclude rules out every option; loosen a rule"
+_FEW_POINTS = 20_000
+"""Up to so many, finding every point of a drawn space with conditions or constraints is quick."""
+_CONSTRAINED_DRAWS = (32, 128, 512, 2048, 8192)
+"""The fewest points in each attempt to draw within constraints. Such a point costs more, and rarely fails."""
+
+Shared = Mapping[str, Sequence[Value]]
+"""For each parameter that a batch shares, a list of its one value, which is empty if it is inactive."""
 
 
 @dataclass(frozen=True, eq=False)
 class Space:
-    """Every option of a study. A listed space has its exclusions applied already, and so no `rules`."""
+    """Every option of a study. A listed space has only those that its rules and constraints allow."""
 
     columns: tuple[Column, ...]
     listed: Catalogue | None
     rules: tuple[Rule, ...] = ()
     drawing: Drawing = field(default_factory=lambda: rules_of(newest_protocol()).drawing)
+    constraints: tuple[Constraint, ...] = ()
 
     @classmethod
     def from_catalogue(cls, catalogue: Catalogue, options: Options) -> Self:
         columns = with_text(catalogue.columns, options.text)
         rules = read_rules(options.exclude, columns)
-        listed = replace(catalogue, columns=columns).take(np.flatnonzero(allowed(rules, catalogue.codes)))
-        if rules and not len(listed):
+        constraints = read_constraints(options.constraints, columns, blanks=True)
+        keep, points = allowed(rules, catalogue.codes), catalogue.codes
+        if rules and not keep.any():
             raise BadInput(_NONE_LEFT)
-        return cls(columns, listed)
+        listed = replace(catalogue, columns=columns)
+        listed = listed.take(np.flatnonzero(keep & satisfied(constraints, columns, points)))
+        if constraints and not len(listed):
+            raise _unmet(
+                constraints, lambda some: bool((keep & satisfied(some, columns, points)).any()), rules
+            )
+        return cls(columns, listed, constraints=constraints)
 
     @classmethod
     def from_grid(cls, options: Options) -> Self:
-        columns = with_text(grid_columns(options.grid or {}), options.text)
-        space = cls(columns, None, read_rules(options.exclude, columns))
-        if space._listable and not any(column.range for column in columns):
-            space = cls(columns, catalogue_of(columns, space._every_allowed()))
-        if space.rules and not space.sample(1, 0):
-            raise BadInput(_NONE_LEFT.replace("every option", "every option, or too nearly so to find one"))
-        if space.size == 0:
-            raise BadInput(_NONE_LEFT)
+        grid = options.grid or {}
+        columns = with_conditions(with_text(grid_columns(grid), options.text), grid)
+        constraints = read_constraints(options.constraints, columns, blanks=False)
+        space = whole = cls(columns, None, read_rules(options.exclude, columns), constraints=constraints)
+        if not any(column.range for column in columns):
+            points = space._every_point(min(MAX_LISTED, MAX_CELLS // len(columns)))
+            if points is not None:
+                listed = catalogue_of(columns, points[allowed(space.rules, points)])
+                space = cls(columns, listed, constraints=constraints)
+        if (whole.rules or constraints) and not space.sample(1, 0):
+            raise whole._emptiness(certain=space.listed is not None)
         return space
+
+    def _emptiness(self, certain: bool) -> BadInput:
+        def has_option(constraints: Sequence[Constraint], rules: tuple[Rule, ...]) -> bool:
+            return bool(replace(self, constraints=tuple(constraints), rules=rules).sample(1, 0))
+
+        if not (self.constraints and has_option((), self.rules)):
+            nearly = "" if certain else ", or too nearly so to find one"
+            return BadInput(_NONE_LEFT.replace("every option", f"every option{nearly}"))
+        rules = self.rules if self.rules and has_option(self.constraints, ()) else ()
+        return _unmet(self.constraints, lambda some: has_option(some, rules), rules)
 
     @property
     def size(self) -> int | None:
         """How many options there are: at most this many unless they are listed, and `None` if infinite."""
         if self.listed is not None:
             return len(self.listed)
+        if self._feasible is not None:
+            return len(self._feasible)
         extents = [extent(column) for column in self.columns]
         return None if None in extents else math.prod(filter(None, extents))
 
     def with_columns(self, columns: Sequence[Column]) -> Self:
         """The same options, given the same columns in the same order with descriptors added."""
-        listed = None if self.listed is None else replace(self.listed, columns=tuple(columns))
+        own = tuple(column.with_inactive_level() for column in columns)
+        listed = None if self.listed is None else replace(self.listed, columns=own)
         return replace(self, columns=tuple(columns), listed=listed)
 
     def contains(self, options: Sequence[Option]) -> list[bool]:
@@ -76,67 +119,147 @@ class Space:
             return list(
                 np.isin(np.array([int(one.id, 16) for one in options], np.uint64), self.listed.ids).tolist()
             )
+        inside, points = self._located(options)
+        return list((inside & self._allows(points)).tolist())
+
+    def broken_constraint(self, option: Option) -> str | None:
+        """The first rule that an option breaks, if its values are among those of the parameters."""
+        inside, point = self._located([option])
+        broken = (one.rule for one in self.constraints if inside[0] and not one.holds(self.columns, point)[0])
+        return next(broken, None)
+
+    def _located(self, options: Sequence[Option]) -> tuple[NDArray[np.bool_], Numbers]:
+        """For each option, whether it has just its active parameters, with possible values; its point."""
         inside, points = np.ones(len(options), bool), np.empty((len(options), len(self.columns)))
         for index, column in enumerate(self.columns):
-            values = [one.params[column.name] for one in options]
-            points[:, index] = locate(column, values)[0]
-            inside &= on_axis(column, values)
-        return list((inside & allowed(self.rules, points)).tolist())
+            values = [one.params.get(column.name) for one in options]
+            present = np.array([column.name in one.params for one in options], bool)
+            active = (
+                np.array([is_active(column, one.params) for one in options], bool) if column.when else True
+            )
+            points[:, index] = np.where(present, locate(column, values)[0], np.nan)
+            inside &= (present == active) & (~present | on_axis(column, values))
+        return inside, points
 
-    def sample(self, count: int, seed: int, taken: Collection[str] = ()) -> list[Option]:
+    def sample(
+        self, count: int, seed: int, taken: Collection[str] = (), shared: Shared | None = None
+    ) -> list[Option]:
         """Distinct options, spread over each parameter's levels. Fewer only if the space runs out."""
         if count < 1:
             return []
         if self.listed is not None:
-            left = self.listed.take(self.listed.rows_without(list(taken))) if taken else self.listed
+            left = self.listed.take(self.rows_left(taken, shared)) if taken or shared else self.listed
             return list(left.take(spread_rows(left, count, seed, self.drawing)))
-        return list(self._gather(count, seed, (), taken))
+        return list(self._gather(count, seed, (), taken, shared))
 
-    def draw(self, count: int, seed: int, near: Sequence[Option], taken: Collection[str]) -> Catalogue:
+    def rows_left(self, taken: Collection[str], shared: Shared | None = None) -> NDArray[np.intp]:
+        """The rows of a listed space that are not `taken`, and have the `shared` values."""
+        assert self.listed is not None
+        rows = self.listed.rows_without(list(taken))
+        for index, number in self._fixed(shared).items():
+            code = len(self.columns[index].levels) if math.isnan(number) else number
+            rows = rows[self.listed.codes[rows, index] == code]
+        return rows
+
+    def draw(
+        self,
+        count: int,
+        seed: int,
+        near: Sequence[Option],
+        taken: Collection[str],
+        shared: Shared | None = None,
+    ) -> Catalogue:
         """Up to `count` options that are not `taken`: some anywhere, some close to the first of `near`."""
-        return self._gather(max(1, min(count, MAX_CELLS // len(self.columns))), seed, near, taken)
+        return self._gather(max(1, min(count, MAX_CELLS // len(self.columns))), seed, near, taken, shared)
 
-    def option(self, params: Json, place: str) -> Option:
-        """The option that a user wrote at `place`, such as "[options] baseline", in the space or not."""
+    def option(self, params: Json, place: str, strict: bool = True) -> Option:
+        """The option that a user wrote at `place`, such as "[options] baseline", in the space or not.
+
+        A value for an inactive parameter is refused if `strict`, and otherwise dropped.
+        """
         given = dict(zip(positions(params, self.columns, place), params.values(), strict=True))
-        values = {}
-        for index, column in enumerate(self.columns):
+        values: dict[str, Value] = {}
+        for index in self._parents_first:
+            column = self.columns[index]
+            if not is_active(column, values):
+                if strict and index in given:
+                    raise BadInput(
+                        f'{place} has a value for "{column.name}", which is active only when '
+                        f"{describe_condition(column)}; leave it out"
+                    )
+                continue
             if index not in given and len(column.levels) != 1:
                 raise BadInput(f'{place} needs a value for "{column.name}"')
             value = given[index] if index in given else column.levels[0]
             values[column.name] = matched(column, value, f"{place}.{column.name}")
-        return Option.of(values)
+        return Option.of({one.name: values[one.name] for one in self.columns if one.name in values})
 
     def encode(self) -> bytes:
         """A listed space has exactly the bytes of its catalogue, so one payload serves as both."""
         if self.listed is not None:
             return self.listed.encode()
         rules = [[condition.to_json() for condition in rule] for rule in self.rules]
-        return encode({"axes": [column.to_json() for column in self.columns], "exclude": rules})
+        stored = {"axes": [column.to_json() for column in self.columns], "exclude": rules}
+        constraints = [one.to_json() for one in self.constraints]
+        return encode({**stored, "constraints": constraints} if constraints else stored)
 
     @classmethod
     def decode(cls, payload: bytes, drawing: Drawing) -> Self:
         if not payload.startswith(b'{"axes":'):
             listed = Catalogue.decode(payload)
-            return cls(listed.columns, listed, (), drawing)
+            return cls(tuple(one.without_inactive_level() for one in listed.columns), listed, (), drawing)
         data = json.loads(payload)
         rules = tuple(tuple(Condition(**condition) for condition in rule) for rule in data["exclude"])
-        return cls(tuple(map(Column.from_json, data["axes"])), None, rules, drawing)
+        constraints = tuple(map(Constraint.from_json, data.get("constraints", ())))
+        return cls(tuple(map(Column.from_json, data["axes"])), None, rules, drawing, constraints)
+
+    @cached_property
+    def _parents_first(self) -> list[int]:
+        return parents_first(self.columns)
+
+    @cached_property
+    def _regions(self) -> list[Region]:
+        return regions(self.columns, self.constraints)
 
     @property
-    def _listable(self) -> bool:
-        size = self.size
-        return size is not None and size <= min(MAX_LISTED, MAX_CELLS // len(self.columns))
+    def _is_product(self) -> bool:
+        """Whether every combination of values is an option, but for exclusions."""
+        return not self.constraints and not any(column.when for column in self.columns)
 
-    def _every_allowed(self) -> Numbers:
-        points = every_point(self.columns)
-        return points[allowed(self.rules, points)]
+    @cached_property
+    def _feasible(self) -> Numbers | None:
+        """The points that conditions or constraints allow, if the space has those, and few points."""
+        return (
+            None if self._is_product else self._every_point(min(_FEW_POINTS, MAX_CELLS // len(self.columns)))
+        )
 
-    def _gather(self, count: int, seed: int, near: Sequence[Option], taken: Collection[str]) -> Catalogue:
+    def _every_point(self, most: int) -> Numbers | None:
+        """The whole space, with what `exclude` rules out, or `None` if that is more than `most` points."""
+        if not self._is_product:
+            return feasible_points(self.columns, self.constraints, most)
+        return every_point(self.columns) if (size := self.size) is not None and size <= most else None
+
+    def _allows(self, points: Numbers) -> NDArray[np.bool_]:
+        return allowed(self.rules, points) & satisfied(self.constraints, self.columns, points)
+
+    def _fixed(self, shared: Shared | None) -> dict[int, float]:
+        """The number that a point must have in each shared column."""
+        return {
+            index: float(locate(column, values)[0][0]) if values else math.nan
+            for index, column in enumerate(self.columns)
+            if (values := (shared or {}).get(column.name)) is not None
+        }
+
+    def _gather(
+        self, count: int, seed: int, near: Sequence[Option], taken: Collection[str], shared: Shared | None
+    ) -> Catalogue:
         """The first `count` drawn points that are distinct, allowed and not taken."""
         points, unwanted = np.empty((0, len(self.columns))), list(taken)
-        for drawn in self._draws(count, Rng(seed), near):
-            points = _distinct(np.concatenate([points, drawn[allowed(self.rules, drawn)]]))
+        for drawn in self._draws(count, Rng(seed), near, fixed := self._fixed(shared)):
+            keep = self._allows(drawn)
+            for index, number in fixed.items():
+                keep &= np.isnan(drawn[:, index]) if math.isnan(number) else drawn[:, index] == number
+            points = _distinct(np.concatenate([points, drawn[keep]]))
             # Finding the taken points needs their ids, which are costly, so wait until there are enough.
             if len(points) >= count and len(found := self._untaken(points, count, unwanted)) == count:
                 return found
@@ -147,17 +270,67 @@ class Space:
         options = options.take(options.rows_without(taken))
         return options.take(np.sort(np.argsort(options.tie_break_keys(0))[:count]))
 
-    def _draws(self, count: int, rng: Rng, near: Sequence[Option]) -> Iterator[Numbers]:
+    def _draws(
+        self, count: int, rng: Rng, near: Sequence[Option], fixed: dict[int, float]
+    ) -> Iterator[Numbers]:
         """Ever larger and finer draws, and finally the whole space if it is small enough to list."""
         if near:
-            yield nearby(self.columns, near, int(count * self.drawing.nearby_share), rng, self.drawing)
+            points = nearby(self.columns, near, int(count * self.drawing.nearby_share), rng, self.drawing)
+            yield self._settled(points, fixed, rng, 0.01, nearest=True)
         size = self.size
-        for attempt in range(self.drawing.attempts if size is None or size > count else 0):
-            wanted = min(count << attempt, max(count, MAX_CELLS // 16 // len(self.columns)))
-            yield scattered(self.columns, max(wanted, min(4**attempt, 2**14)), 0.01 / 10**attempt, rng)
-        if self._listable or (size is not None and size <= count):
-            points = self._every_allowed()
-            yield points[np.argsort(rng.uniform(len(points)), kind="stable")]
+        for attempt, wanted in enumerate(self._attempts(count) if size is None or size > count else ()):
+            grain = 0.01 / 10**attempt
+            yield self._settled(scattered(self.columns, wanted, grain, rng), fixed, rng, grain, nearest=False)
+        most = max(count, min(MAX_LISTED, MAX_CELLS // len(self.columns)))
+        if (whole := self._every_point(most) if self._is_product else self._feasible) is not None:
+            whole = whole[allowed(self.rules, whole)]
+            yield whole[np.argsort(rng.uniform(len(whole)), kind="stable")]
+
+    def _attempts(self, count: int) -> list[int]:
+        """How many points each attempt draws."""
+        if self._feasible is not None:
+            return [2 * count]
+        if self.constraints:
+            return [max(count, least) for least in _CONSTRAINED_DRAWS]
+        most = max(count, MAX_CELLS // 16 // len(self.columns))
+        return [max(min(count << n, most), min(4**n, 2**14)) for n in range(self.drawing.attempts)]
+
+    def _settled(
+        self, points: Numbers, fixed: dict[int, float], rng: Rng, grain: float, nearest: bool
+    ) -> Numbers:
+        """The points with the `fixed` values, within the constraints, and without inactive parameters."""
+        for index, number in fixed.items():
+            if not math.isnan(number):
+                points[:, index] = number
+        settled = without_inactive(self.columns, points)
+        # Moving a point can change which parameters are active, and then it may have to move again.
+        for _ in range(3 if self.constraints and len(points) else 0):
+            active = ~np.isnan(settled)
+            for region in self._regions:
+                points = region.moved_inside(points, active, fixed, rng, grain, nearest)
+            settled = without_inactive(self.columns, points)
+            if (active != np.isnan(settled)).all():
+                break
+        return settled
+
+
+def _unmet(
+    constraints: Sequence[Constraint],
+    has_option: Callable[[Sequence[Constraint]], bool],
+    rules: Sequence[Rule],
+) -> BadInput:
+    """The error for constraints that leave no option. It names a set from which no rule can be left out."""
+    last = next((n for n in range(1, len(constraints)) if not has_option(constraints[:n])), len(constraints))
+    needed = list(constraints[:last])
+    for one in constraints[: last - 1]:
+        if not has_option(others := [other for other in needed if other is not one]):
+            needed = others
+    *earlier, rule = dict.fromkeys(one.rule for one in needed)
+    together = f" together with {' and '.join(earlier)}" if earlier else ""
+    return BadInput(
+        f"[options] constraints: no option {'that exclude allows ' * bool(rules)}meets {rule}{together}; "
+        "loosen it, or change the bounds or steps of its parameters"
+    )
 
 
 def _distinct(points: Numbers) -> Numbers:

@@ -14,18 +14,20 @@ def is_number(value: object) -> TypeGuard[int | float]:
     return isinstance(value, int | float) and not isinstance(value, bool) and abs(value) <= sys.float_info.max
 
 
-def shown(value: object) -> str:
+def shown(value: object, most: int = 60) -> str:
     """A value for a message, much as it is written in a study file."""
     text = encode(value).decode() if isinstance(value, bool | str) else repr(value)
-    return text if len(text) <= 60 else f"{text[:57]}..."
+    return text if len(text) <= most else f"{text[: most - 3]}..."
 
 
 def plain(value: object, place: str) -> Value:
     if value is None or isinstance(value, str | bool) or is_number(value):
         return value
+    if isinstance(value, list | tuple):
+        return [plain(item, place) for item in value]
     raise BadInput(
-        f"{place} has {shown(value)}, but a value must be a string, a finite number, true or false; "
-        "put anything else in quotes"
+        f"{place} has {shown(value)}, but a value must be a string, a finite number, true or false, "
+        "or a list of those; put anything else in quotes"
     )
 
 
@@ -69,4 +71,6 @@ def matched(column: Column, value: object, place: str) -> Value:
 def _type(value: Value) -> str:
     if isinstance(value, bool):
         return "true or false"
+    if isinstance(value, list):
+        return "a list"
     return "blank" if value is None else "a string" if isinstance(value, str) else "a number"

@@ -146,6 +146,7 @@ class Options(TableFile):
     ignore: Names = ()
     grid: Json | None = None
     exclude: tuple[Json, ...] = ()
+    constraints: Names = ()
     text: Names = ()
     descriptors: Json = {}
     baseline: Json | None = None

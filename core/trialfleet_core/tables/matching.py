@@ -1,11 +1,16 @@
 """Reading a column of one table as the values of a parameter that was defined elsewhere."""
 
+import ast
+import json
 from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from unicodedata import normalize
 
-from trialfleet_core.space.options import Column, Value
+from trialfleet_core.errors import BadInput
+from trialfleet_core.space.options import Column, Value, spelling
+from trialfleet_core.space.values import plain
 from trialfleet_core.tables import values
 from trialfleet_core.tables.cells import Codes, trim
 from trialfleet_core.tables.table import Table
@@ -19,6 +24,8 @@ def match_column(table: Table, name: str, parameter: Column) -> tuple[Column, Co
     """
     cells = table.cells(name, "for the parameter of that name")
     names = _spellings(parameter)
+    if any(isinstance(level, list) for level in parameter.levels):
+        names = _lists(parameter, cells.texts) | names
     numeric = parameter.kind != "text" and any(text and text not in names for text in cells.texts)
     mark = table.decimal_mark(name) if numeric else "."
     kinds = set(map(type, parameter.levels))
@@ -38,6 +45,18 @@ def _spellings(parameter: Column) -> dict[str, Value]:
     forms = (partial(normalize, "NFD"), partial(normalize, "NFC"), escape_formula, str)
     spellings: dict[str, Value] = {trim(form(level)): level for form in forms for level in names}
     return spellings | {level: level for level in names}
+
+
+def _lists(parameter: Column, texts: Iterable[str]) -> dict[str, Value]:
+    """The list that each text stands for, if it is one in JSON or a list or tuple as Python prints it."""
+    levels, found = {spelling(level): level for level in parameter.levels}, dict[str, Value]()
+    for text in texts:
+        for parse in (json.loads, ast.literal_eval) if text.startswith(("[", "(")) else ():
+            with suppress(BadInput, ValueError, TypeError, SyntaxError, RecursionError, MemoryError):
+                if isinstance(value := plain(parse(text), ""), list):
+                    found[text] = levels.get(spelling(value), value)
+                    break
+    return found
 
 
 class _Matcher:

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from trialfleet_core.errors import BadInput, suggestion
 from trialfleet_core.protocol.outcomes import Observation, Outcome
+from trialfleet_core.space.conditions import active_rows, deactivated, parents_first, without_inactive
 from trialfleet_core.space.options import Catalogue, Column, row_ids
 from trialfleet_core.study.spec import TableFile
 from trialfleet_core.tables.marks import status_columns
@@ -122,14 +123,21 @@ def _present_metrics(table: Table, metrics: Sequence[str], partial: bool, warnin
 
 
 def _parameters(table: Table, columns: Sequence[Column]) -> tuple[list[Column], NDArray[np.uint32]]:
-    matched, codes = [], np.zeros((len(table), len(columns)), np.uint32)
-    for index, column in enumerate(columns):
+    """The cells of an inactive parameter are not read, and one that is never active needs no column."""
+    matched, codes = list(columns), np.zeros((len(table), len(columns)), np.uint32)
+    for index in parents_first(columns):
+        column = columns[index]
+        if column.when:
+            active = active_rows(column, matched, without_inactive(matched, codes.astype(np.float64)))
+            if not active.any():
+                continue
+            if column.name in table:
+                table = blanked(table, column.name, ~active)
         # A parameter that never varies need not be in the table.
         if column.name in table or column.range or len(column.levels) != 1:
-            column, codes[:, index] = match_column(table, column.name, column)
-            _check_numbers(table, column)
-        matched.append(column)
-    return matched, codes
+            matched[index], codes[:, index] = match_column(table, column.name, column)
+            _check_numbers(table, matched[index])
+    return deactivated(matched, codes)
 
 
 def _check_numbers(table: Table, column: Column) -> None:

@@ -7,7 +7,7 @@ from unicodedata import normalize
 
 import numpy as np
 
-from trialfleet_core.space.options import Column, fold
+from trialfleet_core.space.options import Column, fold, spelling
 from trialfleet_core.tables.cells import Codes
 from trialfleet_core.tables.marks import marks_failures
 from trialfleet_core.tables.mixtures import ingredients
@@ -65,10 +65,9 @@ def unknown_level_warnings(table: Table, parameter: Column, found: Column) -> It
     """
     if parameter.kind != "category":
         return
-    known, cells = set(parameter.levels), table.cells(parameter.name)
+    known, cells = set(map(spelling, parameter.levels)), table.cells(parameter.name)
     names = {_letters(level): level for level in parameter.levels if isinstance(level, str)}
-    pairs = zip(cells.texts, found.levels, strict=True)
-    unknown = [text for text, value in pairs if isinstance(value, str) and value not in known]
+    unknown = [value for value in found.levels if isinstance(value, str) and spelling(value) not in known]
     unknown.sort(key=lambda text: _letters(text) not in names)
     for text in unknown[:_LEVELS_SHOWN]:
         near = get_close_matches(_letters(text), names, n=1, cutoff=0.7)

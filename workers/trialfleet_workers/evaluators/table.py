@@ -11,7 +11,8 @@ from trialfleet_core.digests import encode
 from trialfleet_core.errors import BadInput, Fault, FaultKind
 from trialfleet_core.protocol.outcomes import Outcome
 from trialfleet_core.protocol.plan import Traits
-from trialfleet_core.space.options import Catalogue, Option, Params, fold
+from trialfleet_core.space.options import Catalogue, Params, fold
+from trialfleet_core.space.space import Space
 from trialfleet_core.study.spec import TableFile
 from trialfleet_core.tables.descriptors import own_columns
 from trialfleet_core.tables.marks import marks_failures, status_columns
@@ -105,10 +106,7 @@ def _required_ids(table: Table, results: Results, listed: Catalogue, pinning: Pi
         )
     wanted = set(listed.ids.tolist())
     if (baseline := pinning.study.options.baseline) is not None:
-        constant = {
-            fold(column.name): column.levels[0] for column in listed.columns if len(column.levels) == 1
-        }
-        option = Option.of(constant | {fold(name): value for name, value in baseline.items()})
+        option = Space(tuple(pinning.columns), listed).option(baseline, "[options] baseline")
         if np.uint64(int(option.id, 16)) not in results.options.ids:
             raise BadInput(f"{table.file}: has no row for [options] baseline, {_describe(baseline)}; add one")
         wanted.add(int(option.id, 16))

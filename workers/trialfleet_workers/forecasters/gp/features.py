@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from trialfleet_core.space.axes import locate
-from trialfleet_core.space.options import Catalogue, Column, Option, Value, fold
+from trialfleet_core.space.options import Catalogue, Column, Option, Value, fold, spelling
 from trialfleet_core.space.values import is_number
 from trialfleet_workers.forecasters.gp.text import embed
 
@@ -122,10 +122,10 @@ def _distinct(values: Sequence[Value]) -> tuple[dict[object, Value], Codes]:
 
 
 def _keys(values: Sequence[Value]) -> Sequence[object]:
-    """Dictionary keys that keep true and 1 apart, which Python treats as equal."""
-    if bool not in set(map(type, values)):
+    """Dictionary keys that keep true and 1 apart, which Python treats as equal, and stand for lists."""
+    if {bool, list}.isdisjoint(map(type, values)):
         return values
-    return [(value,) if isinstance(value, bool) else value for value in values]
+    return [spelling(value) if isinstance(value, bool | list) else value for value in values]
 
 
 def _numbers(column: Column, values: Sequence[Value]) -> Numbers:
