@@ -175,3 +175,8 @@ def test_the_advice_for_what_is_not_pinned_works_when_followed(bound, project):
     assert (evaluate().metrics, evaluate.pinning.warnings) == ({"score": 12345}, [])
     [copy] = bound([".venv/bin/python", "{x}"], files=".venv/bin/python").pinning.warnings
     assert copy.endswith("remove it from files")
+
+
+def test_a_functions_first_argument_keeps_its_default_when_it_is_inactive(bound):
+    evaluate = bound(function="f:f", write={"f.py": "def f(momentum=5, x=0): return momentum + x"})
+    assert evaluate().metrics == {"score": 7}

@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from trialfleet.cli.arguments import BrokerUrl, LeaseSeconds, LedgerUrl, Workers
+from trialfleet.cli.gpus import Gpus, gpus_and_slots
 from trialfleet.cli.notices import NotifyUrl
 from trialfleet.cli.terminal import say
 from trialfleet.results.text import printable
@@ -46,9 +47,7 @@ def worker(
         list[str] | None,
         typer.Option(metavar="KIND", help="A kind of sandbox to accept; may be repeated. Default: all."),
     ] = None,
-    gpus: Annotated[
-        str | None, typer.Option(metavar="0,1,...", help="One slot for each of these GPUs.")
-    ] = None,
+    gpus: Gpus = None,
     broker: BrokerUrl = None,
     lease_seconds: LeaseSeconds = None,
 ) -> None:
@@ -59,15 +58,11 @@ def worker(
     from trialfleet_workers.runtime.worker import WorkerSettings, serve
 
     settings = Settings.given(None, broker, lease_seconds)
-    kinds, devices = _split(allow), _split([gpus] if gpus else None)
+    kinds = _split(allow)
     for kind in kinds:
         find("sandbox", kind)
-    slots = concurrency or len(devices) or default_slots()
-    if devices and slots > len(devices):
-        say(
-            f"warning: using {len(devices)} slots, not {slots}, one for each GPU; to share one, list it twice"
-        )
-        slots = len(devices)
+    devices, concurrency = gpus_and_slots(gpus, concurrency)
+    slots = concurrency or default_slots()
     make_room(slots)
     queues = _queues(pool or list(Pool), _split(queue))
     redis = await_broker(settings.require_broker())

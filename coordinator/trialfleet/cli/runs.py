@@ -18,6 +18,7 @@ from trialfleet.cli.arguments import (
     StudyPath,
     Workers,
 )
+from trialfleet.cli.gpus import Gpus, gpus_and_slots
 from trialfleet.cli.notices import NOT_STORED, NotifyUrl, noticed
 from trialfleet.cli.studies import planned_study
 from trialfleet.cli.terminal import Exit, say, show
@@ -38,6 +39,7 @@ def run(
     keep_results: KeepResults = False,
     retry_failed: RetryFailed = False,
     workers: Workers = None,
+    gpus: Gpus = None,
     as_json: AsJson = False,
     ledger: LedgerUrl = None,
     broker: BrokerUrl = None,
@@ -58,29 +60,38 @@ def run(
     remote = running.connect(settings.broker) if settings.broker else None
     if remote and workers:
         say("warning: --workers has no effect, because a broker is set")
+    if remote and gpus:
+        say("warning: --gpus has no effect, because a broker is set; give it to `trialfleet worker`")
     with Ledger(settings.ledger) as store:
         row = running.submit(store, planned, say)
         with noticed(notifier, store, row.id):
             if row.state == "finished":
                 say(f"{row.id} is already finished.")
             else:
-                row = drive_here(store, remote, row.id, settings, workers)
+                row = drive_here(store, remote, row.id, settings, workers, gpus)
             show_and_exit(store, row, as_json)
 
 
 def drive_here(
-    store: "Ledger", remote: "Broker | None", run: str, settings: "Settings", workers: int | None
+    store: "Ledger",
+    remote: "Broker | None",
+    run: str,
+    settings: "Settings",
+    workers: int | None,
+    gpus: str | None = None,
 ) -> "RunRow":
     from trialfleet.results.watching import progress
     from trialfleet.scheduler import running
 
+    devices, workers = gpus_and_slots(None if remote else gpus, workers)
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, signal.default_int_handler)
     try:
-        with running.fleet(store, remote, workers, run) as broker, progress() as watch:
+        with running.fleet(store, remote, workers, run, devices) as broker, progress() as watch:
             return running.drive(store, broker, run, settings.lease_seconds, say, watch)
     except KeyboardInterrupt:
-        say(f"Interrupted. Finished results are kept; `trialfleet resume {run}` continues.")
+        flag = f" --gpus {','.join(devices)}" if devices else ""
+        say(f"Interrupted. Finished results are kept; `trialfleet resume {run}{flag}` continues.")
         raise typer.Exit(Exit.INTERRUPTED) from None
 
 
@@ -167,6 +178,7 @@ def resume(
         ),
     ] = False,
     workers: Workers = None,
+    gpus: Gpus = None,
     ledger: LedgerUrl = None,
     broker: BrokerUrl = None,
     lease_seconds: LeaseSeconds = None,
@@ -191,7 +203,7 @@ def resume(
         request = {"accept_failed": True} if accept_failed else {}
         if store.ask(row.id, "resume", request) and running.continues_here(row, settings):
             with noticed(notifier, store, row.id):
-                show_and_exit(store, drive_here(store, None, row.id, settings, workers), as_json=False)
+                show_and_exit(store, drive_here(store, None, row.id, settings, workers, gpus), as_json=False)
         if notifier.wanted:
             say(f"warning: no notice will be posted, because a coordinator continues the run; {NOT_STORED}")
         show(f"{row.id} is {store.run(row.id).state}.")

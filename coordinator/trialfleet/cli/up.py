@@ -9,6 +9,7 @@ import typer
 
 from trialfleet.cli.arguments import LeaseSeconds, LedgerUrl
 from trialfleet.cli.flower import PORT
+from trialfleet.cli.gpus import Gpus, gpus_and_slots
 from trialfleet.cli.terminal import Exit, say, show
 
 
@@ -17,6 +18,7 @@ def up(
         int | None,
         typer.Option(min=1, max=1024, help="Evaluations at once. Default: one for each core, up to 8."),
     ] = None,
+    gpus: Gpus = None,
     flower_port: Annotated[
         int | None, typer.Option(min=0, max=65535, help=f"Default: {PORT}, or another if that is in use.")
     ] = None,
@@ -33,6 +35,7 @@ def up(
     from trialfleet.results.text import count
     from trialfleet_broker.urls import masked
 
+    devices, workers = gpus_and_slots(gpus, workers)
     redis, slots, signals = find_redis(), workers or default_slots(), _stop_requests()
     settings = Settings.given(ledger, private_broker(), lease_seconds)
     with folder_defaults(settings):
@@ -40,7 +43,7 @@ def up(
         if os.environ.get("TRIALFLEET_BROKER"):
             say("warning: this fleet has its own Redis; unset TRIALFLEET_BROKER in the terminals that use it")
         fleet = LocalFleet(settings, port, signals, say)
-        with fleet.started(redis, slots):
+        with fleet.started(redis, slots, devices):
             if not signals:
                 show(f"Flower: http://127.0.0.1:{port}\nLedger: {masked(settings.ledger)}")
                 show(f"Fleet ready, with {count(slots, 'slot')} for evaluations. Ctrl-C stops it.")

@@ -51,13 +51,13 @@ class LocalFleet:
         self._redis_log: deque[str] = deque(maxlen=5)
 
     @contextmanager
-    def started(self, redis: str, slots: int) -> Iterator[None]:
+    def started(self, redis: str, slots: int, gpus: Sequence[str] = ()) -> Iterator[None]:
         """Start the fleet, and enter the block when every service answers or a stop is requested."""
         with Ledger(self._settings.ledger):  # report an unusable ledger before anything starts
             pass
         try:
             self._start_redis(redis)
-            self._start_services(slots)
+            self._start_services(slots, gpus)
             broker = RedisBroker(self._url)
             self._await(lambda: _all_joined(broker) and accepts(self._flower_port))
             yield
@@ -90,11 +90,12 @@ class LocalFleet:
         self._services["redis"] = Service("redis", [program, str(_REDIS_FILE)], os.environ, self._relay)
         self._await(lambda: accepts(url.port or 0))
 
-    def _start_services(self, slots: int) -> None:
+    def _start_services(self, slots: int, gpus: Sequence[str]) -> None:
         self._start("coordinator", ["coordinator"], TRIALFLEET_LEDGER=self._settings.ledger)
         for pool in POOLS:
             size = slots if pool == "evaluate" else min(slots, default_slots())
-            self._start(pool, ["worker", "--pool", pool, "--concurrency", str(size)])
+            devices = [f"--gpus={','.join(gpus)}"] if gpus and pool == "evaluate" else []
+            self._start(pool, ["worker", "--pool", pool, "--concurrency", str(size), *devices])
         self._start("flower", ["flower", "--port", str(self._flower_port)])
 
     def _start(self, name: str, arguments: list[str], **extra: str) -> None:

@@ -148,19 +148,24 @@ class _Source:
             return None
         pick.measured_params = None if set(map(fold, measured)) <= set(map(fold, params)) else measured
         if pick.outcome and pick.outcome.status == "ok":
-            known = {
-                fold(name): value for name, value in (pick.other_values | dict(pick.outcome.metrics)).items()
-            }
-            known = self._evaluator.looked_up(pick.option, known) | known
-            names = [metric.name for metric in self._plan.metrics]
-            pick.outcome = Outcome(
-                "ok",
-                {name: known.pop(fold(name)) for name in names if fold(name) in known},
-                pick.outcome.notes,
-                steps=pick.outcome.steps,
-            )
-            pick.other_values = known
+            self._sort_values(pick, pick.outcome)
         return pick
+
+    def _sort_values(self, pick: InheritedPick, outcome: Outcome) -> None:
+        """Divide what an evaluation returned into the new metrics and the other values."""
+        metrics = self._plan.metrics
+        # A value that was no metric is the last one, which is not what `min` or `max` would have given.
+        reduced = {fold(metric.name) for metric in metrics if metric.reduce in ("min", "max")}
+        others = {name: value for name, value in pick.other_values.items() if fold(name) not in reduced}
+        returned = others | dict(outcome.metrics)
+        known = {fold(name): value for name, value in returned.items() if not isinstance(value, str | bool)}
+        known = self._evaluator.looked_up(pick.option, known) | known
+        found = {
+            metric.name: float(known[fold(metric.name)]) for metric in metrics if fold(metric.name) in known
+        }
+        pick.outcome = Outcome("ok", found, outcome.notes, steps=outcome.steps)
+        names = {fold(metric.name) for metric in metrics}
+        pick.other_values = {name: value for name, value in returned.items() if fold(name) not in names}
 
     def _params(self, measured: Params) -> Json:
         given, params = {fold(name): value for name, value in measured.items()}, {}

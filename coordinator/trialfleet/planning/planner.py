@@ -8,6 +8,7 @@ from pathlib import Path
 
 from trialfleet.planning.asynchronous import AsyncPlanner
 from trialfleet.planning.binding import CONTROLS
+from trialfleet.planning.command_preview import describe_program
 from trialfleet.planning.describing import describe_metrics
 from trialfleet.planning.earlier import NO_FLAGS, NO_RUNS, EarlierRuns, Flags
 from trialfleet.planning.evolve import EvolvePlanner
@@ -140,6 +141,12 @@ def _plan(
         raise BadInput(
             f'[gateway] is for programs, and an evaluator of kind "{plan.evaluator.kind}" runs none'
         )
+    if plan.evaluator.traits.manual or plan.evaluator.kind == "table":
+        warnings += [
+            f"[metrics] {one.name}.reduce has no effect, as a {plan.evaluator.kind} evaluator has no steps"
+            for one in plan.metrics
+            if one.reduce
+        ]
     plan = planner.follow(plan, flags)
     estimate = planner.estimate(plan)
     if limit := estimate.exceeds(study.budget):
@@ -154,6 +161,7 @@ def _plan(
     description = [
         planner.describe_options(plan),
         describe_metrics(plan),
+        *describe_program(plan, planner.space),
         *planner.describe_design(plan, estimate),
     ]
     return Planned(

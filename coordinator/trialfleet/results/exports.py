@@ -5,11 +5,15 @@ from collections.abc import Iterable, Sequence
 
 from trialfleet.ledger.records import ACTIVE
 from trialfleet.results.history import History
+from trialfleet_core.designs.asynchronous.picks import InheritedPick
 from trialfleet_core.designs.registry import design_of
 from trialfleet_core.digests import Json
+from trialfleet_core.protocol.evaluations import Evaluation
+from trialfleet_core.protocol.outcomes import WALL_SECONDS
 from trialfleet_core.protocol.plan import Plan
 from trialfleet_core.space.options import fold
 
+OTHER_VALUES = "other_values"
 _PLACE = ("phase", "replicate", "round", "arm", "option")
 
 
@@ -24,7 +28,9 @@ def evaluation_lines(history: History, after: int = 0) -> list[Json]:
     if design.paced:
         arrival = {key: number for number, key in enumerate(history.results)}
         picks.sort(key=lambda one: -1 if one.inherited_from else arrival.get(one.key, -1))
-    lines = [design.export_line(one, history.times(one.key)) for one in picks[after:]]
+    lines = [
+        design.export_line(one, history.times(one.key)) | _other_values(one, history) for one in picks[after:]
+    ]
     if "pareto" in history.findings:
         if design.paced and history.row.state in ACTIVE:
             return [line | {"pareto": None} for line in lines]
@@ -34,17 +40,29 @@ def evaluation_lines(history: History, after: int = 0) -> list[Json]:
     return lines
 
 
+def _other_values(pick: Evaluation, history: History) -> Json:
+    """The field for what the evaluator returned besides the metrics, unless that is nothing."""
+    given: Json = {}
+    if isinstance(pick, InheritedPick):
+        given = pick.other_values
+    elif (result := history.results.get(pick.key)) and OTHER_VALUES.encode() in result.body:
+        given = result.value.get(OTHER_VALUES, {})
+    values = {name: value for name, value in given.items() if name != WALL_SECONDS}
+    return {OTHER_VALUES: values} if values else {}
+
+
 def flattened(plan: Plan, lines: Sequence[Json]) -> tuple[list[str], list[Json]]:
     """Column names and rows.
 
     A parameter or metric that is named like another column gets its group as a prefix, unless that column is
-    one of the design's `added_fields`, which then gets the prefix "trialfleet.".
+    one of the design's `added_fields`, which then gets the prefix "trialfleet.". The evaluator's other
+    values come last, and give way to every other column.
     """
     fixed, added = (*_PLACE, "status", "reason", "notes"), design_of(plan).added_fields
     others = [
         key
         for key in dict.fromkeys(k for line in lines for k in line)
-        if key not in (*fixed, "params", "metrics")
+        if key not in (*fixed, "params", "metrics", OTHER_VALUES)
     ]
     taken = {*fixed, *others}.difference(added)
 
@@ -55,14 +73,19 @@ def flattened(plan: Plan, lines: Sequence[Json]) -> tuple[list[str], list[Json]]
     metrics = columns("metrics", (metric.name for metric in plan.metrics))
     users = {fold(name) for name in (*params.values(), *metrics.values())}
     own = {key: f"trialfleet.{key}" if key in users else key for key in others}
+    used = users | {fold(name) for name in (*fixed, *own.values())}
+    returned = dict.fromkeys(name for line in lines for name in line.get(OTHER_VALUES, ()))
+    extra = {name: f"{OTHER_VALUES}.{name}" if fold(name) in used else name for name in returned}
     rows = [
         {key: line[key] for key in fixed if key in line}
         | {own[key]: _cell(line[key]) for key in others if key in line}
         | {params[name]: value for name, value in line["params"].items()}
         | {metrics[name]: value for name, value in line["metrics"].items()}
+        | {extra[name]: value for name, value in line.get(OTHER_VALUES, {}).items()}
         for line in lines
     ]
-    return [*_PLACE, *params.values(), "status", *metrics.values(), "reason", "notes", *own.values()], rows
+    names = [*_PLACE, *params.values(), "status", *metrics.values(), "reason", "notes", *own.values()]
+    return [*names, *extra.values()], rows
 
 
 def _cell(value: object) -> object:

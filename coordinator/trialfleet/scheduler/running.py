@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import partial
 
@@ -96,7 +96,7 @@ def connect(url: str) -> Broker:
 
 @contextmanager
 def fleet(
-    ledger: Ledger, broker: Broker | None, slots: int | None, run: str | None = None
+    ledger: Ledger, broker: Broker | None, slots: int | None, run: str | None = None, gpus: Sequence[str] = ()
 ) -> Iterator[Broker]:
     """Yield the broker that is given, or else an embedded one with its own workers, fitted to `run`."""
     if broker is not None:
@@ -110,7 +110,7 @@ def fleet(
     spare = GUIDANCE_SLOTS if history and history.design.paced else 0
     slots = slots or (_slots_for(ledger, history) if history else default_slots())
     make_room(slots + spare)
-    with embedded_workers(local, slots, spare):
+    with embedded_workers(local, slots, spare, gpus):
         yield local
 
 

@@ -18,7 +18,8 @@ Status = Literal["ok", "failed", "timeout", "pruned"]
 MAX_NOTES = 4000
 WALL_SECONDS = "wall_seconds"
 """The metric that the worker measures itself, so that no program returns it."""
-MAX_OTHER_VALUES = 64
+MAX_OTHER_VALUES = 256
+MAX_OTHER_TEXT = 1000
 _MAX_KEYS_SHOWN = 20
 
 
@@ -31,8 +32,8 @@ class Outcome:
     metrics: Mapping[str, float] = field(default_factory=dict)
     notes: str | None = None
     reason: str | None = None
-    other_values: Mapping[str, float] = field(default_factory=dict, compare=False, repr=False)
-    """Further numbers that the evaluator returned. A later run that makes one a metric inherits it."""
+    other_values: Mapping[str, float | str] = field(default_factory=dict, compare=False, repr=False)
+    """What else the evaluator returned. A later run that makes one of the numbers a metric inherits it."""
     steps: Sequence[Step] = field(default=(), repr=False)
     """What the evaluation reported on its way. The worker fills it in from `Context.report_step`."""
 
@@ -51,8 +52,10 @@ class Outcome:
             if (number := _finite(value)) is None:
                 return cls("failed", notes=notes, reason=f"{metric} is {value!r:.60}, not a finite number")
             metrics[name] = number
-        numbers = ((key, _finite(value)) for key, value in values.items() if key not in metrics)
-        others = ((key, number) for key, number in numbers if number is not None and len(str(key)) <= 100)
+        rest = (
+            (key, _other(value)) for key, value in values.items() if key not in metrics and key != "notes"
+        )
+        others = ((key, value) for key, value in rest if value is not None and len(str(key)) <= 100)
         return cls(
             "ok", metrics, notes, other_values={str(k): v for k, v in islice(others, MAX_OTHER_VALUES)}
         )
@@ -122,6 +125,13 @@ def missing_key(what: str, key: str, returned: Iterable[str], expected: Collecti
 
 def _quoted(key: str) -> str:
     return json.dumps(key if len(key) <= 50 else f"{key[:47]}...", ensure_ascii=False)
+
+
+def _other(value: object) -> float | str | None:
+    """A value that is no metric, as it is kept: a finite number, a boolean, or the start of a text."""
+    if isinstance(value, str):
+        return value if len(value) <= MAX_OTHER_TEXT else f"{value[: MAX_OTHER_TEXT - 3]}..."
+    return value if isinstance(value, int) and abs(value) < 2**63 else _finite(value)
 
 
 def _finite(value: object) -> float | None:

@@ -38,7 +38,9 @@ def call_function(function: Any, request: dict[str, Any]) -> Any:
     arguments = inspect.signature(function).parameters
     wanted = {name: value for name, value in extras.items() if name in arguments}
     first = next(iter(arguments.values()), None)
-    if first and first.kind < first.KEYWORD_ONLY and first.name not in {**params, **extras}:
+    # An argument that has a default and is followed by a parameter stands for one that is inactive.
+    inactive = first and first.default is not first.empty and (params.keys() - extras) & arguments.keys()
+    if first and first.kind < first.KEYWORD_ONLY and first.name not in {**params, **extras} and not inactive:
         return function(params, **wanted)
     return function(**{**wanted, **params})
 

@@ -2,7 +2,7 @@
 
 import math
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from typing import Any
@@ -18,6 +18,7 @@ from trialfleet_core.protocol.tasks import POOLS
 from trialfleet_workers.plugins.context import Slot
 from trialfleet_workers.runtime.blobs import BlobCache
 from trialfleet_workers.runtime.consumer import TaskConsumer
+from trialfleet_workers.runtime.gpus import GpuRunner
 from trialfleet_workers.runtime.runner import Runner
 from trialfleet_workers.runtime.scratch import scratch_folder
 
@@ -33,13 +34,16 @@ class _ThreadPool(TaskPool):
 
 
 @contextmanager
-def embedded_workers(broker: LocalBroker, slots: int, spare: int = 0) -> Iterator[None]:
+def embedded_workers(
+    broker: LocalBroker, slots: int, spare: int = 0, gpus: Sequence[str] = ()
+) -> Iterator[None]:
     """Serve every queue, named ones too, until the block ends. Programs still running then are stopped.
 
     `spare` threads are not announced as slots. A run that keeps to its slots has them free for forecasts.
     """
     with scratch_folder() as scratch:
-        runner = Runner("embedded", BlobCache(None))
+        cache = BlobCache(None)
+        runner = GpuRunner("embedded", cache, gpus) if gpus else Runner("embedded", cache)
         consumer = TaskConsumer(broker, runner, Slot(scratch))
         define_tasks(broker.app, consumer.handle)
         ready = threading.Event()

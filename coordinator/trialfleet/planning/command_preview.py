@@ -1,0 +1,57 @@
+"""What `check` shows of an evaluator that runs a program."""
+
+import shlex
+from collections.abc import Iterator
+
+from trialfleet.results.text import Block, values
+from trialfleet_core.protocol.plan import Plan
+from trialfleet_core.space.options import Option
+from trialfleet_core.space.space import Space
+from trialfleet_workers.evaluators.program import OUT_VARIABLE, ProgramEvaluator
+from trialfleet_workers.evaluators.python import InterpretedEvaluator
+from trialfleet_workers.plugins.interfaces import EvaluateRequest
+from trialfleet_workers.plugins.registry import find
+from trialfleet_workers.programs.local_paths import LocalPaths
+from trialfleet_workers.sandboxes.launcher import WORK
+
+_EXAMPLE_SEED = 1
+
+
+def describe_program(plan: Plan, space: Space | None) -> list[Block]:
+    binding = plan.evaluator
+    kind = find("evaluator", binding.kind, binding.version)
+    if not issubclass(kind, ProgramEvaluator):
+        return []
+    return [Block(f"Evaluator: {binding.kind}", list(_rows(kind.parse(binding.settings), plan, space)))]
+
+
+def _rows(evaluator: ProgramEvaluator, plan: Plan, space: Space | None) -> Iterator[tuple[str, str]]:
+    data = plan.evaluator.traits.data
+    paths = LocalPaths.of(data)
+    if isinstance(evaluator, InterpretedEvaluator):
+        yield "calls", evaluator.target
+    else:
+        option = _example(plan, space)
+        out = WORK if evaluator.sandbox.confines else f"${OUT_VARIABLE}"
+        program, *arguments = evaluator.command_for(EvaluateRequest(option, (), _EXAMPLE_SEED), data, out)
+        if option.params:
+            yield "for", values(option.params)
+        yield "runs", " ".join(_quoted(one) for one in (paths.program or program, *arguments))
+    if variables := evaluator.literal_variables:
+        hidden = dict.fromkeys(evaluator.secret_literals(), "****")
+        yield "with", " ".join(f"{name}={shlex.quote(text)}" for name, text in (variables | hidden).items())
+    yield "in", paths.cwd or f"a private copy of the pinned files, with {evaluator.isolation} isolation"
+    by_default = "timeout" not in plan.evaluator.settings
+    yield "timeout", f"{evaluator.timeout:.10g} s" + " (the default)" * by_default
+
+
+def _example(plan: Plan, space: Space | None) -> Option:
+    if given := (plan.design.first[0] if plan.design.first else plan.baseline):
+        return Option.of(given)
+    return space.sample(1, plan.seed)[0] if space else Option.of({})
+
+
+def _quoted(argument: str) -> str:
+    """As a shell takes it, where the output folder is a variable."""
+    parts = argument.split(f"${OUT_VARIABLE}")
+    return f'"${OUT_VARIABLE}"'.join(shlex.quote(part) if part or len(parts) == 1 else "" for part in parts)
