@@ -16,6 +16,7 @@ from trialfleet_workers.plugins.registry import registered
 
 class Incompatible(GaussianProcess):
     version = "next"
+    earlier_versions = ()
 
     def forecast(self, request, context):
         found = super().forecast(request, context)
@@ -23,7 +24,7 @@ class Incompatible(GaussianProcess):
 
 
 class NextGp(Incompatible):
-    earlier_versions = (GaussianProcess,)
+    earlier_versions = (GaussianProcess, *GaussianProcess.earlier_versions)
 
 
 def add_protocol(monkeypatch, **drawing):
@@ -60,7 +61,7 @@ def test_a_finished_run_is_found_again_and_only_a_new_study_gets_the_newer_versi
 
         edit_study(run, "rounds = 5", "rounds = 6")
         longer = plan_of(run, run.run()["run"])
-        assert (longer.protocol, longer.arms[0].forecaster.version) == (1, GaussianProcess.version)
+        assert (longer.protocol, longer.arms[0].forecaster.version) == (1, "1")
 
         edit_study(run, 'arms = ["memory"]', 'arms = ["memory", "neutral"]')
         more_arms = run.run()
@@ -75,7 +76,7 @@ def test_a_version_that_is_gone_pauses_the_run_and_is_named(recorded):
     run = recorded("release-0.1.0/gp")
     with registered("forecaster", "gp", Incompatible):
         out = run.desk.call("resume", run.id, code=3).out
-    assert f'uses version {GaussianProcess.version} of the forecaster "gp", but version next is' in out
+    assert 'uses version 1 of the forecaster "gp", but version next is' in out
 
 
 def test_a_release_that_breaks_an_old_protocol_does_not_blame_the_ledger(recorded, monkeypatch):

@@ -14,7 +14,7 @@ from support.plugins import pinning_for
 from support.search import allocate, forecast, grid, observe
 from trialfleet_core.space.options import Option
 from trialfleet_core.study.spec import Metric
-from trialfleet_workers.forecasters.gp import GaussianProcess, model
+from trialfleet_workers.forecasters.gp import GaussianProcess, ensemble, model
 from trialfleet_workers.forecasters.gp.features import features_of
 from trialfleet_workers.forecasters.gp.regression import NegativeLogPosterior
 from trialfleet_workers.forecasters.random import Random
@@ -177,8 +177,8 @@ def test_the_same_request_gives_the_same_bytes():
 
 
 def test_much_evidence_is_cut_to_a_bounded_part_that_keeps_the_best(monkeypatch):
-    used, predict = [], model.predict
-    monkeypatch.setattr(model, "predict", lambda *given: used.append(given[2]) or predict(*given))
+    used, predict = [], ensemble.predict
+    monkeypatch.setattr(ensemble, "predict", lambda *given: used.append(given[3]) or predict(*given))
     space = grid({"x": list(range(100)), "y": list(range(100))})
     evidence = observe(space.listed, lambda x, y: -abs(x - 70) - abs(y - 20))
     expected = forecast(space.listed.take(range(300)), evidence)

@@ -15,7 +15,7 @@ from trialfleet_core.errors import Fault, FaultKind
 from trialfleet_core.protocol.messages import AttemptMessage, Report, TaskError, TaskMessage
 from trialfleet_core.protocol.tasks import Job
 from trialfleet_core.protocol.usage import Usage
-from trialfleet_workers.forecasters.gp.forecaster import GaussianProcess
+from trialfleet_workers.forecasters.gp.forecaster import GaussianProcessV1
 from trialfleet_workers.plugins.context import Context, Slot
 from trialfleet_workers.plugins.interfaces import Plugin
 from trialfleet_workers.plugins.live import LiveChannel
@@ -91,7 +91,7 @@ class Runner:
         with self._limiting:
             if type(plugin) not in self._blas_limits:
                 # Only a library that is loaded can be limited, and `gp` loads SciPy's when it first needs it.
-                if isinstance(plugin, GaussianProcess):
+                if isinstance(plugin, GaussianProcessV1):
                     import_module("scipy.linalg")
                 self._blas_limits[type(plugin)] = threadpool_limits(1, "blas")
 

@@ -146,7 +146,7 @@ def _preload(settings: WorkerSettings) -> None:
     # Importing SciPy would delay each slot's first forecast. A small worker of all pools may never need it.
     guides = [queue in ("forecast", "allocate") for queue in settings.queues]
     if all(guides) or (any(guides) and settings.slots >= _MANY_SLOTS):
-        import_module("trialfleet_workers.forecasters.gp.model")
+        import_module("trialfleet_workers.forecasters.gp.ensemble")
         import_module("trialfleet_workers.allocators.batch")
     gc.freeze()
 

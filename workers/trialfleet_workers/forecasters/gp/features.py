@@ -40,6 +40,8 @@ class Feature:
     """Its length scale in its own additive term."""
     unordered: bool = False
     """Whether it is a category with three or more levels."""
+    is_number: bool = False
+    """Whether `coordinates` are places from 0 to 1, with a second column if some values are missing."""
 
     def squared_distances(self, these: Codes, those: Codes) -> Numbers:
         """A matrix with a row for each of `these`. Two different levels are about 1 apart."""
@@ -92,7 +94,8 @@ def _column_features(column: Column, codes: Codes, values: Sequence[Value]) -> I
         own = levels + np.arange(len(values))
         units = _numbers(column, values)
         steps = math.inf if column.range else max(len(np.unique(units[:, 0])) - 1, 1)
-        yield Feature(codes, own, max(_NUMBER_LENGTH, _STEPS_LENGTH / steps), units, _NUMBER_ADDITIVE_LENGTH)
+        length = max(_NUMBER_LENGTH, _STEPS_LENGTH / steps)
+        yield Feature(codes, own, length, units, _NUMBER_ADDITIVE_LENGTH, is_number=True)
         return
     seen, unlisted = _coded(column, values)
     if levels + len(unlisted) < 2:
@@ -149,7 +152,7 @@ def _numbers(column: Column, values: Sequence[Value]) -> Numbers:
 def _embeddings(column: Column, unlisted: Sequence[Value]) -> Iterator[NDArray[np.floating]]:
     """Coordinates for the levels and `unlisted` values, from a text's words or a category's descriptors."""
     if column.kind == "text":
-        vectors = _embedded(column.levels)
+        vectors = _embedded(tuple(None if level is None else str(level) for level in column.levels))
         yield from _normalised(np.concatenate([vectors, embed(unlisted, vectors.shape[1])]))
     if column.descriptors:
         table = np.array(column.descriptors, dtype=np.float64)
@@ -162,7 +165,7 @@ def _embeddings(column: Column, unlisted: Sequence[Value]) -> Iterator[NDArray[n
 
 
 @lru_cache(maxsize=8)
-def _embedded(texts: tuple[Value, ...]) -> NDArray[np.float32]:
+def _embedded(texts: tuple[str | None, ...]) -> NDArray[np.float32]:
     return embed(texts, 512 if len(texts) <= 10_000 else 64)
 
 

@@ -1,4 +1,7 @@
-"""From evidence to a forecast: one Gaussian process for each metric, and one for success."""
+"""Version 1 of the forecast: the most probable Gaussian process for each metric, and one for success.
+
+Recorded runs depend on every number that it gives. Version 2, in `ensemble.py`, shares the model of success.
+"""
 
 import math
 from collections.abc import Sequence
@@ -33,13 +36,13 @@ def posterior_forecast(request: ForecastRequest, flat: Forecast) -> Forecast:
     if not features:
         return flat
     if not worked.all():
-        flat = replace(flat, success=_success(features, worked, request.seed))
+        flat = replace(flat, success=chance_of_success(features, worked, request.seed))
     quantiles, table = flat.quantiles.copy(), metric_table(request.evidence, request.metrics)
     for index, metric in enumerate(request.metrics):
         known = ~np.isnan(table[:, index])
         if len(rows := np.flatnonzero(worked)[known]):
             own = [feature.with_evidence_rows(rows) for feature in features]
-            deciles = _deciles(own, metric.sign * table[known, index], _permutation(len(rows), request.seed))
+            deciles = _deciles(own, metric.sign * table[known, index], permutation(len(rows), request.seed))
             quantiles[:, index] = np.sort(metric.sign * deciles, axis=1)
     return replace(flat, quantiles=quantiles)
 
@@ -47,41 +50,39 @@ def posterior_forecast(request: ForecastRequest, flat: Forecast) -> Forecast:
 def _deciles(features: Sequence[Feature], values: Numbers, at_random: Codes) -> Numbers:
     warp = Warp.fit(values)
     scores = warp.to_scores(values)
-    mean, variance = _regress(features, scores, _subset_order(scores, at_random))
+    mean, variance = _regress(features, scores, subset_order(scores, at_random))
     return warp.to_values(mean[:, None] + np.sqrt(variance)[:, None] * _DECILES)
 
 
-def _success(features: Sequence[Feature], worked: Codes, seed: int) -> Numbers:
+def chance_of_success(features: Sequence[Feature], worked: Codes, seed: int) -> Numbers:
     """Regress on 1 for success and -1 for failure, and take the chance that the score is positive."""
     rate = (worked.sum() + 1) / (len(worked) + 2)
     centre, spread = 2 * rate - 1, 2 * math.sqrt(rate * (1 - rate))
     scores = (2.0 * worked - 1 - centre) / spread
-    mean, variance = _regress(
-        features, scores, _subset_order(np.abs(scores), _permutation(len(scores), seed))
-    )
+    mean, variance = _regress(features, scores, subset_order(np.abs(scores), permutation(len(scores), seed)))
     chance: Numbers = ndtr((mean + centre / spread) / np.sqrt(variance))
     return np.clip(chance, 1e-6, 1 - 1e-6)
 
 
 def _regress(features: Sequence[Feature], scores: Numbers, order: Codes) -> tuple[Numbers, Numbers]:
     """The posterior mean and variance, from as many of the first rows of `order` as the cost limits allow."""
-    fitted = order[: _row_limit(math.isqrt(_FIT_CELLS // len(features)), MAX_FITTED)]
+    fitted = order[: row_limit(math.isqrt(_FIT_CELLS // len(features)), MAX_FITTED)]
     kernel = fit([feature.with_evidence_rows(fitted) for feature in features], scores[fitted])
     kept = order[
-        : _row_limit(_PREDICT_CELLS // (len(features[0].options) * (len(features) + 4)), MAX_PREDICTING)
+        : row_limit(_PREDICT_CELLS // (len(features[0].options) * (len(features) + 4)), MAX_PREDICTING)
     ]
     return predict(kernel, [feature.with_evidence_rows(kept) for feature in features], scores[kept])
 
 
-def _row_limit(affordable: int, most: int) -> int:
+def row_limit(affordable: int, most: int) -> int:
     return max(_MIN_KEPT, min(affordable, most))
 
 
-def _permutation(count: int, seed: int) -> Codes:
+def permutation(count: int, seed: int) -> Codes:
     return np.array(shuffled(range(count), seed))
 
 
-def _subset_order(merit: Numbers, at_random: Codes) -> Codes:
+def subset_order(merit: Numbers, at_random: Codes) -> Codes:
     """Rows, alternating the best remaining with a random one, so any prefix covers the peak and the rest."""
     both = np.column_stack([at_random[np.argsort(-merit[at_random], kind="stable")], at_random]).ravel()
     return both[np.sort(np.unique(both, return_index=True)[1])]
