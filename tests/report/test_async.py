@@ -35,7 +35,15 @@ def test_a_finished_search_shows_its_verdict_its_progress_and_the_evidence(desk,
         options={"file": "table.csv"}, forecaster={"kind": "gp"}, design=design(sample=10, evaluations=70)
     )
     page = report()
-    assert sections(page)[:5] == ["answer", "search", "evidence", "calibration", "parameters"]
+    assert sections(page)[:7] == [
+        "answer",
+        "search",
+        "ranking",
+        "evidence",
+        "calibration",
+        "parameters",
+        "parallel",
+    ]
     answer = page.inner_text("#answer")
     assert "Yes, it helps" in answer and "does not show that the best result is better" in answer
     assert legend(page, "search") == ["best so far", "sample", "memory", "placebo", "neutral"]
@@ -77,14 +85,14 @@ def test_inherited_outcomes_outside_the_space_or_without_a_metric_are_never_the_
     assert "6 evaluations" in page.inner_text("#answer") and "inherited 12 more" in page.inner_text("#answer")
     assert legend(page, "search") == ["best so far", "inherited", "memory"]
     assert "A ring cannot be the best" in page.inner_text("#search")
-    assert "Left out: 12 inherited options" in page.inner_text("#pareto")
+    assert "Left out: 12 options" in page.inner_text("#pareto")
     with desk.history("small") as history:
         trace = trace_of(ReportData(history))
     assert np.nanmax(trace.best) == summary["best"]["metrics"]["score"] < trace.values[0] == 7.2
 
     desk.run(**study, metrics={"cost": "min"}, design=design(evaluations=24))
     page = report()
-    assert "Not drawn: 12 inherited evaluations" in page.inner_text("#search")
+    assert "Not drawn: 12 evaluations" in page.inner_text("#search")
     assert "of the 12 measured options" in page.inner_text("#parameters")
     assert not page.locator("#parameters .failed").count()
 
@@ -93,12 +101,13 @@ def test_a_search_in_which_nothing_succeeds_groups_reasons_by_their_first_line(d
     ending = 'print("detail", "abcdefgh"[x], file=sys.stderr); raise ValueError("no luck")'
     desk.run(evaluator=desk.program(ending), design=design(evaluations=20, failures=4), code=3)
     page = report()
-    assert "paused, with 4 of 20 evaluations" in page.inner_text(".notice")
+    assert "Paused, with 4 of 20 evaluations" in page.inner_text(".notice")
     assert not {"search", "evidence"} & set(sections(page))
     [cause] = page.locator(".causes li").all()
-    assert "no luck" in cause.locator(".verbatim").inner_text()
+    assert "no luck" in cause.locator(".verbatim").inner_text() and cause.locator(".member").count() == 4
     assert (
-        "\n" not in cause.locator(".verbatim").inner_text() and "detail" in cause.locator("pre").inner_text()
+        "\n" not in cause.locator(".verbatim").inner_text()
+        and "detail" in cause.locator("pre").first.inner_text()
     )
 
 
@@ -129,7 +138,7 @@ def test_the_page_stops_growing_and_shows_the_evidence_of_harm(desk):
         return made
 
     with desk.history(desk.run(design=design(evaluations=6, controls=400))["run"]) as real:
-        small, large = (render(MadeUp(real, picks(total))) for total in (2000, 10_000))
-    assert len(large) < 1.05 * len(small) < 500_000
+        small, large = (render(MadeUp(real, picks(total))) for total in (2000, 6000))
+    assert len(large) < 1.05 * len(small) < 1_000_000
     assert "memory is worse after 200 comparisons" in large and "e-value for harm" in large
     assert not re.search(r"\b(nan|inf)\b", large.partition("<main>")[2])

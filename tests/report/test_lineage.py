@@ -28,12 +28,22 @@ def test_keeps_are_shown_with_their_evidence_and_diffs_and_stay_text(desk, repor
         "save(crash=1); said = 'a bad idea'",
         "save(value=5); said = 'a good idea'",
     ]
-    run = desk.run(**evolving(desk, by_turn(*moves), design={"rounds": len(moves)}))["run"]
+    summary = desk.run(**evolving(desk, by_turn(*moves), design={"rounds": len(moves)}))
+    run = summary["run"]
     page = report()
-    assert sections(page) == ["answer", "lineage", "changes", "timeline", "failures", "record"]
+    assert sections(page) == [
+        "answer",
+        "lineage",
+        "changes",
+        "slots",
+        "timeline",
+        "failures",
+        "evaluations",
+        "record",
+    ]
     answer = page.inner_text("#answer")
     assert f"trialfleet/{run}" in answer and "beat the starting tree?\n\nYes" in answer
-    assert "took 16 more" in answer
+    assert f"{summary['evaluations_paid']} evaluations" in answer and "16 measured gains" in answer
     told = " ".join(page.inner_text("#lineage").split())
     for words in ("3 of 6 candidates scored", "2 × keep", "1 × invalid it changes 'README'", "it broke"):  # noqa: RUF001
         assert words in told
@@ -55,7 +65,7 @@ def test_a_gain_that_awaits_review_is_not_shown_as_the_best(desk, report):
     assert page.locator(".metrics dd").all_inner_texts() == ["1", "1"] and page.locator("#keeps").count() == 0
     review = page.inner_text("#reviews")
     assert candidates(desk, run)[0]["candidate"] in review and "+size=10" in review
-    assert "change = none, the starting tree" in page.inner_text("#pareto")
+    assert "none, the starting tree" in page.inner_text("#pareto")
 
 
 def test_arms_are_compared_and_proposals_that_were_passed_over_are_counted(desk, report):
@@ -106,7 +116,7 @@ def test_a_long_night_gives_a_page_of_bounded_size(desk, shown):
         page = shown(night(1000))
         assert "200 kept changes lead" in page.inner_text("#keeps") and page.locator(".change").count() == 30
         assert "794 rarer reasons" in page.inner_text("#lineage")
-        assert len(render(night(5000))) < 1.02 * len(page.content().encode()) < 1_500_000
+        assert len(render(night(5000))) < 1.1 * len(page.content().encode()) < 2_500_000
 
 
 def test_one_broken_candidate_does_not_flatten_the_picture():

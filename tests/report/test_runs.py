@@ -16,11 +16,15 @@ def test_a_finished_run_gives_its_answer_then_pictures_then_a_command_that_verif
     assert sections(page) == [
         "answer",
         "progress",
+        "ranking",
         "arms",
         "calibration",
         "parameters",
+        "parallel",
+        "slots",
         "timeline",
         "failures",
+        "evaluations",
         "record",
     ]
     answer = page.inner_text("#answer")
@@ -113,7 +117,18 @@ def test_a_run_paused_by_failures_alone_groups_them_by_cause(desk, report):
 def test_one_arm_and_no_rounds_show_the_sample(desk, report):
     desk.run(design={"arms": ["memory"], "rounds": 0, "sample": 12})
     page = report()
-    assert sections(page) == ["answer", "progress", "parameters", "timeline", "failures", "record"]
+    assert sections(page) == [
+        "answer",
+        "progress",
+        "ranking",
+        "parameters",
+        "parallel",
+        "slots",
+        "timeline",
+        "failures",
+        "evaluations",
+        "record",
+    ]
     assert page.inner_text("#progress .legend") == "sample"
 
 

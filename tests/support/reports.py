@@ -22,7 +22,8 @@ from trialfleet_core.protocol.usage import Usage
 from trialfleet_core.space.options import Option
 
 _QUIET = ["--disable-background-networking", "--disable-component-update", "--disable-sync", "--disable-quic"]
-_SPILLING = """() => [...document.querySelectorAll('body *:not(svg *), svg text')]
+SPILLING = """() => [...document.querySelectorAll('body *:not(svg *), svg text')]
+    .filter(one => !one.parentElement.closest('.scroll'))
     .map(one => [one, one.getBoundingClientRect()])
     .filter(([, box]) => box.width && (box.left < -1 || box.right > innerWidth + 1))
     .map(([one]) => one.outerHTML.slice(0, 200))"""
@@ -46,7 +47,7 @@ def opened(page, path):
     page.evaluate("document.querySelectorAll('details').forEach(one => one.open = true)")
     for width in (340, 780, 1200):
         page.set_viewport_size({"width": width, "height": 800})
-        assert page.evaluate(_SPILLING) == []
+        assert page.evaluate(SPILLING) == []
         assert page.evaluate("document.documentElement.scrollWidth") <= width
     assert (requests, complaints) == ([path.as_uri()], [])
     return page
@@ -75,8 +76,8 @@ class MadeUp(History):
                 n,
                 "evaluate",
                 one.arm,
-                "",
-                [],
+                "evaluate",
+                [one.key],
                 1,
                 0,
                 0,

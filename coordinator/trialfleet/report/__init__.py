@@ -1,1 +1,1 @@
-"""The report: one HTML page about a run, which needs no network and no script."""
+"""The views of a run. They make up the report, one page that needs no script, and the dashboard's pages."""

@@ -6,6 +6,7 @@ mathematics, and they keep their size on a narrow screen.
 
 import io
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass
 from hashlib import sha256
 from xml.etree import ElementTree
@@ -13,15 +14,27 @@ from xml.etree import ElementTree
 import numpy as np
 from markupsafe import Markup
 from matplotlib.backends.backend_svg import FigureCanvasSVG
-from matplotlib.collections import PolyCollection
+from matplotlib.collections import Collection, LineCollection, PolyCollection
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from numpy.typing import ArrayLike
 
-from trialfleet.report.scales import Scale
+from trialfleet.report.scales import Numbers, Scale
+from trialfleet.results.text import printable
+from trialfleet_core.digests import Json
 
 _INCHES = {"box": (5, 3.2), "square": (3.6, 3.2), "banner": (8, 3), "strip": (10, 1.2)}
 _LONG_DECIMALS = re.compile(r"(\.\d\d)\d+")
+
+
+@dataclass(frozen=True)
+class Link:
+    """The evaluation that a mark stands for."""
+
+    id: str
+    href: str | None
+    label: str
+    number: int
 
 
 @dataclass(frozen=True)
@@ -36,6 +49,10 @@ class Picture:
     x_ticks: list[tuple[float, str]]
     y_ticks: list[tuple[float, str]]
     marks: Markup
+    links: Sequence[tuple[float, float, Link]] = ()
+    """The places, from 0 to 1, at which a dot can be pointed at."""
+    brush: Json | None = None
+    """What the dashboard's script needs to turn a drag across the picture into filters."""
 
 
 class Panel:
@@ -45,6 +62,8 @@ class Panel:
         self._x, self._y, self._shape = x, y, shape
         self._figure = Figure(_INCHES[shape], frameon=False)
         self._figure.set_layout_engine("none")
+        self._dot_links: list[tuple[float, float, Link]] = []
+        self._path_links: list[Link] = []
 
     def line(
         self,
@@ -88,9 +107,39 @@ class Panel:
             outline = np.concatenate([points[:, [0, 1]], points[::-1, [0, 2]]])
             self._add(PolyCollection([outline], facecolors=colour, linewidths=0, alpha=alpha))
 
-    def _add(self, marks: Line2D | PolyCollection) -> None:
+    def link(self, x: ArrayLike, y: ArrayLike, links: Sequence[Link]) -> None:
+        """Make the dots at these places lead to their evaluations."""
+        places = zip(self._x.place(x).tolist(), self._y.place(y).tolist(), links, strict=True)
+        self._dot_links += (place for place in places if np.isfinite(place[:2]).all())
+
+    def lines(
+        self,
+        paths: Sequence[tuple[Numbers, Numbers]],
+        colour: str,
+        width: float,
+        alpha: float,
+        links: Sequence[Link] = (),
+    ) -> None:
+        placed = [np.column_stack([self._x.place(x), self._y.place(y)]) for x, y in paths]
+        self._add_linked(LineCollection(placed, colors=colour, linewidths=width, alpha=alpha), links)
+
+    def bars(self, spans: Numbers, y: Numbers, height: float, colour: str, links: Sequence[Link]) -> None:
+        """Horizontal bars. Each row of `spans` has the two ends of one."""
+        xs = self._x.place(spans[:, [0, 1, 1, 0]])
+        ys = self._y.place(y[:, None] + np.array([-1, -1, 1, 1]) * height / 2)
+        self._add_linked(PolyCollection(list(np.dstack([xs, ys])), facecolors=colour, linewidths=0), links)
+
+    def _add_linked(self, marks: Collection, links: Sequence[Link]) -> None:
+        """Matplotlib is given only each link's position in a list. `_inline` fills in the rest."""
+        if links:
+            first = len(self._path_links)
+            marks.set_urls([f"link:{first + place}" for place in range(len(links))])
+            self._path_links += links
+        self._add(marks)
+
+    def _add(self, marks: Line2D | Collection) -> None:
         """Marks are drawn in the order given, except that lines are always drawn over bands."""
-        marks.set(transform=self._figure.transFigure, zorder=int(isinstance(marks, Line2D)))
+        marks.set(transform=self._figure.transFigure, zorder=int(not isinstance(marks, PolyCollection)))
         self._figure.add_artist(marks)
 
     def picture(self, title: str, across: str, up: str, note: str = "") -> Picture:
@@ -101,8 +150,9 @@ class Panel:
         if sum(len(label) + 2 for _, label in x_ticks) > 36:
             x_ticks = self._x.ticks(3)
         y_ticks = self._y.ticks(3 if self._shape == "strip" else 6)
-        marks = _inline(drawn.getvalue(), sha256(ascii((title, across, up)).encode()).hexdigest()[:8])
-        return Picture(title, note, across, up, self._shape, x_ticks, y_ticks, marks)
+        prefix = sha256(ascii((title, across, up)).encode()).hexdigest()[:8]
+        marks = _inline(drawn.getvalue(), prefix, self._path_links)
+        return Picture(title, note, across, up, self._shape, x_ticks, y_ticks, marks, self._dot_links)
 
 
 def shape_for(pictures: int) -> str:
@@ -110,7 +160,7 @@ def shape_for(pictures: int) -> str:
     return "box" if pictures in (1, 2, 4) else "square"
 
 
-def _inline(svg: str, prefix: str) -> Markup:
+def _inline(svg: str, prefix: str, links: Sequence[Link]) -> Markup:
     """Turn styles into attributes, and replace Matplotlib's random ids with repeatable ones."""
     root, ids = ElementTree.fromstring(svg), dict[str, str]()
     for element in list(root.iter()):
@@ -121,6 +171,9 @@ def _inline(svg: str, prefix: str) -> Markup:
         given |= dict(rule.split(": ") for rule in given.pop("style", "").split("; ") if rule)
         if (name := given.pop("id", None)) and element.tag == "path":
             given["id"] = ids.setdefault(name, f"m{prefix}-{len(ids)}")
+        if element.tag == "a":
+            _fill_link(element, links[int(given["href"].removeprefix("link:"))])
+            continue
         if "href" in given:
             given["href"] = "#" + ids[given["href"][1:]]
         element.attrib = {
@@ -128,3 +181,9 @@ def _inline(svg: str, prefix: str) -> Markup:
         }
     root.attrib = {"viewBox": root.attrib["viewBox"], "preserveAspectRatio": "none"}
     return Markup(ElementTree.tostring(root, encoding="unicode"))
+
+
+def _fill_link(element: ElementTree.Element, link: Link) -> None:
+    """A mark is not a stop for the Tab key, since the table has the same link."""
+    element.attrib = {"data-id": link.id, "tabindex": "-1"} | ({"href": link.href} if link.href else {})
+    ElementTree.SubElement(element, "title").text = printable(link.label)

@@ -27,7 +27,12 @@ def accounts(attempts: Sequence[Attempt], results: Iterable[Result]) -> Json:
         invalid[attempt.arm] += sum(task_error.kind == "invalid" for task_error in attempt.task_errors)
         for asked, served in attempt.models.items():
             models[asked] |= dict.fromkeys(served)
-    reused = Counter(result.source is not None for result in results if _is_evaluation(result))
+    evaluating = {one.number: one.queue.startswith("evaluate") and one.phase != "prepare" for one in attempts}
+    reused = Counter(
+        result.source is not None
+        for result in results
+        if (evaluating[result.attempt] if result.attempt in evaluating else _is_evaluation(result))
+    )
     summary = _costs(attempts, invalid)
     for arm, fields in summary["spent_by_arm"].items():
         fields["invalid_replies"] = invalid[arm]
@@ -42,9 +47,11 @@ def accounts(attempts: Sequence[Attempt], results: Iterable[Result]) -> Json:
 def _costs(attempts: Sequence[Attempt], invalid: Counter[str | None]) -> Json:
     """The three amounts list the same phases and arms, so that a reader can add them up."""
     totals: dict[tuple[str, str, str | None], Usage] = defaultdict(Usage)
-    for attempt in attempts:
-        for kind, usage in _split(attempt):
-            totals[kind, attempt.phase, attempt.arm] += usage
+    # A long run has very many attempts that used the same, and adding each one would be slow.
+    alike = Counter((one.phase, one.arm, one.state, one.reserved, one.spent) for one in attempts)
+    for (phase, arm, state, reserved, spent), times in alike.items():
+        for kind, usage in _split(state, reserved, spent):
+            totals[kind, phase, arm] += usage * times
     phases = sorted({phase for (_, phase, _), usage in totals.items() if usage != Usage()})
     arms = sorted(
         {arm for (_, _, arm), usage in totals.items() if arm and (usage.model_calls or invalid[arm])}
@@ -60,15 +67,15 @@ def _costs(attempts: Sequence[Attempt], invalid: Counter[str | None]) -> Json:
     return fields
 
 
-def _split(attempt: Attempt) -> Iterator[tuple[str, Usage]]:
-    """The parts add up to what the attempt counts against the budget."""
-    if attempt.spent is None:
-        yield "reserved" if attempt.state is AttemptState.OPEN else "unaccounted", attempt.reserved
-    elif attempt.spent.estimated.tokens:
-        yield "spent", attempt.spent.measured
-        yield "unaccounted", attempt.spent.estimated
+def _split(state: AttemptState, reserved: Usage, spent: Usage | None) -> Iterator[tuple[str, Usage]]:
+    """The parts add up to what an attempt counts against the budget."""
+    if spent is None:
+        yield "reserved" if state is AttemptState.OPEN else "unaccounted", reserved
+    elif spent.estimated.tokens:
+        yield "spent", spent.measured
+        yield "unaccounted", spent.estimated
     else:
-        yield "spent", attempt.spent
+        yield "spent", spent
 
 
 def _total(amounts: Iterable[Usage]) -> Json:

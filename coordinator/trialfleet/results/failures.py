@@ -4,6 +4,7 @@ import re
 from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass
+from functools import cache
 
 from trialfleet.results.text import Block, count, first_line
 from trialfleet_core.digests import Json
@@ -13,6 +14,11 @@ from trialfleet_core.space.options import Params
 _CAUSES_IN_SUMMARY = 3
 _CAUSE_CHARACTERS = 200
 _DIGIT = re.compile(r"\d")
+_ERROR_CODE = re.compile(
+    r"(?:status|code|error|errno|signal|exit|http(?:/[\d.]+)?|returned|answered)\W{0,4}\d+\b(?!\.\d)"
+    r"|\b[45]\d\d(?=:? (?-i:[A-Z]))",  # as in "429 Too Many Requests"
+    re.IGNORECASE,
+)
 _WORDS = {"ok": "succeeded", "pruned": "pruned", "failed": "failed", "timeout": "timed out"}
 
 
@@ -22,31 +28,42 @@ class FailureGroup:
 
     kind: str
     message: str
-    times: int
-    example: Params
+    members: list[int]
+    """Their positions among the failures that were grouped."""
     shared: Params
+    varies: bool
+    """Whether the first lines of their messages differ, in the numbers that they quote."""
+
+    @property
+    def times(self) -> int:
+        return len(self.members)
 
 
 def group_failures(failures: Iterable[tuple[str, str, Params]]) -> list[FailureGroup]:
-    """Group by the message's first line, commonest first. Numbers in what it quotes are ignored."""
-    groups = defaultdict(list)
-    for kind, message, params in failures:
-        own, _, quoted = first_line(message).partition(": ")
-        groups[kind, own, tuple("0" if _DIGIT.search(word) else word for word in quoted.split())].append(
-            (message, params)
-        )
+    """Group by the message's first line, commonest first."""
+    given, groups, pattern_of = list(failures), defaultdict(list), cache(_pattern)
+    for place, (kind, message, _) in enumerate(given):
+        groups[kind, pattern_of(first_line(message))].append(place)
     found = []
-    for (kind, _, _), members in groups.items():
-        message, example = members[0]
+    for (kind, _), members in groups.items():
+        _, message, example = given[members[0]]
         shared = {
             name: value
             for name, value in example.items()
-            if all(params.get(name) == value for _, params in members)
+            if all(given[place][2].get(name) == value for place in members)
         }
+        varies = len({first_line(given[place][1]) for place in members}) > 1
         found.append(
-            FailureGroup(kind, message, len(members), example, shared if len(shared) < len(example) else {})
+            FailureGroup(kind, message, members, shared if len(shared) < len(example) else {}, varies)
         )
     return sorted(found, key=lambda group: -group.times)
+
+
+def _pattern(line: str) -> tuple[str, ...]:
+    """The line without the numbers in what it quotes, apart from those that name the error."""
+    own, _, quoted = line.partition(": ")
+    words = ("0" if _DIGIT.search(word) else word for word in quoted.split())
+    return own, *words, *_ERROR_CODE.findall(quoted)
 
 
 def failure_causes(evaluations: Iterable[Evaluation]) -> list[Json]:

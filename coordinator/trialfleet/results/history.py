@@ -110,9 +110,12 @@ class History:
     @cached_property
     def picks(self) -> list[Evaluation]:
         """Every committed pick, by replicate and then as picked, whether it has an outcome or not."""
+        return self._with_outcomes(self.design.read_picks(self.picking_outputs(), self.payload))
+
+    def picking_outputs(self) -> Iterator[tuple[Receipt, Json]]:
         receipts = [receipt for receipt in self.receipts if receipt.phase in self.design.picking_phases]
         outputs = map(json.loads, self.payloads([receipt.output for receipt in receipts]))
-        return self._with_outcomes(self.design.read_picks(zip(receipts, outputs, strict=True), self.payload))
+        return zip(receipts, outputs, strict=True)
 
     @property
     def evaluations(self) -> list[Evaluation]:

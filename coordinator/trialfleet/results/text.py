@@ -34,7 +34,12 @@ def first_line(text: str) -> str:
 def number(value: float) -> str:
     if 1e4 <= abs(value) < 1e15:
         return f"{value:,.0f}" if value == round(value) or abs(value) >= 1e6 else f"{value:,.1f}"
-    return f"{value:.6g}"
+    return f"{value:z.6g}"
+
+
+def signed(value: float, sign: str = "+") -> str:
+    """With two decimals. A value that rounds to zero has no sign."""
+    return f"{value:{sign}.2f}" if round(value, 2) else "0.00"
 
 
 def count(amount: int, noun: str) -> str:

@@ -125,7 +125,7 @@ class Design(ABC):
             **findings.counts(measured),
             "best": confirmed_best(evaluations, self.plan) or self.best(contenders),
             "verdict": verdict,
-            "result_digest": digest(encode(self.digested(evaluations, verdict))),
+            "result_digest": digest(encode(self.digested(evaluations, verdict))) if ended else None,
         }
         if len(objectives(metrics)) > 1:
             found["pareto"] = [findings.shown(*member) for member in findings.pareto_set(contenders, metrics)]

@@ -125,15 +125,15 @@ def _verdict_of_rounds(run: ReportData) -> Answer:
 
 def _cost(run: ReportData) -> Answer:
     summary, seconds = run.summary, run.history.row.seconds
-    inherited = sum(bool(one.inherited_from) for one in run.history.picks)
-    headline = count(summary["evaluations"] - inherited, "evaluation")
+    inherited, again = summary["evaluations_inherited"], len(run.history.repeats)
+    headline = count(summary["evaluations"] - inherited + again, "evaluation")
     if usd := Decimal(summary["spent"]["usd"]):
         headline = f"${usd:,.2f} and {headline}" if usd >= Decimal("0.01") else f"${usd:f} and {headline}"
     sentences = [f"It {'took' if run.finished else 'has run for'} {duration(seconds)}."] if seconds else []
     if inherited:
         sentences.append(f"It inherited {inherited:,} more from earlier runs.")
-    if again := len(run.history.repeats):
-        sentences.insert(0, f"Measuring gains and incumbents again took {again:,} more.")
+    if again:
+        sentences.insert(0, f"Of those, {again:,} measured gains and incumbents again.")
     if summary["evaluations"] and not summary["spent"]["model_calls"]:
         sentences.append("No model calls were recorded.")
     question = "What did it cost?" if run.finished else "What has it cost so far?"

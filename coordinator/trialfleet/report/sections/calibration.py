@@ -56,9 +56,10 @@ def section(run: ReportData) -> ReportSection | None:
 
 
 def records(run: ReportData) -> dict[str, Calibration]:
+    names = [metric.name for metric in guiding(run.plan.metrics)]
     picked: dict[tuple[int | None, int | None, str | None], dict[int, Outcome]] = defaultdict(dict)
     for one in run.history.picks:
-        if one.phase == "evaluate" and one.arm and one.outcome and one.outcome.status == "ok":
+        if one.phase == "evaluate" and one.arm and one.outcome and _has_all(one.outcome, names):
             picked[one.replicate, one.round, one.arm][int(one.option.id, 16)] = one.outcome
     quantiles, outcomes = defaultdict(list), defaultdict[str | None, list[list[float]]](list)
     for made in run.history.forecasts():
@@ -67,14 +68,17 @@ def records(run: ReportData) -> dict[str, Calibration]:
             rows = [row for row, id in enumerate(made.ids.tolist()) if id in own]
             quantiles[position.arm].append(made.forecast.quantiles[rows])
             measured = [own.pop(id) for id in made.ids[rows].tolist()]
-            outcomes[position.arm] += (
-                [one.metrics[metric.name] for metric in guiding(run.plan.metrics)] for one in measured
-            )
+            outcomes[position.arm] += ([one.metrics[name] for name in names] for one in measured)
     return {
         arm: Calibration(np.concatenate(quantiles[arm]), np.array(outcomes[arm]))
         for arm in run.colours
         if outcomes[arm]
     }
+
+
+def _has_all(outcome: Outcome, names: list[str]) -> bool:
+    """A row of a lab sheet can succeed and leave a metric blank."""
+    return all(map(outcome.metrics.__contains__, names))
 
 
 def _picture(run: ReportData, arm: str, record: Calibration, scale: Scale, shape: str) -> Picture:

@@ -9,7 +9,7 @@ from trialfleet_core.designs.evolve.candidates import Candidate
 from trialfleet_core.designs.evolve.lineage import open_reviews
 
 _KEEPS_SHOWN, _REVIEWS_SHOWN = 30, 10
-_DIFF_LINES, _DIFF_CHARACTERS, _LINE_CHARACTERS = 120, 6000, 400
+_DIFF_LINES, _MEAN_LINE, _LINE_CHARACTERS = 120, 50, 400
 _KINDS = {"+": "added", "-": "removed", "@": "hunk"}
 
 
@@ -44,14 +44,18 @@ def _with_diffs(run: ReportData, lines: Sequence[Candidate]) -> list[tuple[Candi
     return [(line, read_diff(run.history.payload(line.patch or "").decode())) for line in lines]
 
 
-def read_diff(patch: str) -> Diff:
+def read_diff(patch: str, most_lines: int = _DIFF_LINES) -> Diff:
     """Headers are found by position, because a removed SQL comment also begins with three dashes."""
     lines: list[tuple[str, str]] = []
-    counts, room, heading = dict.fromkeys(("file", "same", *_KINDS.values()), 0), _DIFF_CHARACTERS, True
+    counts, room, heading = (
+        dict.fromkeys(("file", "same", *_KINDS.values()), 0),
+        most_lines * _MEAN_LINE,
+        True,
+    )
     for text in patch.removesuffix("\n").split("\n"):
         heading = text.startswith("diff ") or (heading and not text.startswith("@@"))
         counts[kind := "file" if heading else _KINDS.get(text[:1], "same")] += 1
-        if room > 0 and len(lines) < _DIFF_LINES:
+        if room > 0 and len(lines) < most_lines:
             lines.append((kind, clipped(text, _LINE_CHARACTERS)))
             room -= len(lines[-1][1])
     return Diff(lines, counts["added"], counts["removed"], sum(counts.values()) - len(lines))

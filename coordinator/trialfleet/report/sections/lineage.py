@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from trialfleet.report.data import BLUE, GREY, ORANGE, ReportData, ReportSection, direction
+from trialfleet.report.data import BLUE, GREY, ORANGE, ReportData, ReportSection, axis_name
 from trialfleet.report.panels import Panel, Picture
 from trialfleet.report.scales import Numbers, Scale, thinned
 from trialfleet.results.text import count
@@ -13,6 +13,7 @@ from trialfleet_core.designs.evolve.candidates import Candidate
 from trialfleet_core.designs.evolve.decisions import Decision
 from trialfleet_core.designs.evolve.lineage import lineages, open_reviews
 from trialfleet_core.protocol.evaluations import average
+from trialfleet_core.protocol.outcomes import Outcome
 
 _CANDIDATES_DRAWN = 800
 _MARKS_DRAWN = 150
@@ -55,14 +56,19 @@ def score(run: ReportData, line: Candidate) -> float:
     """The retest's mean if there is one, which is unbiased. Otherwise the first measurement, or NaN."""
     if line.decision == Decision.CRASH or line.outcome is None:
         return np.nan
-    return (line.retested if line.retest else line.outcome).metrics.get(run.primary.name, np.nan)
+    return _quantity(run, line.retested if line.retest else line.outcome)
+
+
+def _quantity(run: ReportData, outcome: Outcome) -> float:
+    value = outcome.metrics.get(run.primary.name)
+    return np.nan if value is None else run.primary.quantity(value)
 
 
 def incumbent(run: ReportData, lineage: Sequence[Candidate]) -> Numbers:
     """The incumbent's score before the first candidate and after each one."""
     first = lineage[0].replicate
     starts = [one.outcome for one in run.starts if one.replicate == first and one.outcome]
-    scores = [average(starts, run.plan.metrics).metrics.get(run.primary.name, np.nan)]
+    scores = [_quantity(run, average(starts, run.plan.metrics))]
     for line in lineage:
         scores.append(score(run, line) if line.decision == Decision.KEEP else scores[-1])
     return np.array(scores)
@@ -83,9 +89,11 @@ def _candidates(run: ReportData, lineage: Sequence[Candidate], named: bool) -> P
     for decision, (_, colour) in _MARKS.items():
         own = thinned(decisions == decision, _MARKS_DRAWN)
         panel.dots(own, scores[own], colour, 7 if len(own) < 40 else 4)
+    linked = np.append(others, thinned(marked, _MARKS_DRAWN))
+    rows = {id(one): row for row, one in enumerate(run.table.rows)}
+    panel.link(linked, scores[linked], run.links(rows[id(lineage[place - 1])] for place in linked))
     note = f"{int(measured.sum()):,} of {count(len(lineage), 'candidate')} scored"
     if beyond := scale.count_beyond(scores):
         note += f"; {beyond:,} beyond the scale, drawn at its edge"
     title = f"Candidates of {lineage[0].arm}, replicate {lineage[0].replicate}" if named else "Candidates"
-    up = f"{run.primary.name} ({direction(run.primary)})"
-    return panel.picture(title, "candidate (0 is the starting tree)", up, note)
+    return panel.picture(title, "candidate (0 is the starting tree)", axis_name(run.primary), note)

@@ -1,77 +1,86 @@
-"""The Pareto front: the first metric against each of the others."""
+"""The Pareto front: the first objective against each of the others."""
 
-from collections.abc import Mapping, Sequence
+from dataclasses import replace
 
 import numpy as np
 
-from trialfleet.report.data import BLUE, GREY, ORANGE, ReportData, ReportSection, direction
+from trialfleet.report.data import BLUE, GREY, ORANGE, ReportData, ReportSection, axis_name
+from trialfleet.report.evaluations import Mask, Rows, quantities
 from trialfleet.report.panels import Panel, Picture
-from trialfleet.report.scales import Numbers, Scale, evenly_spaced
-from trialfleet_core.study.spec import Metric
+from trialfleet.report.scales import Scale, evenly_spaced, thinned
+from trialfleet.report.selection import EVERYTHING, Selection
+from trialfleet_core.study.spec import Metric, objectives
 
-_OPTIONS_DRAWN = 800
+_OPTIONS_DRAWN = 600
 _METRICS_DRAWN = 6
-_MEMBERS_LISTED = 30
+_MEMBERS_LISTED = 200
 
 
-def section(run: ReportData) -> ReportSection | None:
-    measured = [
-        outcome.metrics
-        for option, outcome in run.options
-        if outcome.status == "ok" and outcome.is_complete(run.plan.metrics) and option.id in run.contenders
-    ]
-    if "pareto" not in run.summary or not measured:
+def section(run: ReportData, selection: Selection = EVERYTHING) -> ReportSection | None:
+    if "pareto" not in run.summary:
         return None
-    members = run.summary["pareto"]
-    front = [member["metrics"] for member in members]
+    options, aims = run.options, objectives(run.plan.metrics)
+    succeeded = run.table.succeeded[options.rows]
+    drawable = (
+        succeeded & run.table.contends[options.rows] & ~np.isnan(options.means[: len(aims)]).any(axis=0)
+    )
+    if not drawable.any():
+        return None
+    ids = (member["option"] for member in run.summary["pareto"])
+    members = np.array([options.index[one] for one in ids if one in options.index], np.intp)
+    listed = members[evenly_spaced(len(members), _MEMBERS_LISTED)]
+    selected = selection.matching(run.table)[options.rows]
     content = {
         "pictures": [
-            _picture(run, other, measured, front) for other in run.plan.metrics[1 : _METRICS_DRAWN + 1]
+            _picture(run, other, drawable, listed, selected)
+            for other in range(1, min(len(aims), _METRICS_DRAWN + 1))
         ],
         "members": len(members),
-        "left_out": sum(outcome.status == "ok" for _, outcome in run.options) - len(measured),
-        "listed": [members[place] for place in evenly_spaced(len(members), _MEMBERS_LISTED)],
+        "left_out": int((succeeded & ~drawable).sum()),
+        "listed": listed.tolist(),
         "colours": {"on the front": BLUE, "other options": GREY}
-        | ({"a limit": ORANGE} if any(map(_limits, run.plan.metrics)) else {}),
+        | ({"a limit": ORANGE} if any(map(_limits, aims)) else {}),
     }
     return ReportSection("pareto", "The Pareto front", content)
 
 
 def _limits(metric: Metric) -> list[float]:
-    return [limit for limit in (metric.at_least, metric.at_most) if limit is not None]
+    """Those that can be drawn. An axis of distances from a target has no single place for a limit."""
+    limits = (metric.at_least, metric.at_most) if metric.target is None else ()
+    return [limit for limit in limits if limit is not None]
 
 
-def _points(options: Sequence[Mapping[str, float]], *metrics: Metric) -> list[Numbers]:
-    shown = evenly_spaced(len(options), _OPTIONS_DRAWN)
-    return [np.array([options[place][metric.name] for place in shown]) for metric in metrics]
-
-
-def _picture(
-    run: ReportData,
-    other: Metric,
-    measured: Sequence[Mapping[str, float]],
-    front: Sequence[Mapping[str, float]],
-) -> Picture:
-    pair = (other, run.primary)
-    points, on_front = _points(measured, *pair), _points(front, *pair)
-    x, y = (
-        Scale.around([*rest, *best, *_limits(metric)])
-        for rest, best, metric in zip(points, on_front, pair, strict=True)
-    )
+def _picture(run: ReportData, other: int, drawable: Mask, front: Rows, selected: Mask) -> Picture:
+    options, rest = run.options, drawable.copy()
+    rest[front] = False
+    across, up = run.plan.metrics[other], run.primary
+    xs, ys = quantities(across, options.means[other]), quantities(up, options.means[0])
+    x, y = (Scale.around([*own[drawable], *_limits(metric)]) for own, metric in ((xs, across), (ys, up)))
     panel = Panel(x, y)
-    panel.dots(points[0], points[1], GREY, 3.5, 0.45)
-    for limit in _limits(other):
+    faint, others = thinned(rest & ~selected, _OPTIONS_DRAWN), thinned(rest & selected, _OPTIONS_DRAWN)
+    panel.dots(xs[faint], ys[faint], GREY, 3, 0.15)
+    panel.dots(xs[others], ys[others], GREY, 4, 0.6)
+    for limit in _limits(across):
         panel.line([limit, limit], y.ends, ORANGE, 1.5, stroke="--")
-    for limit in _limits(run.primary):
+    for limit in _limits(up):
         panel.line(x.ends, [limit, limit], ORANGE, 1.5, stroke="--")
-    if len(run.plan.metrics) == 2:  # with more, the front is a surface and no line joins it
-        panel.line(on_front[0].repeat(2)[:-1], on_front[1].repeat(2)[1:], BLUE, 1.25)
-    panel.dots(on_front[0], on_front[1], BLUE, 6)
-    corner = (
-        f"{'top' if run.primary.goal == 'max' else 'bottom'} {'right' if other.goal == 'max' else 'left'}"
-    )
-    note = f"the best corner is {corner}"
-    if len(measured) > _OPTIONS_DRAWN:
-        note += f"; {_OPTIONS_DRAWN:,} of {len(measured):,} options drawn"
-    across, up = (f"{metric.name} ({direction(metric)})" for metric in pair)
-    return panel.picture(f"{run.primary.name} against {other.name}", across, up, note)
+    if len(objectives(run.plan.metrics)) == 2:  # with more, the front is a surface and no line joins it
+        panel.line(xs[front].repeat(2)[:-1], ys[front].repeat(2)[1:], BLUE, 1.25)
+    for own, alpha in ((front[~selected[front]], 0.25), (front[selected[front]], 1)):
+        panel.dots(xs[own], ys[own], BLUE, 6, alpha)
+    panel.link(xs[others], ys[others], run.links(options.rows[others]))
+    links = run.links(options.rows[front])
+    if not run.live:
+        links = [replace(link, href=f"#front-{link.number}") for link in links]
+    panel.link(xs[front], ys[front], links)
+    note = f"the best corner is {'top' if up.sign > 0 else 'bottom'} {'right' if across.sign > 0 else 'left'}"
+    if (drawn := len(faint) + len(others) + len(front)) < drawable.sum():
+        note += f"; {drawn:,} of {drawable.sum():,} options drawn"
+    picture = panel.picture(f"{up.name} against {across.name}", axis_name(across), axis_name(up), note)
+    sides = {"x": (across, x), "y": (up, y)}
+    brush = {
+        side: {"key": f"metrics.{metric.name}", **vars(scale)}
+        for side, (metric, scale) in sides.items()
+        if metric.target is None
+    }
+    return replace(picture, brush=brush)

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from trialfleet.report.data import GREY, ReportData, ReportSection, direction
+from trialfleet.report.data import GREY, ReportData, ReportSection, axis_name
 from trialfleet.report.panels import Panel, Picture
 from trialfleet.report.scales import Numbers, Scale, evenly_spaced, quartiles
 from trialfleet_core.protocol.outcomes import Outcome
@@ -17,7 +17,7 @@ _STROKES = ("-", "--", ":", "-.")
 
 @dataclass(frozen=True)
 class Curve:
-    """Quartiles in the metric's own units. A quartile that falls on a failure is infinite."""
+    """Quartiles of the metric's `quantity`. A quartile that falls on a failure is infinite."""
 
     x: Numbers
     worse: Numbers
@@ -37,7 +37,7 @@ def section(run: ReportData) -> ReportSection | None:
     best, typical = best_so_far(run), typical_picks(run)
     if not any(np.isfinite(curve.median).any() for curve in best.values()):
         return None
-    name, colours = f"{run.primary.name} ({direction(run.primary)})", dict.fromkeys(best, GREY) | run.colours
+    name, colours = axis_name(run.primary), dict.fromkeys(best, GREY) | run.colours
     pictures = _pictures("Best so far", best, colours, "evaluations made by an arm", name, _steps)
     if any(np.isfinite(curve.median).any() for curve in typical.values()):
         start = run.shown.start
@@ -47,7 +47,7 @@ def section(run: ReportData) -> ReportSection | None:
         "colours": {arm: colours[arm] for arm in best},
         "replicates": len({one.replicate for one in run.compared}),
         "picked": bool(typical),
-        "failing": any(_score(run, one.outcome) == -np.inf for one in run.compared),
+        "failing": not run.table.feasible[run.table.searched].all(),
     }
     return ReportSection("progress", "Progress", content)
 
@@ -55,7 +55,7 @@ def section(run: ReportData) -> ReportSection | None:
 def _score(run: ReportData, outcome: Outcome | None) -> float:
     """More is better. What failed or broke a limit is worse than any number."""
     if outcome and outcome.feasible(run.plan.metrics):
-        return run.primary.sign * outcome.metrics[run.primary.name]
+        return run.primary.score(outcome.metrics[run.primary.name])
     return -np.inf
 
 

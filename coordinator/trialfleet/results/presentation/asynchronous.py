@@ -5,7 +5,7 @@ from collections import Counter
 
 from trialfleet.ledger.records import ACTIVE, State
 from trialfleet.results.presentation.interface import Presentation, interval_text, p_text, verdict_caveats
-from trialfleet.results.text import Block, count, number, values
+from trialfleet.results.text import Block, count, number, signed, values
 from trialfleet_core.digests import Json
 from trialfleet_core.space.axes import bound_reached
 from trialfleet_core.stats.betting import THRESHOLD
@@ -82,7 +82,7 @@ class AsyncPresentation(Presentation):
                 row["against"],
                 str(row["n"]),
                 f"{row['e_value']:.3g}",
-                f"{row['effect']:+.2f}",
+                signed(row["effect"]),
                 interval_text(row["interval"]),
                 p_text(row["p"]),
             ]

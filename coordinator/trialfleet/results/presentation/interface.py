@@ -1,6 +1,7 @@
 """What a design's presentation provides, and the sentences that all designs share."""
 
 import json
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from functools import cached_property
@@ -9,7 +10,7 @@ from typing import ClassVar
 
 from trialfleet.ledger.records import State
 from trialfleet.results.history import History
-from trialfleet.results.text import Block, count, metric_values, number, span, values
+from trialfleet.results.text import Block, count, metric_values, number, signed, span, values
 from trialfleet_core.digests import Json
 from trialfleet_core.space.options import Params
 from trialfleet_core.study.spec import objectives
@@ -100,7 +101,7 @@ class Presentation(ABC):
             return ["No option has succeeded within the limits."]
         if "cases" not in best:
             return self._tie_sentences(best) + self.unconfirmed_sentences(best)
-        interval = f" (90% interval {span(best['interval'])})" if best["interval"] else ""
+        interval = f" ({_spread(best['interval'])})" if best["interval"] else ""
         if best["confirmed"]:
             sentences = [f"Confirmed: the mean of {count(best['n'], 'fresh measurement')}{interval}."]
         else:
@@ -161,7 +162,7 @@ class Presentation(ABC):
             side = baseline if versus["n"] < 2 else "the winner"
             return f"It cannot be compared with {baseline}: too few measurements of {side} succeeded."
         name = self.plan.metrics[0].label
-        gain = f"gain in {name} {number(versus['gain'])}, 90% interval {span(versus['interval'])}"
+        gain = f"gain in {name} {number(versus['gain'])}, {_spread(versus['interval'])}"
         comparison = f"{baseline} ({self.measured(versus['metrics'])}): {gain}."
         if versus["better"]:
             return f"It beats {comparison}"
@@ -186,4 +187,15 @@ def p_text(p: float) -> str:
 
 
 def interval_text(interval: list[float] | None, sign: str = "+") -> str:
-    return f"{interval[0]:{sign}.2f} to {interval[1]:{sign}.2f}" if interval else ""
+    """Replicates that agree exactly leave an interval with no width, which must not pass for certainty."""
+    if not interval:
+        return ""
+    if (ends := [signed(end, sign) for end in interval])[0] == ends[1]:
+        return "none (no spread)" if math.isclose(*interval, abs_tol=1e-9) else f"within 0.01 of {ends[0]}"
+    return " to ".join(ends)
+
+
+def _spread(interval: list[float]) -> str:
+    if number(interval[0]) == number(interval[1]):
+        return "no interval, as the measurements did not vary"
+    return f"90% interval {span(interval)}"

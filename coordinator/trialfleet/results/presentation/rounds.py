@@ -3,10 +3,10 @@
 from typing import ClassVar
 
 from trialfleet.results.presentation.interface import Presentation, interval_text, p_text, verdict_caveats
-from trialfleet.results.text import Block, count, number
+from trialfleet.results.text import Block, count, number, signed
 from trialfleet_core.designs.rounds.verdict import MIN_REPLICATES
 from trialfleet_core.digests import Json
-from trialfleet_core.study.spec import STANDARD_ARMS
+from trialfleet_core.study.spec import STANDARD_ARMS, objectives
 
 _VERDICTS = {
     "helps": "Memory's picks were better on average than both the placebo's and those made without evidence.",
@@ -68,6 +68,8 @@ class RoundsPresentation(Presentation):
             have = f"this run has {verdict['replicates']} with picks"
             return [f"A verdict needs at least {MIN_REPLICATES} replicates, and {have}; use 10 or more."]
         sentences = self.meaning(verdict["result"])
+        if len(objectives(self.plan.metrics)) > 1:
+            sentences.append(f"Picks are ranked by the limits and {self.plan.metrics[0].label} alone.")
         if not self.finished:
             sentences.append(
                 "Exploratory: the run is unfinished, and only rounds that every arm completed count."
@@ -85,7 +87,7 @@ class RoundsPresentation(Presentation):
 def _comparison(row: Json) -> list[str]:
     return [
         f"{row['arm']} against {row['against']}",
-        f"{row['effect']:+.2f}",
+        signed(row["effect"]),
         interval_text(row["interval"]),
         p_text(row["p"]),
     ]
