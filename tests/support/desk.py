@@ -11,12 +11,14 @@ from contextlib import chdir, contextmanager, redirect_stderr, redirect_stdout, 
 from dataclasses import dataclass
 from unittest import mock
 
+from support.forking import Forked
 from support.playing import small_design
 from support.servers import wait_for
 from trialfleet.cli.main import main
 from trialfleet.ledger.store import Ledger
 from trialfleet.results.history import History
 
+TRIALFLEET = [sys.executable, "-m", "trialfleet"]
 # A real program, quick and deterministic. It notes each start in a file, and waits while a gate is shut.
 BENCH = """
 import json, os, sys, time
@@ -62,13 +64,16 @@ class Done:
 
 
 class Process:
-    """A `trialfleet` process in a session of its own, with its output in files."""
+    """A process in a session of its own, with its output in files."""
 
     def __init__(self, command, folder, env, name):
         self.paths = [folder / f".{name}.{stream}" for stream in ("out", "err")]
-        with self.paths[0].open("w") as out, self.paths[1].open("w") as err:
-            streams = {"stdin": subprocess.DEVNULL, "stdout": out, "stderr": err}
-            self.popen = subprocess.Popen(command, cwd=folder, env=env, start_new_session=True, **streams)
+        if command[:3] == TRIALFLEET and env.get("PYTHONPATH") == os.environ.get("PYTHONPATH"):
+            self.popen = Forked(command[3:], folder, env, self.paths)
+        else:
+            with self.paths[0].open("w") as out, self.paths[1].open("w") as err:
+                streams = {"stdin": subprocess.DEVNULL, "stdout": out, "stderr": err}
+                self.popen = subprocess.Popen(command, cwd=folder, env=env, start_new_session=True, **streams)
         self.pid = self.popen.pid
 
     @property
@@ -78,8 +83,12 @@ class Process:
     def signal(self, number, group=False):
         (os.killpg if group else os.kill)(self.pid, number)
 
+    def wait(self):
+        wait_for(lambda: self.popen.poll() is not None, "a process to end", 200)
+        return self.popen.returncode
+
     def finish(self, code=0):
-        done = Done(self.popen.wait(200), self.paths[0].read_text(), self.err)
+        done = Done(self.wait(), self.paths[0].read_text(), self.err)
         assert code is None or done.code == code, done
         return done
 
@@ -87,7 +96,7 @@ class Process:
         if self.popen.poll() is None:
             with suppress(ProcessLookupError):
                 self.signal(signal.SIGKILL, group=True)
-        self.popen.wait()
+        self.wait()
 
 
 class Desk:
@@ -184,7 +193,7 @@ class Desk:
 
     def start(self, *arguments, prefix=(), env=None):
         """Start a command as a real process. It is killed when the test ends."""
-        command = [*prefix, sys.executable, "-m", "trialfleet", *map(str, arguments)]
+        command = [*prefix, *TRIALFLEET, *map(str, arguments)]
         name = f"{arguments[0]}-{len(self.processes)}"
         self.processes.append(process := Process(command, self.folder, self.env | (env or {}), name))
         return process
