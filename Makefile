@@ -4,6 +4,8 @@ BIN := $(CURDIR)/$(VENV)/bin
 UV := $(BIN)/uv
 INSTALL := $(UV) pip install --quiet --python $(BIN)/python --compile-bytecode --constraint constraints.txt
 export PATH := $(BIN):$(PATH)
+# Without bytecode, each process that a test starts would compile the source again.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test test-lowest test-python pytest lint system test-image simulate format constraints model-check clean
 
@@ -52,6 +54,7 @@ test-image: system $(VENV)/.dev
 
 simulate: $(VENV)/.dev
 	SIMULATION_SEEDS=$${SIMULATION_SEEDS:-100000} pytest -n auto --timeout 0 tests/simulation $(ARGS)
+	VERDICT_RUNS=1000 pytest -n auto --timeout 0 tests/protocol/test_verdict.py -k fresh_noise
 
 format: $(VENV)/.dev
 	ruff format .

@@ -28,7 +28,7 @@ def test_shell_completion_offers_commands():
 
 
 @pytest.mark.parametrize("source", ["wheel", "git"])
-def test_installed_outside_the_checkout_the_starter_study_runs(tmp_path, source):
+def test_it_installs_and_works_outside_the_checkout(tmp_path, source):
     """The new environment borrows this one's libraries, but not its link to the checkout."""
 
     def run(*command):
@@ -62,6 +62,8 @@ def test_installed_outside_the_checkout_the_starter_study_runs(tmp_path, source)
     run(UV, "pip", "install", "--quiet", "--no-build-isolation", "--no-deps", "--python", python, package)
     assert run(python, "-c", "import trialfleet; print(trialfleet.__file__)").startswith(str(packages))
     run(tmp_path / "venv/bin/trialfleet", "init")
+    if source == "git":  # installing from git builds the wheel that the other case runs
+        return
     study = tmp_path / "study.toml"
     study.write_text(study.read_text().replace("evaluations = ", "evaluations = 14 # "))
     summary = json.loads(run(tmp_path / "venv/bin/trialfleet", "run", "study.toml", "--json"))

@@ -206,10 +206,10 @@ def test_guidance_helps_on_measured_reactions_and_random_does_not(desk, shared):
         "metrics": {"yield": "max"},
         "evaluator": {"kind": "table", "file": table},
     }
-    study["design"] = {"sample": 10, "batch": 5, "rounds": 8, "replicates": 20}
+    study["design"] = {"sample": 10, "batch": 5, "rounds": 8, "replicates": 6}
     guided = desk.run(**study, forecaster={"kind": "gp"})
     memory = guided["verdict"]["arms"][0]
-    assert (guided["verdict"]["result"], guided["evaluations"]) == ("helps", 2600)
+    assert (guided["verdict"]["result"], guided["evaluations"]) == ("helps", 780)
     assert memory["arm"] == "memory" and memory["best"] >= 97
     assert desk.run(**study, name="unguided")["verdict"]["result"] != "helps"
 

@@ -1,3 +1,5 @@
+import os
+
 import pytest
 from scipy import stats
 
@@ -74,8 +76,9 @@ def test_further_arms_get_a_leaderboard_with_corrected_p_values():
     assert [pair["p"] for pair in found["pairs"]] == [6 * 2 / 2**8] * 6
 
 
-@pytest.mark.parametrize(("forecaster", "runs"), [("random", 200), ("gp", 100)])
+@pytest.mark.parametrize(("forecaster", "runs"), [("random", 60), ("gp", 20)])
 def test_fresh_noise_helps_at_most_one_time_in_twenty(forecaster, runs):
+    runs = int(os.environ.get("VERDICT_RUNS") or runs)
     design = {"sample": 3, "batch": 2, "rounds": 1, "replicates": 6}
     study = planned(forecaster={"kind": forecaster}, design=design)
     plans = (study.plan.model_copy(update={"seed": seed}) for seed in range(runs))

@@ -20,7 +20,7 @@ from trialfleet_core.protocol.machine import Protocol
 from trialfleet_core.protocol.usage import Usage
 
 _ONE = os.environ.get("SIMULATION_SEED")
-SEEDS = range(int(_ONE), int(_ONE) + 1) if _ONE else range(int(os.environ.get("SIMULATION_SEEDS") or 112))
+SEEDS = range(int(_ONE), int(_ONE) + 1) if _ONE else range(int(os.environ.get("SIMULATION_SEEDS") or 56))
 BLOCKS = [SEEDS[start : start + 56] for start in range(0, len(SEEDS), 56)]
 SERIAL_PRUNING, PARALLEL_PRUNING = ASYNC_STUDIES[-2:]
 
