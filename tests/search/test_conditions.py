@@ -108,3 +108,20 @@ def test_a_table_is_read_with_lists_and_whatever_its_inactive_cells_hold(tmp_pat
         Option.of({"optimiser": "sgd", "momentum": 0.5, "nesterov": True, "layers": [128, 64]}),
         Option.of({"optimiser": "sgd", "momentum": 0, "layers": [8]}),
     ]
+
+
+def test_outcomes_are_inherited_when_conditions_and_constraints_are_added(desk):
+    desk.write("train.py", "def loss(optimiser, layers, momentum=0):\n    return sum(layers) - momentum\n")
+    study = {"evaluator": {"kind": "python", "function": "train:loss"}, "metrics": {"loss": "min"}}
+    design = {"kind": "async", "sample": 9}
+    desk.run(options={"grid": {"optimiser": "adam", "layers": [[8], [4, 2]]}}, design=design, **study)
+    parameters = {"optimiser": ["adam", "sgd"], "layers": [[8], [4, 2]], "momentum": LISTS["momentum"]}
+    summary = desk.run(
+        options={"grid": parameters, "constraints": "0 < momentum < 0.9"}, design=design, **study
+    )
+    assert (summary["evaluations"], summary["evaluations_inherited"]) == (4, 2)
+    assert summary["best"]["params"] == {"optimiser": "sgd", "layers": [4, 2], "momentum": 0.5}
+    assert '"[4, 2]",adam,,ok' in desk.call("export", summary["run"]).out
+    desk.call("verify", summary["run"], "--recompute")
+    desk.study(options={"grid": parameters | {"momentum": [0, 0.5]}}, design=design, **study)
+    assert '"momentum" is active where it was not' in desk.call("check", "study.toml", code=None).err

@@ -94,3 +94,13 @@ def test_a_model_is_told_what_a_metric_without_a_goal_means():
     assert "nearest" in system(PH)
     assert "within its limits" in system(PH, Metric(name="cost", at_most=1))
     assert "nearest" not in system(Metric(name="score", goal="max"))
+
+
+def test_values_without_names_are_read_in_the_order_in_which_the_metrics_are_written(desk):
+    desk.write("model.py", "def measure(x, y):\n    return 30, 0.5\n")
+    summary = desk.run(
+        metrics={"cost": {"at_most": 40}, "loss": "min"},
+        evaluator={"kind": "python", "function": "model:measure"},
+        design={"sample": 1, "rounds": 0},
+    )
+    assert summary["best"]["metrics"] == {"cost": 30, "loss": 0.5}

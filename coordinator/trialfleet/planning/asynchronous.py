@@ -14,7 +14,7 @@ from trialfleet_core.digests import Json
 from trialfleet_core.errors import BadInput
 from trialfleet_core.protocol.plan import Plan
 from trialfleet_core.protocol.usage import Usage
-from trialfleet_core.space.options import Params
+from trialfleet_core.space.options import Params, spelling
 from trialfleet_core.study.spec import DesignSpec
 
 MANUAL_PARALLEL = 5
@@ -95,7 +95,7 @@ class AsyncPlanner(SpacePlanner):
     def estimate(self, plan: Plan) -> Usage:
         unpaid, cost = self._unpaid(plan), self.binder.cost
         guided = max(unpaid - max(plan.design.sample - self._inherited.kept, 0), 0)
-        forecasts = math.ceil(guided / COMPARED_PICKS)
+        forecasts = math.ceil(guided / COMPARED_PICKS) * (2 if plan.same_in_batch else 1)
         forecasts += min(len(CONTROL_ARMS) * plan.design.control_budget, len(CONTROL_ARMS) * forecasts)
         measuring = (cost(plan.evaluator) + Usage(evaluations=1)) * (
             unpaid + AsyncDesign(plan).confirm_evaluations
@@ -112,6 +112,12 @@ class AsyncPlanner(SpacePlanner):
                 "[design] has none of evaluations, patience, minutes and stop_at, so the search goes on "
                 "until `trialfleet finish` ends it"
             )
+        for name in plan.same_in_batch:
+            if len({spelling(one.get(name)) for one in keys.first}) > 1:
+                self.warnings.append(
+                    f'the options of [design] first differ in "{name}", which is in [options] same_in_batch; '
+                    "they are measured as written"
+                )
         first = plan.metrics[0]
         if first.target and keys.stop_at is not None and abs(keys.stop_at) < first.quantity(keys.stop_at):
             self.warnings.append(
@@ -133,7 +139,7 @@ class AsyncPlanner(SpacePlanner):
             f"not listed; {plan.design.candidates:,} are drawn for each decision",
         )
         title = f"Options: {drawn if listed is None else format(len(listed), ',')}"
-        return describe_space(self.space, title)
+        return describe_space(plan, self.space, title)
 
     def describe_design(self, plan: Plan, estimate: Usage) -> list[Block]:
         keys, parallel, first = plan.design, self.config()["parallel"], plan.metrics[0]

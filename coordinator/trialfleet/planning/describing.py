@@ -9,14 +9,15 @@ from trialfleet_core.space.space import Space
 from trialfleet_core.study.spec import Metric
 
 
-def describe_space(space: Space, title: str) -> Block:
+def describe_space(plan: Plan, space: Space, title: str) -> Block:
     rows = [
         (column.name, kind, values + (f"; when {describe_condition(column)}" if column.when else ""))
         for column in space.columns
         for kind, values in [_describe_values(column)]
     ]
     rules = dict.fromkeys(f"Every option meets {one.rule}." for one in space.constraints)
-    return Block(title, rows, list(rules))
+    shared = f"Picks that are made together have the same {' and '.join(plan.same_in_batch)}."
+    return Block(title, rows, [*rules, shared] if plan.same_in_batch else list(rules))
 
 
 def _describe_values(column: Column) -> tuple[str, str]:

@@ -29,6 +29,7 @@ def _plan_changes(old: Plan, new: Plan, read: Callable[[str], bytes]) -> Iterato
         yield "the arms"
     for field, words in {
         "space": "options",
+        "same_in_batch": "parameters that a batch shares",
         "metrics": "metrics",
         "baseline": "baseline",
         "earlier_results": "[memory] results",

@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 from trialfleet.ledger.records import ACTIVE
 from trialfleet.planning.binding import Binder
@@ -18,6 +19,7 @@ from trialfleet_core.errors import BadInput
 from trialfleet_core.protocol.evaluations import Evaluation
 from trialfleet_core.protocol.outcomes import Outcome
 from trialfleet_core.protocol.plan import Binding, Inheritance, Plan
+from trialfleet_core.space.conditions import is_active, parents_first
 from trialfleet_core.space.grid import grid_defaults
 from trialfleet_core.space.options import Option, Params, fold
 from trialfleet_core.space.space import Space
@@ -78,7 +80,10 @@ class _Source:
 
     def __init__(self, run: History, plan: Plan, binder: Binder, space: Space, flags: Flags) -> None:
         self._run, self._plan, self._binder, self._space, self._flags = run, plan, binder, space, flags
-        before = {fold(column.name) for column in run.design.read_space(run.payload)[0].columns}
+        self._parents_first = [space.columns[index] for index in parents_first(space.columns)]
+        self._before = before = {
+            fold(column.name) for column in run.design.read_space(run.payload)[0].columns
+        }
         self._defaults = grid_defaults(binder.study.options.grid or {})
         added = {
             column.name: self._defaults.get(column.name)
@@ -168,12 +173,15 @@ class _Source:
         pick.other_values = {name: value for name, value in returned.items() if fold(name) not in names}
 
     def _params(self, measured: Params) -> Json:
-        given, params = {fold(name): value for name, value in measured.items()}, {}
-        for name in (column.name for column in self._space.columns):
-            if fold(name) not in given and name not in self._defaults:
+        given, params = {fold(name): value for name, value in measured.items()}, dict[str, Any]()
+        for column in self._parents_first:
+            if not is_active(column, params):
+                continue
+            if fold(name := column.name) not in given and name not in self._defaults:
                 way = _GIVE_DEFAULT if self._binder.study.options.grid else ""
+                what = "active where it was not" if fold(name) in self._before else "a new parameter"
                 raise BadInput(
-                    f'"{name}" is a new parameter, and its value in {self._run.row.id} is not known; '
+                    f'"{name}" is {what}, and its value in {self._run.row.id} is not known; '
                     f"{way}run with --fresh to keep no results"
                 )
             params[name] = given.get(fold(name), self._defaults.get(name))

@@ -130,6 +130,7 @@ def _plan(
         name=study.name,
         seed=study.seed,
         metrics=tuple(study.metrics.values()),
+        written_order=study.written_order,
         design=planner.plan_keys(),
         arms=binder.arms(),
         allocator=binder.bind("allocator", study.allocator),

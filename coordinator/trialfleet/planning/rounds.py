@@ -29,7 +29,8 @@ class RoundsPlanner(SpacePlanner):
             evaluations -= max(design.search_evaluations - most, 0)
         each_round = sum((cost(arm.forecaster) for arm in plan.arms), Usage())
         measuring = (cost(plan.evaluator) + Usage(evaluations=1)) * evaluations
-        return each_round * (keys.rounds * keys.replicates) + measuring
+        forecasts = keys.rounds * keys.replicates * (2 if plan.same_in_batch else 1)
+        return each_round * forecasts + measuring
 
     def check(self, plan: Plan, estimate: Usage) -> None:
         if self.space.listed is None:
@@ -49,7 +50,7 @@ class RoundsPlanner(SpacePlanner):
             f"not listed; each arm draws {plan.design.candidates:,} in each round",
         )
         title = f"Options: {drawn if listed is None else format(len(listed), ',')}"
-        return describe_space(self.space, title)
+        return describe_space(plan, self.space, title)
 
     def describe_design(self, plan: Plan, estimate: Usage) -> list[Block]:
         blocks = [describe_arms(plan), Block(cost_of_rounds(plan), paragraphs=describe_cost(plan, estimate))]

@@ -8,6 +8,7 @@ from trialfleet.planning.interface import DesignPlanner
 from trialfleet.planning.memory import read_memory
 from trialfleet_core.digests import Json, encode
 from trialfleet_core.errors import BadInput
+from trialfleet_core.space.batches import batch_sizes, shared_names
 from trialfleet_core.space.options import fold
 from trialfleet_core.space.space import Space
 from trialfleet_core.study.spec import Confirm, EarlierResults, StudySpec, guiding
@@ -37,10 +38,25 @@ class SpacePlanner(DesignPlanner):
         return {
             "evaluator": evaluator,
             "space": digest,
+            "same_in_batch": self._same_in_batch(),
             "catalogue": None if space.listed is None else digest,
             "baseline": None if baseline is None else space.option(baseline, "[options] baseline").params,
             "earlier_results": study.memory and binder.keep(self._earlier_results(study.memory)),
         }
+
+    def _same_in_batch(self) -> tuple[str, ...]:
+        names, listed = shared_names(self.study.options.same_in_batch, self.space.columns), self.space.listed
+        if names and listed is not None:
+            most, sample = (
+                batch_sizes(listed, self.space.rows_left(()), names).max(),
+                self.study.design.sample,
+            )
+            if most < sample:
+                self.warnings.append(
+                    f"[design] sample is {sample}, but it is one batch, and at most {most:,} options have "
+                    f"the same {' and '.join(names)}; it will be no larger than that"
+                )
+        return names
 
     def _read_space(self) -> Space:
         options, metrics = self.study.options, list(self.study.metrics.values())

@@ -28,7 +28,12 @@ class Jobs:
                 self._by_arm[action, arm.name] = self.job("forecaster", action, arm.forecaster, **seen)
         names = tuple(metric.name for metric in plan.metrics)
         reduce = {metric.name: metric.reduce for metric in plan.metrics if metric.reduce}
-        measured = {"metric_names": names, "prune": plan.prune, "reduce": reduce}
+        measured = {
+            "metric_names": names,
+            "written_order": plan.written_order,
+            "prune": plan.prune,
+            "reduce": reduce,
+        }
         self._search = self.job("evaluator", "evaluate", _unsealed(plan.evaluator), **measured)
         self._final = self.job("evaluator", "evaluate", plan.evaluator, **measured)
 

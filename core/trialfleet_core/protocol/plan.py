@@ -1,5 +1,6 @@
 """The plan: a study with everything resolved that decides its results. It is a run's first payload."""
 
+from collections.abc import Sequence
 from typing import Self
 
 from pydantic import BaseModel, ConfigDict, Field
@@ -109,6 +110,10 @@ class Plan(Record):
     evolve: EvolvePlan | None = None
     catalogue: str | None = None
     """The digest of the space's options, if they are listed. They hold no metric column."""
+    written_order: tuple[str, ...] = ()
+    """The metrics' names as the user ordered them, if that is not the order of `metrics`."""
+    same_in_batch: tuple[str, ...] = ()
+    """The parameters that have one value for all picks that are made together."""
     secrets: dict[str, bool] = {}
     """For `Context.secrets`. They are kept out of jobs, so that changing a model repeats no evaluation."""
     baseline: Json | None = None
@@ -123,6 +128,10 @@ class Plan(Record):
     @property
     def run_id(self) -> str:
         return f"{self.name}-{digest(self.encode())[:8]}"
+
+    def as_written(self, names: Sequence[str]) -> list[str]:
+        """Metrics' names in the order in which values without names are read."""
+        return sorted(names, key=self.written_order.index) if self.written_order else list(names)
 
     @property
     def plugins(self) -> list[tuple[str, Binding]]:

@@ -30,6 +30,7 @@ class Job(Record):
     metrics: tuple[Metric, ...] = ()
     metric_names: tuple[str, ...] = ()
     """An evaluator gets only the metrics' names, so that changing a goal or limit repeats no evaluation."""
+    written_order: tuple[str, ...] = ()
     prepared: Json = {}
     catalogue: str | None = None
     prune: Prune | None = None

@@ -1,8 +1,10 @@
 """What an arm is shown when it picks: its evidence, and the options that it may pick."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
+from copy import copy
 from dataclasses import dataclass, field
+from typing import Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,7 +13,7 @@ from trialfleet_core.digests import Json, digest, encode
 from trialfleet_core.protocol.evidence import Blocks, EvidenceLog
 from trialfleet_core.protocol.plan import ArmPlan, Plan
 from trialfleet_core.space.options import Catalogue, Option
-from trialfleet_core.space.space import Space
+from trialfleet_core.space.space import Shared, Space
 
 
 @dataclass(frozen=True)
@@ -92,7 +94,8 @@ class CompactView(View):
         if traits.shortlist:
             self.size = min(self.size, max(traits.shortlist, batch))
         blocks, excluded = evidence.blocks.blobs(), taken.blocks.blobs()
-        index = {
+        self._blobs = dict([*blocks, *excluded])
+        self._index: Json = {
             "protocol": plan.protocol,
             "space": plan.space,
             "evidence": [name for name, _ in blocks],
@@ -104,9 +107,26 @@ class CompactView(View):
             "shuffle": bool(traits.shortlist or traits.chunk),
             "seed": seed,
         }
-        name = digest(payload := encode(index))
-        derived = dict([*blocks, *excluded, (name, payload)])
-        self._inputs = TaskInputs({"view": name}, (plan.space, *derived), derived=derived)
+        self._inputs = self._task_inputs()
+
+    def _task_inputs(self) -> TaskInputs:
+        name = digest(payload := encode(self._index))
+        derived = self._blobs | {name: payload}
+        return TaskInputs({"view": name}, (self._index["space"], *derived), derived=derived)
+
+    def sharing(self, shared: Shared) -> Self:
+        """The view with only the options that have these values."""
+        return self._with(shared=shared)
+
+    def filling(self, names: Sequence[str], batch: int) -> Self:
+        """The view without listed options whose values of `names` too few others share for a batch."""
+        return self._with(filling=[names, batch])
+
+    def _with(self, **keys: object) -> Self:
+        other = copy(self)
+        other._index = self._index | keys
+        other._inputs = other._task_inputs()
+        return other
 
     def inputs(self, phase: str) -> TaskInputs:
         return self._inputs

@@ -2,7 +2,7 @@
 
 import json
 import math
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Self
@@ -12,36 +12,24 @@ from numpy.typing import NDArray
 
 from trialfleet_core.digests import Json, encode
 from trialfleet_core.errors import BadInput
-from trialfleet_core.space.axes import Numbers, catalogue_of, every_point, extent, locate, on_axis
+from trialfleet_core.space.axes import Numbers, catalogue_of, locate, on_axis
 from trialfleet_core.space.conditions import (
     describe_condition,
     is_active,
     parents_first,
     with_conditions,
-    without_inactive,
 )
 from trialfleet_core.space.constraints import Constraint, read_constraints, satisfied
-from trialfleet_core.space.drawing import Rng, nearby, scattered
 from trialfleet_core.space.exclusions import Condition, Rule, allowed, read_rules
 from trialfleet_core.space.grid import grid_columns, with_text
-from trialfleet_core.space.listing import feasible_points
 from trialfleet_core.space.options import Catalogue, Column, Option, Value
-from trialfleet_core.space.region import Region, regions
+from trialfleet_core.space.sampler import MAX_CELLS, MAX_LISTED, Sampler
 from trialfleet_core.space.sampling import spread_rows
 from trialfleet_core.space.values import matched, positions
 from trialfleet_core.study.spec import Options
 from trialfleet_core.versions import Drawing, newest_protocol, rules_of
 
-MAX_LISTED = 250_000
-MAX_CELLS = 25_000_000
-"""The most values, options times parameters, that are ever listed or drawn at once."""
-
 _NONE_LEFT = "[options] exclude rules out every option; loosen a rule"
-_FEW_POINTS = 20_000
-"""Up to so many, finding every point of a drawn space with conditions or constraints is quick."""
-_CONSTRAINED_DRAWS = (32, 128, 512, 2048, 8192)
-"""The fewest points in each attempt to draw within constraints. Such a point costs more, and rarely fails."""
-
 Shared = Mapping[str, Sequence[Value]]
 """For each parameter that a batch shares, a list of its one value, which is empty if it is inactive."""
 
@@ -79,7 +67,7 @@ class Space:
         constraints = read_constraints(options.constraints, columns, blanks=False)
         space = whole = cls(columns, None, read_rules(options.exclude, columns), constraints=constraints)
         if not any(column.range for column in columns):
-            points = space._every_point(min(MAX_LISTED, MAX_CELLS // len(columns)))
+            points = space._sampler.whole(min(MAX_LISTED, MAX_CELLS // len(columns)))
             if points is not None:
                 listed = catalogue_of(columns, points[allowed(space.rules, points)])
                 space = cls(columns, listed, constraints=constraints)
@@ -102,10 +90,7 @@ class Space:
         """How many options there are: at most this many unless they are listed, and `None` if infinite."""
         if self.listed is not None:
             return len(self.listed)
-        if self._feasible is not None:
-            return len(self._feasible)
-        extents = [extent(column) for column in self.columns]
-        return None if None in extents else math.prod(filter(None, extents))
+        return self._sampler.size
 
     def with_columns(self, columns: Sequence[Column]) -> Self:
         """The same options, given the same columns in the same order with descriptors added."""
@@ -120,7 +105,7 @@ class Space:
                 np.isin(np.array([int(one.id, 16) for one in options], np.uint64), self.listed.ids).tolist()
             )
         inside, points = self._located(options)
-        return list((inside & self._allows(points)).tolist())
+        return list((inside & self._sampler.allows(points)).tolist())
 
     def broken_constraint(self, option: Option) -> str | None:
         """The first rule that an option breaks, if its values are among those of the parameters."""
@@ -150,7 +135,7 @@ class Space:
         if self.listed is not None:
             left = self.listed.take(self.rows_left(taken, shared)) if taken or shared else self.listed
             return list(left.take(spread_rows(left, count, seed, self.drawing)))
-        return list(self._gather(count, seed, (), taken, shared))
+        return list(self._sampler.gather(count, seed, (), taken, self._fixed(shared)))
 
     def rows_left(self, taken: Collection[str], shared: Shared | None = None) -> NDArray[np.intp]:
         """The rows of a listed space that are not `taken`, and have the `shared` values."""
@@ -170,7 +155,8 @@ class Space:
         shared: Shared | None = None,
     ) -> Catalogue:
         """Up to `count` options that are not `taken`: some anywhere, some close to the first of `near`."""
-        return self._gather(max(1, min(count, MAX_CELLS // len(self.columns))), seed, near, taken, shared)
+        count = max(1, min(count, MAX_CELLS // len(self.columns)))
+        return self._sampler.gather(count, seed, near, taken, self._fixed(shared))
 
     def option(self, params: Json, place: str, strict: bool = True) -> Option:
         """The option that a user wrote at `place`, such as "[options] baseline", in the space or not.
@@ -218,29 +204,8 @@ class Space:
         return parents_first(self.columns)
 
     @cached_property
-    def _regions(self) -> list[Region]:
-        return regions(self.columns, self.constraints)
-
-    @property
-    def _is_product(self) -> bool:
-        """Whether every combination of values is an option, but for exclusions."""
-        return not self.constraints and not any(column.when for column in self.columns)
-
-    @cached_property
-    def _feasible(self) -> Numbers | None:
-        """The points that conditions or constraints allow, if the space has those, and few points."""
-        return (
-            None if self._is_product else self._every_point(min(_FEW_POINTS, MAX_CELLS // len(self.columns)))
-        )
-
-    def _every_point(self, most: int) -> Numbers | None:
-        """The whole space, with what `exclude` rules out, or `None` if that is more than `most` points."""
-        if not self._is_product:
-            return feasible_points(self.columns, self.constraints, most)
-        return every_point(self.columns) if (size := self.size) is not None and size <= most else None
-
-    def _allows(self, points: Numbers) -> NDArray[np.bool_]:
-        return allowed(self.rules, points) & satisfied(self.constraints, self.columns, points)
+    def _sampler(self) -> Sampler:
+        return Sampler(self.columns, self.rules, self.constraints, self.drawing)
 
     def _fixed(self, shared: Shared | None) -> dict[int, float]:
         """The number that a point must have in each shared column."""
@@ -249,69 +214,6 @@ class Space:
             for index, column in enumerate(self.columns)
             if (values := (shared or {}).get(column.name)) is not None
         }
-
-    def _gather(
-        self, count: int, seed: int, near: Sequence[Option], taken: Collection[str], shared: Shared | None
-    ) -> Catalogue:
-        """The first `count` drawn points that are distinct, allowed and not taken."""
-        points, unwanted = np.empty((0, len(self.columns))), list(taken)
-        for drawn in self._draws(count, Rng(seed), near, fixed := self._fixed(shared)):
-            keep = self._allows(drawn)
-            for index, number in fixed.items():
-                keep &= np.isnan(drawn[:, index]) if math.isnan(number) else drawn[:, index] == number
-            points = _distinct(np.concatenate([points, drawn[keep]]))
-            # Finding the taken points needs their ids, which are costly, so wait until there are enough.
-            if len(points) >= count and len(found := self._untaken(points, count, unwanted)) == count:
-                return found
-        return self._untaken(points, count, unwanted)
-
-    def _untaken(self, points: Numbers, count: int, taken: Sequence[str]) -> Catalogue:
-        options = catalogue_of(self.columns, points[: count + len(taken)])
-        options = options.take(options.rows_without(taken))
-        return options.take(np.sort(np.argsort(options.tie_break_keys(0))[:count]))
-
-    def _draws(
-        self, count: int, rng: Rng, near: Sequence[Option], fixed: dict[int, float]
-    ) -> Iterator[Numbers]:
-        """Ever larger and finer draws, and finally the whole space if it is small enough to list."""
-        if near:
-            points = nearby(self.columns, near, int(count * self.drawing.nearby_share), rng, self.drawing)
-            yield self._settled(points, fixed, rng, 0.01, nearest=True)
-        size = self.size
-        for attempt, wanted in enumerate(self._attempts(count) if size is None or size > count else ()):
-            grain = 0.01 / 10**attempt
-            yield self._settled(scattered(self.columns, wanted, grain, rng), fixed, rng, grain, nearest=False)
-        most = max(count, min(MAX_LISTED, MAX_CELLS // len(self.columns)))
-        if (whole := self._every_point(most) if self._is_product else self._feasible) is not None:
-            whole = whole[allowed(self.rules, whole)]
-            yield whole[np.argsort(rng.uniform(len(whole)), kind="stable")]
-
-    def _attempts(self, count: int) -> list[int]:
-        """How many points each attempt draws."""
-        if self._feasible is not None:
-            return [2 * count]
-        if self.constraints:
-            return [max(count, least) for least in _CONSTRAINED_DRAWS]
-        most = max(count, MAX_CELLS // 16 // len(self.columns))
-        return [max(min(count << n, most), min(4**n, 2**14)) for n in range(self.drawing.attempts)]
-
-    def _settled(
-        self, points: Numbers, fixed: dict[int, float], rng: Rng, grain: float, nearest: bool
-    ) -> Numbers:
-        """The points with the `fixed` values, within the constraints, and without inactive parameters."""
-        for index, number in fixed.items():
-            if not math.isnan(number):
-                points[:, index] = number
-        settled = without_inactive(self.columns, points)
-        # Moving a point can change which parameters are active, and then it may have to move again.
-        for _ in range(3 if self.constraints and len(points) else 0):
-            active = ~np.isnan(settled)
-            for region in self._regions:
-                points = region.moved_inside(points, active, fixed, rng, grain, nearest)
-            settled = without_inactive(self.columns, points)
-            if (active != np.isnan(settled)).all():
-                break
-        return settled
 
 
 def _unmet(
@@ -331,9 +233,3 @@ def _unmet(
         f"[options] constraints: no option {'that exclude allows ' * bool(rules)}meets {rule}{together}; "
         "loosen it, or change the bounds or steps of its parameters"
     )
-
-
-def _distinct(points: Numbers) -> Numbers:
-    """Without repeats, in the order of first appearance."""
-    rows = np.ascontiguousarray(points).view(f"V{points.itemsize * points.shape[1]}").ravel()
-    return points[np.sort(np.unique(rows, return_index=True)[1])]

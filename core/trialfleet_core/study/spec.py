@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping
 from decimal import Decimal
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BeforeValidator, Field, field_validator, model_validator
+from pydantic import BeforeValidator, Field, PrivateAttr, field_validator, model_validator
 
 from trialfleet_core.digests import Json
 from trialfleet_core.errors import suggestion
@@ -147,6 +147,7 @@ class Options(TableFile):
     grid: Json | None = None
     exclude: tuple[Json, ...] = ()
     constraints: Names = ()
+    same_in_batch: Names = ()
     text: Names = ()
     descriptors: Json = {}
     baseline: Json | None = None
@@ -301,14 +302,24 @@ class StudySpec(Section):
             for name, value in metrics.items()
         }
 
-    @field_validator("metrics")
-    @classmethod
-    def _objectives_first(cls, metrics: dict[str, Metric]) -> dict[str, Metric]:
+    _written_order: tuple[str, ...] = PrivateAttr(())
+
+    @model_validator(mode="after")
+    def _objectives_first(self) -> Self:
         """Objectives, then limits, then the rest. All code relies on the first being an objective."""
-        if not objectives(metrics.values()):
-            raise ValueError('has no objective; set one metric to "min", "max" or { target = ... }')
-        ordered = (*objectives(metrics.values()), *guiding(metrics.values()), *metrics.values())
-        return {metric.name: metric for metric in ordered}
+        metrics, written = list(self.metrics.values()), tuple(self.metrics)
+        if not objectives(metrics):
+            raise ValueError('has no objective in [metrics]; set one to "min", "max" or { target = ... }')
+        self.metrics.clear()
+        self.metrics.update({one.name: one for one in (*objectives(metrics), *guiding(metrics), *metrics)})
+        if written != tuple(self.metrics):
+            self._written_order = written
+        return self
+
+    @property
+    def written_order(self) -> tuple[str, ...]:
+        """The metrics' names as the user ordered them, if that is not the order of `metrics`."""
+        return self._written_order
 
     @model_validator(mode="after")
     def _listed_or_proposed(self) -> Self:

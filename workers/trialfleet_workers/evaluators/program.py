@@ -114,7 +114,8 @@ class ProgramEvaluator(Program, Evaluator):
             if context.pruned.is_set():
                 return Outcome("pruned")
             self.require_start(result, invocation)
-            return self.outcome(result, request, reader, out)
+            as_written = replace(request, metrics=context.as_written(request.metrics))
+            return self.outcome(result, as_written, reader, out)
 
     def step_reader(
         self, workspace: Workspace, invocation: Invocation, request: EvaluateRequest, context: Context

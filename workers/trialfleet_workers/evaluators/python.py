@@ -122,7 +122,7 @@ class InterpretedEvaluator(ProgramEvaluator):
     ) -> StepReader:
         """At a rung a generator waits until its standard input grows, so a pruned one wastes no step."""
         reader, rungs = super().step_reader(workspace, invocation, request, context), set(_rungs(context))
-        names = self.metrics_in_reply(request.metrics)
+        names = self.metrics_in_reply(context.as_written(request.metrics))
 
         def decode(stream: str, line: Json) -> Json:
             return _named(line.get("yielded"), names) if stream == "stdout" else line

@@ -1,7 +1,7 @@
 """What a plug-in may use, and report, while it does one task."""
 
 import threading
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Protocol, TypeVar
@@ -56,6 +56,8 @@ class Context:
     """Variables whose values must not be recorded, and whether programs are also denied them."""
     stop: threading.Event = field(default_factory=threading.Event)
     """Set when the task is no longer wanted: end any program, and raise a `Fault` of kind `STOPPED`."""
+    written_order: Sequence[str] = ()
+    """See `Plan.written_order`."""
 
     # The rest is recorded with the result, or with the attempt if the task ends in a fault.
     observed: Json = field(default_factory=dict)
@@ -94,6 +96,10 @@ class Context:
     def report(self, name: str, body: Json) -> bool:
         """Send a record to the ledger now, without blocking. Return false if it is too large to send."""
         return self.channel.add(name, body)
+
+    def as_written(self, names: Sequence[str]) -> list[str]:
+        """Metrics' names in the order in which values without names are read."""
+        return sorted(names, key=self.written_order.index) if self.written_order else list(names)
 
     def blob(self, digest: str) -> bytes:
         return self.blobs.read(self._allowed(digest))

@@ -73,6 +73,7 @@ class TaskCall:
             stop=stop or threading.Event(),
             prune=job.prune,
             reduce=job.reduce,
+            written_order=job.written_order,
             step_log=StepLog(job.metric_names, job.prune),
             channel=channel or LiveChannel(),
         )

@@ -17,6 +17,7 @@ from trialfleet_core.protocol.outcomes import Observation
 from trialfleet_core.protocol.stored_views import read_eligible
 from trialfleet_core.protocol.tasks import Job
 from trialfleet_core.protocol.views import seeded_rows
+from trialfleet_core.space.batches import filling_a_batch
 from trialfleet_core.space.options import Catalogue, Option
 from trialfleet_core.space.space import Space
 from trialfleet_core.versions import rules_of
@@ -94,10 +95,12 @@ class _Compact:
         space = self.context.parsed(index["space"], _space_decoder(index["protocol"]))
         if space.listed is None:
             near = [Option(*pair) for pair in index["near"]]
-            options = space.draw(index["draws"], index["seed"], near, self._taken())
+            options = space.draw(index["draws"], index["seed"], near, self._taken(), index.get("shared"))
             rows = np.arange(len(options))
         else:
-            options, rows = space.listed, space.listed.rows_without(self._taken())
+            options, rows = space.listed, space.rows_left(self._taken(), index.get("shared"))
+            if "filling" in index:
+                rows = filling_a_batch(options, rows, *index["filling"])
         return options.take(
             seeded_rows(options, rows, index["seed"], index["size"]) if index["shuffle"] else rows
         )

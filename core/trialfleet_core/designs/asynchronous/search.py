@@ -33,6 +33,7 @@ from trialfleet_core.protocol.plan import Plan
 from trialfleet_core.protocol.steps import AtRung
 from trialfleet_core.protocol.tasks import Position, Task
 from trialfleet_core.protocol.views import CompactView
+from trialfleet_core.space.batches import sample_batch
 from trialfleet_core.space.options import Option
 from trialfleet_core.space.space import Space
 
@@ -75,6 +76,8 @@ class Search:
         """The keys of the first picks, as long as they have no outcome."""
         self._compared_at = 0
         """How many observations the last comparison was made from."""
+        self._sheet_picks = 0
+        """How many picks have been made since a decision began with none open."""
         self._decision: _Decision | None = None
         self._exhausted = False
 
@@ -117,7 +120,10 @@ class Search:
         options = {one.id: one for one in map(Option.of, design.first) if one.id not in measured}
         options |= {pick.option.id: pick.option for pick in self._unmeasured}
         missing = design.sample - len(state.evidence.observations) - len(self._unmeasured)
-        sample = self._space.sample(missing, self._seed("sample"), state.taken.ids | options.keys())
+        taken, given = state.taken.ids | options.keys(), list(options.values())
+        sample = sample_batch(
+            self._space, self._plan.same_in_batch, missing, self._seed("sample"), taken, given
+        )
         chosen = [] if state.stop else [*options.values(), *sample][: state.room]
         first_keys = {pick.option.id: pick.first_key for pick in self._unmeasured}
         picks = [self._pick(option, None) for option in chosen]
@@ -170,7 +176,9 @@ class Search:
         self._round += 1
         yield from self._commit("decide", {"schedule": schedule.to_json()})
         known = len(state.evidence.observations)
-        may_compare = not self._sampling and known > self._compared_at
+        like, rows_left = self._rest_of_sheet(schedule)
+        picks = min(picks, rows_left) if like else picks
+        may_compare = not self._sampling and known > self._compared_at and not like
         if controls := state.comparisons.next_controls(state.room) if may_compare else []:
             self._compared_at = known
             picks = max(0 if schedule.lockstep else picks, COMPARED_PICKS + len(controls))
@@ -195,9 +203,22 @@ class Search:
             state.evidence.secret(self._seed("decide")),
         )
         self._decision = _Decision(
-            decide(guidance, memory, others, picks, secret), serial=schedule.window == 1
+            decide(guidance, memory, others, picks, secret, plan.same_in_batch, like),
+            serial=schedule.window == 1,
         )
         yield from self._start_stage(self._decision, next(self._decision.stages))
+
+    def _rest_of_sheet(self, schedule: Schedule) -> tuple[Option | None, int]:
+        """In a lab, the pick whose shared values the next ones must have to fill its sheet, and how many.
+
+        A sample or a comparison need not be a whole number of sheets, but a sheet is run as one batch.
+        """
+        plan, waiting = self._plan, self._state.open.values()
+        if not (plan.same_in_batch and plan.evaluator.traits.manual and waiting):
+            self._sheet_picks = 0
+            return None, 0
+        rows_left = -self._sheet_picks % schedule.open_picks
+        return [*waiting][-1].option if rows_left else None, rows_left
 
     def _start_stage(self, decision: _Decision, tasks: list[Task]) -> Steps[None]:
         decision.values = dict.fromkeys(task.key for task in tasks)
@@ -234,6 +255,7 @@ class Search:
     def _commit_picks(self, phase: str, picks: Sequence[tuple[Pick, Task]]) -> Steps[None]:
         yield from self._commit(phase, picks_output(picks, "evaluate"))
         self._state.add([pick for pick, _ in picks])
+        self._sheet_picks += len(picks)
         yield Start([task for _, task in picks], queued=True)
 
     def _commit(self, phase: str, output: Json) -> Steps[None]:

@@ -13,8 +13,9 @@ from trialfleet_core.protocol.guidance import Answers, Guidance
 from trialfleet_core.protocol.jobs import Jobs
 from trialfleet_core.protocol.lane import Lane, Picks, Steps, picks_output
 from trialfleet_core.protocol.plan import Plan
-from trialfleet_core.protocol.tasks import HOLD, Position, Task
-from trialfleet_core.protocol.views import View
+from trialfleet_core.protocol.tasks import HOLD, Position, Result, Task
+from trialfleet_core.protocol.views import CompactView, View
+from trialfleet_core.space.batches import shared_by
 from trialfleet_core.space.options import Option
 
 T = TypeVar("T")
@@ -63,7 +64,10 @@ class Replicate:
         guidance = Guidance(self.jobs, self.lane.replicate, round, lambda phase: self.seed(phase, round))
         sent = self.in_secret_order(round, views, truth)
         reflected = yield from self._phase("reflect", round, guidance.reflect(sent))
-        forecasts = yield from self._phase("forecast", round, guidance.forecast(sent, reflected))
+        if self.plan.same_in_batch:
+            sent, forecasts = yield from self._forecast_batches(round, guidance, sent, reflected)
+        else:
+            forecasts = yield from self._phase("forecast", round, guidance.forecast(sent, reflected))
         tasks = [guidance.allocate(view, forecasts, self.plan.design.batch) for view in sent]
         results = yield from self.lane.work(tasks)
         values = {task.arm: result.value for task, result in zip(tasks, results, strict=True)}
@@ -72,6 +76,33 @@ class Replicate:
             picks += self.picks(round, view.arm.name, view.picked(values[view.arm.name]))
         yield from self.lane.commit("allocate", round, self.allocated(picks), tasks, results)
         return picks
+
+    def _forecast_batches(
+        self, round: int, guidance: Guidance, views: Sequence[View], reflected: Answers
+    ) -> Steps[tuple[Sequence[View], Answers]]:
+        """Let each arm's best option set the values that its batch shares, and forecast those that have them.
+
+        Arms share no value with each other, because that would tell a control what memory has learned.
+        """
+        names, done, results = self.plan.same_in_batch, list[Task](), list[Result]()
+
+        def work(tasks: Sequence[Task]) -> Steps[Answers]:
+            found = yield from self.lane.work(tasks)
+            done.extend(tasks)
+            results.extend(found)
+            return [(task, result.value) for task, result in zip(tasks, found, strict=True)]
+
+        whole = [view for view in views if isinstance(view, CompactView)]
+        leading = [view.filling(names, self.plan.design.batch) for view in whole]
+        forecasts = yield from work(guidance.forecast(leading, reflected))
+        leads = yield from work([guidance.allocate(view, forecasts, 1) for view in leading])
+        narrowed = [
+            view.sharing(shared_by(best[0], names)) if (best := view.picked(value)) else view
+            for view, (_, value) in zip(whole, leads, strict=True)
+        ]
+        forecasts = yield from work(guidance.forecast(narrowed, reflected))
+        yield from self.lane.commit("forecast", round, {}, done, results)
+        return narrowed, forecasts
 
     def in_secret_order(self, round: int, by_arm: Sequence[T], truth: EvidenceLog) -> Sequence[T]:
         """The order in which arms' tasks are sent, so that a plug-in cannot tell its arm from its turn."""

@@ -10,6 +10,7 @@ from trialfleet_core.protocol.outcomes import Observation
 from trialfleet_core.protocol.plan import ArmPlan
 from trialfleet_core.protocol.stored_views import StoredView
 from trialfleet_core.protocol.views import CompactView, Taken, View
+from trialfleet_core.space.batches import sample_batch
 from trialfleet_core.space.space import Space
 
 
@@ -37,7 +38,8 @@ def search_space(
             return CompactView(plan, arm, evidence, taken[arm.name], seed, plan.design.batch)
         return StoredView.of_space(plan, arm, evidence, space, taken[arm.name].ids, seed)
 
-    latest = yield from replicate.sample(space.sample(plan.design.sample, replicate.seed("sample")))
+    sample = sample_batch(space, plan.same_in_batch, plan.design.sample, replicate.seed("sample"))
+    latest = yield from replicate.sample(sample)
     evaluations = list(latest)
     for round in range(1, plan.design.rounds + 1):
         learn(latest)
