@@ -70,3 +70,14 @@ def test_results_are_dropped_when_reduce_changes_and_kept_when_the_project_moves
     )
     assert "Dropped 4 evaluations" in done.err and "metrics.score.reduce (last to max)" in done.err
     assert {line["metrics"]["score"] for line in desk.export("small")} == {9}
+
+
+def test_the_argument_of_an_inactive_parameter_is_left_out(desk):
+    grid = {"kind": ["adam", "sgd"], "momentum": {"values": [1], "when": {"kind": "sgd"}}}
+    script = 'echo "{\\"score\\": 1, \\"notes\\": \\"$*\\"}"'
+    command = ["sh", "-c", script, "sh", "{kind}", "--momentum", "{momentum}", "m={momentum}"]
+    tables = {"options": {"grid": grid}, "design": ASYNC}
+    desk.run(evaluator={"kind": "command", "command": command}, **tables)
+    assert {line["notes"] for line in desk.export("small")} == {"adam", "sgd --momentum 1 m=1"}
+    inline = {"kind": "command", "command": ["sh", "-c", "train {kind} {momentum}"]}
+    assert "an argument of its own" in desk.call("check", desk.study(evaluator=inline, **tables)).err

@@ -67,7 +67,7 @@ def part(up, word):
 def test_a_run_outlasts_its_fleet_and_no_process_does(desk):
     ledger, port = ("--ledger", "sqlite:///elsewhere.db"), free_port()
     desk.write("redis.py", "raise SystemExit('a file of the user was imported')")
-    up = start(desk, *ledger, "--flower-port", port)
+    up = start(desk, *ledger, "--flower-port", port, "--gpus", "7")
     assert f"Flower: http://127.0.0.1:{port}\n" in up.paths[0].read_text()
     assert "already up" in desk.call("up", code=2).err
 
@@ -81,6 +81,7 @@ def test_a_run_outlasts_its_fleet_and_no_process_does(desk):
     password = urlsplit(json.loads(secret.read_text())["broker"]).password
     processes = family(up)
     assert desk.starts()[-1][1] in {process.pid for process in processes}
+    assert psutil.Process(desk.starts()[-1][1]).environ()["CUDA_VISIBLE_DEVICES"] == "7"
     assert secret.stat().st_mode & 0o077 == 0
     assert password not in str([p.cmdline() for p in processes]) + up.err + up.paths[0].read_text()
     listening = {c.laddr.ip for p in processes for c in p.net_connections() if c.status == "LISTEN"}

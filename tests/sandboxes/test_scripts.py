@@ -180,3 +180,14 @@ def test_the_advice_for_what_is_not_pinned_works_when_followed(bound, project):
 def test_a_functions_first_argument_keeps_its_default_when_it_is_inactive(bound):
     evaluate = bound(function="f:f", write={"f.py": "def f(momentum=5, x=0): return momentum + x"})
     assert evaluate().metrics == {"score": 7}
+
+
+def test_a_data_file_that_the_script_reads_is_warned_of_until_it_is_mounted(bound):
+    files = {
+        "t.py": "read('./data/a.csv'); read('absent.csv')\nopen('log.txt', 'w')",
+        "data/a.csv": "",
+        "log.txt": "",
+    }
+    [warning] = bound(["python3", "t.py"], files="t.py", write=files).pinning.warnings
+    assert 't.py names "data/a.csv"' in warning
+    assert bound(["python3", "t.py"], files="t.py", mounts="data").pinning.warnings == []

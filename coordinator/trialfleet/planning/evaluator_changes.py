@@ -74,7 +74,7 @@ class EvaluatorChange:
         yield placeholders.fill_only(command, self.defaults)
         names = "|".join(re.escape(name) for name in self.defaults)
         for flag in ("", r"(?:-[\w.-]+[\0 ])?"):
-            gained = re.compile(rf"[\0 ]{flag}[^\0 ]*\{{(?:{names})\}}[^\0 ]*", re.IGNORECASE)
+            gained = re.compile(rf"[\0 ]{flag}[^\0 ]*\{{(?:each:)?(?:{names})\}}[^\0 ]*", re.IGNORECASE)
             yield gained.sub("", "\0".join(command)).split("\0")
 
     def stopped_by_old_limit(self, outcome: Outcome) -> bool:

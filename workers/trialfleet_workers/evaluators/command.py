@@ -36,8 +36,7 @@ class CommandEvaluator(ProgramEvaluator):
                 f"{key} never uses the parameter{'s' * (len(unused) > 1)} {listed}; add an argument such as "
                 f'"--{unused[0]}={{{unused[0]}}}", unless the program reads its standard input'
             )
-        grid = pinning.study.options.grid or {}
-        conditional = sorted(name for name, axis in grid.items() if isinstance(axis, dict) and "when" in axis)
+        conditional = sorted(column.name for column in pinning.columns if column.when)
         return {CONDITIONAL: conditional} if conditional else {}
 
     def _unused_parameters(self, manifest: Manifest, pinning: Pinning) -> list[str]:

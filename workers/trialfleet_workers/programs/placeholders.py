@@ -117,6 +117,11 @@ def check(command: Sequence[str], columns: Sequence[Column], key: str) -> Iterat
             if matched := _named(found, known):
                 if found["form"] == "flag" and matched != fold(found["whole"]):
                     _require_boolean(by_name.get(matched), name, key)
+                if matched in by_name and by_name[matched].when and len(argument.split()) > 2:
+                    yield (
+                        f"{key} has {found[0]} inside a longer argument, all of which is left out when "
+                        f'"{name}" is inactive; give it an argument of its own'
+                    )
                 continue
             near = get_close_matches(fold(name), known, cutoff=0.8)
             problem = f"{key} has {found[0]}, which is not a parameter{suggestion(name, names)}"

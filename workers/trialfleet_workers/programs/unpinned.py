@@ -9,7 +9,9 @@ from trialfleet_core.study.pinned import MAX_FILE_BYTES, Manifest
 from trialfleet_workers.plugins.pinning import Pinning
 
 _SCRIPT_SUFFIXES = (".py", ".sh", ".r", ".jl", ".js", ".pl", ".rb", ".lua", ".awk")
-_IMPORT = re.compile(rb"^[ \t]*(?:from|import)[ \t]+(\w+)", re.MULTILINE)
+_IMPORT = re.compile(r"^[ \t]*(?:from|import)[ \t]+(\w+)", re.MULTILINE)
+_DATA_FILE = re.compile(r"""["']([\w./-]{1,200}\.(?:csv|tsv|parquet|npy|npz|h5|jsonl|txt|ya?ml))["']""")
+_WRITES = re.compile(r"""write|save|dump|\.to_|["'][wax]b?\+?["']""")
 
 
 def named_paths(arguments: Sequence[str]) -> Iterator[str]:
@@ -42,11 +44,28 @@ def warnings(
         )
     for script in named_scripts(arguments):
         if script in manifest and script.endswith(".py"):
-            for module in _IMPORT.findall(pinning.blobs[manifest[script]["digest"]]):
-                path = PurePosixPath(script).with_name(module.decode())
-                name = str(path) if os.path.isfile(pinning.folder / path / "__init__.py") else f"{path}.py"
-                if is_missing(name):
-                    yield f'[{pinning.place}] {script} imports "{name}", which is not pinned; add it to files'
+            source = pinning.blobs[manifest[script]["digest"]].decode(errors="replace")
+            for name in filter(is_missing, _modules(source, script, pinning.folder)):
+                yield f'[{pinning.place}] {script} imports "{name}", which is not pinned; add it to files'
+            for name in filter(is_missing, named_paths(list(_data_files(source)))):
+                yield (
+                    f'[{pinning.place}] {script} names "{name}", which is not pinned; if it reads that file, '
+                    + _remedy(pinning.folder, name)
+                )
+
+
+def _modules(source: str, script: str, folder: Path) -> Iterator[str]:
+    """For each import, the file or package that it would have beside the script."""
+    for module in _IMPORT.findall(source):
+        path = PurePosixPath(script).with_name(module)
+        yield str(path) if os.path.isfile(folder / path / "__init__.py") else f"{path}.py"
+
+
+def _data_files(source: str) -> Iterator[str]:
+    """The quoted names of data files, except on lines that seem to write them."""
+    for line in source.splitlines():
+        if not _WRITES.search(line):
+            yield from _DATA_FILE.findall(line)
 
 
 def _has_content(path: Path) -> bool:
