@@ -52,7 +52,7 @@ def _records(data: bytes, name: str) -> list[Json]:
         except ValueError:
             whole = [json.loads(line) for line in data.splitlines() if line.strip()]
     except (ValueError, RecursionError):
-        whole = None
+        raise InvalidReply(f'metrics_file "{name}" is neither valid JSON nor JSON lines') from None
     records = whole if isinstance(whole, list) else [whole]
     if not records or not all(isinstance(one, dict) for one in records):
         raise InvalidReply(f'metrics_file "{name}" must hold a JSON object, a list of them, or one a line')

@@ -7,10 +7,13 @@ from typing import Any
 from trialfleet_core.digests import Json
 
 _MAX_DEPTH = 8
+_PLAIN = frozenset({int, float, str})
 
 
 def flattened(values: Mapping[Any, Any]) -> Json:
     """Name nested keys with dots, as in "val.loss". If two get one name, the less nested one counts."""
+    if _PLAIN.issuperset(map(type, values.values())):  # A program may report a million such steps.
+        return {str(key): value for key, value in values.items()}
     flat: Json = {}
     for name, value in _leaves(values, "", 1):
         flat.setdefault(name, value)
