@@ -31,7 +31,7 @@ def test_a_migrated_run_is_whole_and_takes_progress(ledger, ledger_url, run):
     before = vars(ledger.run(run))
     make_format_1(ledger)
     with Ledger(ledger_url, create=False) as migrated:
-        assert vars(migrated.run(run)) == before | {"last_run_at": None}
+        assert vars(migrated.run(run)) == before | {"last_run_at": None, "bytes": None}
         FencedWriter.take(migrated, run, "me", "here", 60).write(
             LedgerWrite(run={"progress": {"round": 2}}), 0
         )

@@ -30,6 +30,9 @@ def export(
     bundle: Annotated[
         bool, typer.Option("--bundle", help="Write the whole record as a zip file that `verify` can check.")
     ] = False,
+    artifacts: Annotated[
+        bool, typer.Option("--artifacts", help="With --bundle, add the artifacts that are kept.")
+    ] = False,
     format: Annotated[Format | None, typer.Option(help="Default: by the file's name, or else csv.")] = None,
     output: Annotated[Path | None, typer.Option("--output", "-o", help="Default: standard output.")] = None,
     ledger: LedgerUrl = None,
@@ -41,7 +44,9 @@ def export(
     if bundle:
         if output is None or receipts or format:
             raise BadInput("--bundle needs a file, such as -o run.zip, and takes no --receipts or --format")
-        return _bundle(run, output, ledger)
+        return _bundle(run, output, artifacts, ledger)
+    if artifacts:
+        raise BadInput(f"--artifacts needs --bundle; `trialfleet artifacts {run} -o DIR` fetches the files")
     format = format or next(
         (one for one in Format if output and output.suffix.lower() == f".{one}"), Format.CSV
     )
@@ -58,11 +63,13 @@ def export(
     return None
 
 
-def _bundle(run: str, output: Path, ledger: str | None) -> None:
+def _bundle(run: str, output: Path, artifacts: bool, ledger: str | None) -> None:
     from trialfleet.audit.bundle import write_bundle
 
     with opened(run, ledger) as history:
-        head = write_bundle(history, output)
+        head = write_bundle(history, output, artifacts)
+        if history.plan.evaluator.settings.get("artifacts") and not artifacts:
+            say("The bundle has artifacts by digest only; --artifacts adds the files.")
     say(f"Wrote {output}. To check it anywhere: trialfleet verify {output} --head {head}")
 
 

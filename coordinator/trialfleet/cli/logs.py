@@ -1,16 +1,20 @@
 """`logs`."""
 
 import json
-from collections.abc import Mapping
+import sys
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from trialfleet.cli.arguments import LedgerUrl, RunName, opened
-from trialfleet.cli.terminal import one_line, show
+from trialfleet.cli.terminal import Exit, one_line, show
 from trialfleet.results.text import first_line
 
 if TYPE_CHECKING:
+    from trialfleet.ledger.records import Attempt, LiveRow
     from trialfleet.results.history import History
     from trialfleet_core.protocol.evaluations import Evaluation
 
@@ -20,19 +24,79 @@ def logs(
     failed: Annotated[bool, typer.Option("--failed", help="Only what failed or timed out.")] = False,
     option: Annotated[str | None, typer.Option(metavar="ID", help="Only this option's evaluations.")] = None,
     calls: Annotated[bool, typer.Option("--calls", help="Also every prompt and reply.")] = False,
+    follow: Annotated[
+        bool, typer.Option("--follow", "-f", help="Go on with steps and output as they come, until it halts.")
+    ] = False,
     ledger: LedgerUrl = None,
 ) -> None:
     """Show programs' output, cards, and attempts that failed."""
     streams = ("stdout", "stderr", "patch", *(("calls", "gateway") if calls else ()))
+    chosen = _Chosen(failed, option, streams)
     with opened(run, ledger) as history:
-        for one in [*history.evaluations, *history.repeats]:
-            if one.option.id.startswith(option or "") and not (
-                failed and one.outcome and not one.outcome.is_failure
-            ):
-                _evaluation(history, one, streams)
+        if follow:
+            return _follow(history, chosen)
+        for one in filter(chosen.has, [*history.evaluations, *history.repeats]):
+            _evaluation(history, one, streams)
         if option is None:
             _forecasts_and_proposals(history, streams, failed)
-            _task_errors(history, streams)
+            _task_errors(history, history.attempts, streams)
+    return None
+
+
+@dataclass(frozen=True)
+class _Chosen:
+    failed: bool
+    option: str | None
+    streams: tuple[str, ...]
+
+    def has(self, one: "Evaluation") -> bool:
+        is_failure = one.outcome is not None and one.outcome.is_failure
+        return one.option.id.startswith(self.option or "") and (is_failure or not self.failed)
+
+
+def _follow(history: "History", chosen: _Chosen) -> None:
+    from trialfleet.results.news import watch
+
+    assert history.ledger
+    printed: dict[str, Counter[str]] = {}
+    """For each running evaluation, the lines that were shown while it ran."""
+    told, state = set[str](), None
+    try:
+        for news in watch(history.ledger, history.row.id):
+            history, row = news.history, news.history.row
+            for one, record in news.live:
+                if chosen.has(one):
+                    _live_record(one, record, printed)
+            for one in filter(chosen.has, news.ended):
+                _evaluation(history, one, chosen.streams, printed.pop(one.key, None))
+            if chosen.option is None:
+                _forecasts_and_proposals(history, chosen.streams, chosen.failed, told)
+                _task_errors(history, news.failed_attempts, chosen.streams)
+            if state != (state := (row.state, first_line(row.reason or row.held_up or ""))):
+                show(one_line(f"== {row.id} is {state[0]}{f': {state[1]}' if state[1] else '.'}"))
+            sys.stdout.flush()
+    except KeyboardInterrupt:
+        raise typer.Exit(Exit.INTERRUPTED) from None
+
+
+def _live_record(one: "Evaluation", record: "LiveRow", printed: dict[str, Counter[str]]) -> None:
+    from trialfleet.results.text import number, values
+
+    if one.key not in printed:
+        show(f"== option {one.option.id} is running\n   {one_line(values(one.option.params))}")
+    lines, body, name = printed.setdefault(one.key, Counter()), record.body, one.option.id[:8]
+    if record.name == "step":
+        numbers = (f"{k} = {'NaN' if v is None else number(v)}" for k, v in body.items() if k != "step")
+        show(one_line(f"   {name} step {body['step']}: {', '.join(numbers)}"))
+    elif record.name == "output":
+        for line in filter(None, body["text"].splitlines()):
+            lines[line] += 1
+            if not _is_step(line):
+                show(f"   {name} {body['stream']} | {line}")
+
+
+def _is_step(line: str) -> bool:
+    return line.startswith("{") and '"step":' in line
 
 
 def _place(phase: str, replicate: int | None, round: int | None, arm: str | None) -> str:
@@ -45,7 +109,9 @@ def _place(phase: str, replicate: int | None, round: int | None, arm: str | None
     return ", ".join(part for part in parts if part)
 
 
-def _evaluation(history: "History", one: "Evaluation", streams: tuple[str, ...]) -> None:
+def _evaluation(
+    history: "History", one: "Evaluation", streams: tuple[str, ...], printed: Counter[str] | None = None
+) -> None:
     from trialfleet.results.text import metric_values, values
 
     outcome = one.outcome
@@ -56,20 +122,33 @@ def _evaluation(history: "History", one: "Evaluation", streams: tuple[str, ...])
     )
     show(f"   {one_line(values(one.option.params))}\n   {one_line(detail)}")
     if one.inherited_from:
+        if history.ledger and not history.ledger.has_run(one.inherited_from):
+            return show(f"   inherited from {one.inherited_from}, which has been deleted or was not imported")
         return show(f"   inherited; `trialfleet logs {one.inherited_from}` has its output")
     result = history.results[one.key]
     value = result.value
-    if observed := {k: v for k, v in value.get("observed", {}).items() if isinstance(v, str | int | float)}:
+    observed = {k: v for k, v in value.get("observed", {}).items() if isinstance(v, str | int | float)}
+    for name in ("artifacts", "checkpoint"):
+        if name in observed:
+            show(f"   {name}: {one_line(str(observed.pop(name)))}")
+    if observed:
         show(f"   observed: {one_line(values(observed, 80))}")
     if outcome.notes:
         show(f"   notes: {one_line(outcome.notes)}")
     if result.source:
         show(f"   reused from {result.source}")
-    return _attachments(history, value.get("blobs", {}), streams)
+    return _attachments(history, value.get("blobs", {}), streams, printed)
 
 
-def _forecasts_and_proposals(history: "History", streams: tuple[str, ...], failed: bool) -> None:
+def _forecasts_and_proposals(
+    history: "History", streams: tuple[str, ...], failed: bool, told: set[str] | None = None
+) -> None:
+    """`told` holds the keys of the tasks to leave out, and is added to."""
+    told = set() if told is None else told
     for _, task in history.tasks("reflect", "forecast", "propose"):
+        if task.key in told:
+            continue
+        told.add(task.key)
         value = history.results[task.key].value
         blobs = {name: digest for name, digest in value.get("blobs", {}).items() if name in streams}
         if value.get("decision") in ("crash", "invalid") or (not failed and (value.get("cards") or blobs)):
@@ -82,8 +161,8 @@ def _forecasts_and_proposals(history: "History", streams: tuple[str, ...], faile
             _attachments(history, blobs, streams)
 
 
-def _task_errors(history: "History", streams: tuple[str, ...]) -> None:
-    for attempt in history.attempts:
+def _task_errors(history: "History", attempts: Sequence["Attempt"], streams: tuple[str, ...]) -> None:
+    for attempt in attempts:
         for task_error in {task_error.message: task_error for task_error in attempt.task_errors}.values():
             where = _place(attempt.phase, None, None, attempt.arm) + f", on {attempt.host}" * bool(
                 attempt.host
@@ -93,11 +172,20 @@ def _task_errors(history: "History", streams: tuple[str, ...]) -> None:
             _attachments(history, task_error.blobs, streams)
 
 
-def _attachments(history: "History", blobs: Mapping[str, str], streams: tuple[str, ...]) -> None:
+def _attachments(
+    history: "History",
+    blobs: Mapping[str, str],
+    streams: tuple[str, ...],
+    printed: Counter[str] | None = None,
+) -> None:
+    """Lines in `printed` were shown while the program ran, as its steps were, and are left out."""
     for name in streams:
         if name in blobs:
             text = history.payload(blobs[name]).decode(errors="replace")
             if name in ("calls", "gateway"):
                 text = json.dumps(json.loads(text), indent=1, ensure_ascii=False)
             for line in text.splitlines():
-                show(f"   {name} | {line}")
+                if printed is not None and (printed[line] > 0 or _is_step(line)):
+                    printed[line] -= 1
+                else:
+                    show(f"   {name} | {line}")

@@ -6,6 +6,7 @@ import os
 import sys
 from importlib import import_module
 from io import TextIOWrapper
+from keyword import iskeyword
 from typing import Annotated
 
 import typer
@@ -15,7 +16,7 @@ from trialfleet.cli.tracebacks import open_files_explained
 from trialfleet.fleet import open_files
 from trialfleet_core.errors import BadInput, TrialfleetError
 
-# Each command is the function of that name in the module named beside it.
+# Each command is the function of that name in the module named beside it, with "_" after a keyword.
 COMMANDS = {
     "init": "studies",
     "check": "studies",
@@ -28,7 +29,11 @@ COMMANDS = {
     "resume": "runs",
     "logs": "logs",
     "report": "report",
+    "compare": "housekeeping",
     "export": "export",
+    "artifacts": "artifacts",
+    "import": "housekeeping",
+    "delete": "housekeeping",
     "verify": "verify",
     "replay": "replay",
     "ask": "lab",
@@ -47,7 +52,7 @@ app = typer.Typer(
     name="trialfleet", no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None
 )
 for name, module in COMMANDS.items():
-    app.command(name)(getattr(import_module(f"trialfleet.cli.{module}"), name))
+    app.command(name)(getattr(import_module(f"trialfleet.cli.{module}"), name + "_" * iskeyword(name)))
 
 
 def _version(wanted: bool) -> None:

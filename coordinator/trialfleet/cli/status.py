@@ -7,7 +7,7 @@ import typer
 
 from trialfleet.cli.arguments import AsJson, BrokerUrl, LedgerUrl
 from trialfleet.cli.terminal import say, show, show_table
-from trialfleet.results.text import first_line
+from trialfleet.results.text import date, first_line, number, size
 from trialfleet_core.errors import Unreachable
 
 if TYPE_CHECKING:
@@ -30,6 +30,7 @@ def status(
     from trialfleet.fleet.settings import Settings
     from trialfleet.ledger.database import NoLedger
     from trialfleet.ledger.store import Ledger
+    from trialfleet.results.overview import run_overviews
 
     settings = Settings.given(ledger, broker)
     try:
@@ -37,18 +38,16 @@ def status(
             if run is not None:
                 return show_run(store, store.run(run), as_json)
             rows = store.runs()
+            earlier = [row for row in rows[:-_RUNS_SHOWN] if as_json or row.state in ("queued", "running")]
+            runs = run_overviews(store, earlier + rows[-_RUNS_SHOWN:])
     except NoLedger:
         if run is not None:
             raise
-        rows = []
+        rows, runs = [], []
     fleet = _fleet(settings.broker, rows) if settings.broker else {}
     if as_json:
-        fields = ("state", "reason", "evaluations", "planned", "owner")
-        runs = [
-            {"run": row.id, **{f: getattr(row, f) for f in fields}, "waiting": row.held_up} for row in rows
-        ]
         return print(json.dumps({"runs": runs, **fleet}))
-    _show_runs(rows)
+    _show_runs(runs, len(rows))
     return _show_fleet(fleet) if fleet else None
 
 
@@ -63,23 +62,25 @@ def _fleet(url: str, rows: list["RunRow"]) -> "Json":
         return {}
 
 
-def _show_runs(rows: list["RunRow"]) -> None:
-    if not rows:
+def _show_runs(runs: list["Json"], total: int) -> None:
+    if not runs:
         show("No runs yet.")
         return
-    shown = [row for row in rows[:-_RUNS_SHOWN] if row.state in ("queued", "running")] + rows[-_RUNS_SHOWN:]
     lines = [
         (
-            r.id,
-            r.state,
-            f"{r.evaluations:,}" + f"/{r.planned:,}" * bool(r.planned),
-            first_line(r.reason or r.held_up or ""),
+            run["run"],
+            run["state"],
+            f"{run['evaluations']:,}" + f"/{run['planned']:,}" * bool(run["planned"]),
+            ", ".join(f"{name} = {number(value)}" for name, value in (run["best"] or {}).items()),
+            date(run["created"]),
+            size(run["bytes"]),
+            first_line(run["reason"] or run["waiting"] or ""),
         )
-        for r in shown
+        for run in runs
     ]
-    show_table([("run", "state", "evaluations", ""), *lines])
-    if len(rows) > len(shown):
-        show(f"and {len(rows) - len(shown)} earlier runs; --json lists all")
+    show_table([("run", "state", "evaluations", "best", "date", "size", ""), *lines])
+    if total > len(runs):
+        show(f"and {total - len(runs)} earlier runs; --json lists all")
 
 
 def _show_fleet(fleet: "Json") -> None:

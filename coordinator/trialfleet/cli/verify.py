@@ -10,6 +10,7 @@ from trialfleet.cli.arguments import LedgerUrl, opened
 from trialfleet.cli.terminal import one_line, show
 
 if TYPE_CHECKING:
+    from trialfleet.audit.artifacts import CheckedArtifacts
     from trialfleet.audit.recompute import Recomputed
     from trialfleet.results.history import History
 
@@ -22,10 +23,14 @@ def verify(
     recompute: Annotated[
         bool, typer.Option("--recompute", help="Also derive samples, picks and verdict again.")
     ] = False,
+    skip_artifacts: Annotated[
+        bool, typer.Option("--skip-artifacts", help="Do not read the artifacts, which may be large.")
+    ] = False,
     ledger: LedgerUrl = None,
 ) -> None:
     """Check that a run or a bundle is unaltered, and that nothing was measured before it was picked."""
     from trialfleet.audit import verification
+    from trialfleet.audit.artifacts import verify_artifacts
     from trialfleet.audit.bundle import read_bundle
     from trialfleet.results.text import count
 
@@ -33,9 +38,12 @@ def verify(
     bundled = Path(run).is_file() or "/" in run or run.endswith(".zip")
     source: AbstractContextManager[History] = read_bundle(Path(run)) if bundled else opened(run, ledger)
     with source as history:
-        found = verification.verify(history, kept, sealed=not bundled)
+        has_sealed = not (bundled or history.row.config.get("imported"))
+        found = verification.verify(history, kept, sealed=has_sealed)
+        stores = history.plan.evaluator.traits.stores_files or history.plan.inheritance
+        files = verify_artifacts(history) if stores and not skip_artifacts else None
         derived = _recomputed(history) if recompute else None
-        sealed = len(history.plan.evaluator.sealed) if bundled else 0
+        sealed = 0 if has_sealed else len(history.plan.evaluator.sealed)
     counts = [
         count(found.receipts, "receipt"),
         count(found.payloads, "payload"),
@@ -47,12 +55,26 @@ def verify(
         show("The run is unfinished: its chain has no verdict.")
     if sealed:
         show(f"The bundle has {count(sealed, 'sealed file')} by digest only.")
+    if files and files.files:
+        _show_artifacts(files)
     if derived:
         _show_derived(derived)
     show(
         f"Head: {found.head}"
         + " (the run has gone on since the head that you kept)" * (kept not in (None, found.head))
     )
+
+
+def _show_artifacts(checked: "CheckedArtifacts") -> None:
+    from trialfleet.results.text import count, size
+
+    endings = {
+        "kept": f"({size(checked.bytes)}) kept and unaltered",
+        "removed": "removed by retention",
+        "absent": "by digest only",
+    }
+    parts = [f"{count(n, 'file')} {endings[state]}" for state, n in checked.files.items()]
+    show(f"Artifacts: {'; '.join(parts)}.")
 
 
 def _recomputed(history: "History") -> "Recomputed":

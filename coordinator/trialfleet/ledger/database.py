@@ -4,6 +4,7 @@ import math
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import partial
 from importlib.metadata import version
 from pathlib import Path
 from tempfile import gettempdir
@@ -110,6 +111,23 @@ class Database:
 
     def read(self, query: sa.Select[Any] | sa.Select[*tuple[Any, ...]], **values: object) -> list[Any]:
         return self._with_retries(self.engine.connect, lambda one: list(one.execute(query, values).all()))
+
+    def file_bytes(self) -> int | None:
+        """The size of a SQLite ledger, with its write-ahead log."""
+        if self.path is None:
+            return None
+        files = (self.path, self.path.with_name(f"{self.path.name}-wal"))
+        return sum(file.stat().st_size for file in files if file.exists())
+
+    def reclaim_space(self) -> None:
+        """SQLite gives the space of deleted rows back to the disk. PostgreSQL makes it free for new rows."""
+        statements = (
+            ["VACUUM", "PRAGMA wal_checkpoint(TRUNCATE)"]
+            if self.is_sqlite
+            else [f"VACUUM {', '.join(schema.metadata.tables)}"]
+        )
+        for statement in statements:
+            self._with_retries(self.engine.connect, partial(_execute, statement))
 
     def disk_is_full(self) -> bool:
         """Find out by a test write that changes nothing and waits for no other writer.
@@ -239,6 +257,10 @@ class Database:
 
     def _not_a_ledger(self, why: str) -> BadInput:
         return BadInput(f"{self.name} is not a ledger: {why}; set --ledger to a ledger, or to a new place")
+
+
+def _execute(statement: str, connection: sa.Connection) -> None:
+    connection.exec_driver_sql(statement).close()
 
 
 def _uuid(connection: sa.Connection) -> str:

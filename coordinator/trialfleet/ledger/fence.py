@@ -14,11 +14,13 @@ from weakref import WeakKeyDictionary
 
 import sqlalchemy as sa
 
+from trialfleet.ledger.artifact_folders import new_folders, record_folders
 from trialfleet.ledger.disk import LedgerFull
 from trialfleet.ledger.records import ACTIVE, LedgerWrite, RunRow, State
 from trialfleet.ledger.schema import attempts, inbox, live_records, receipts, results, runs
 from trialfleet.ledger.store import Ledger, chunks
 from trialfleet_core.errors import TrialfleetError, Unreachable
+from trialfleet_core.protocol.messages import OUTPUT
 from trialfleet_core.protocol.steps import STEP
 
 T = TypeVar("T")
@@ -43,8 +45,10 @@ _END_LOCK_HOLDER = sa.text(
 # retried, which ends that session too.
 _SHORT_LOCK_TIMEOUT = sa.text("SET LOCAL lock_timeout = '250ms'")
 _MINE = (runs.c.id == sa.bindparam("run_id"), runs.c.epoch == sa.bindparam("my_epoch"))
-_FENCE = sa.update(runs).where(
-    *_MINE, runs.c.head == sa.bindparam("my_head"), runs.c.writes == sa.bindparam("my_writes")
+_FENCE = (
+    sa.update(runs)
+    .where(*_MINE, runs.c.head == sa.bindparam("my_head"), runs.c.writes == sa.bindparam("my_writes"))
+    .values(bytes=runs.c.bytes + sa.bindparam("added"))
 )
 _CLOSE = sa.update(attempts).where(
     attempts.c.run == sa.bindparam("run_id"), attempts.c.number == sa.bindparam("n")
@@ -118,7 +122,7 @@ class FencedWriter:
     def write(self, changes: LedgerWrite, after_seq: int) -> None:
         """Record `changes` exactly once, or raise `Fenced`. `after_seq` is the last receipt before them."""
         head = changes.receipts[-1].hash if changes.receipts else self._head
-        expected = {**self._mine, "my_head": self._head, "my_writes": self._writes}
+        expected = {**self._mine, "my_head": self._head, "my_writes": self._writes, "added": changes.size}
         values = {**changes.run, "head": head, "writes": self._writes + 1}
         if self._last_arrival is None:
             self._last_arrival = self.ledger.db.read(_LAST_ARRIVAL, run_id=self.row.id)[0][0] or 0
@@ -160,6 +164,7 @@ class FencedWriter:
                 for arrival, r in enumerate(changes.results, (self._last_arrival or 0) + 1)
             ]
             self.ledger.db.insert_many(connection, results, rows)
+            record_folders(self.ledger, connection, new_folders(run, changes.results))
         if changes.receipts:
             connection.execute(_INSERT[receipts], [{"run": run, **r.to_json()} for r in changes.receipts])
         if changes.opened:
@@ -183,9 +188,11 @@ class FencedWriter:
 def _record_live(connection: sa.Connection, run: str, changes: LedgerWrite) -> None:
     if rows := [{"run": run, **row._asdict()} for row in changes.live]:
         connection.execute(_INSERT[live_records], [{k: row[k] for k in row if k != "id"} for row in rows])
-    for keys in chunks(changes.steps_ended):
-        steps = sa.delete(live_records).where(live_records.c.run == run, live_records.c.name == STEP)
-        connection.execute(steps.where(live_records.c.key.in_(keys)))
+    for keys in chunks(changes.live_ended):
+        ended = sa.delete(live_records).where(
+            live_records.c.run == run, live_records.c.name.in_([STEP, OUTPUT])
+        )
+        connection.execute(ended.where(live_records.c.key.in_(keys)))
 
 
 def _transact(ledger: Ledger, work: Callable[[sa.Connection], T]) -> T:

@@ -25,6 +25,9 @@ class State(StrEnum):
 
 
 ACTIVE = (State.QUEUED, State.RUNNING)
+IMPORTED = "it was imported from a bundle; to continue it, run its study file"
+_ROW_BYTES = 400
+"""About what a row of digests and numbers takes, with its index."""
 
 
 @dataclass(frozen=True)
@@ -51,6 +54,7 @@ class RunRow:
     last_run_at: float | None = None
     """When it was last submitted, run or resumed. `None` if only a release before format 0002 did so."""
     progress: Json | None = None
+    bytes: int | None = None
     ledger_error: str | None = None
     """Not a column: why no coordinator can write to the ledger, if the reader has found a reason."""
 
@@ -196,8 +200,8 @@ class LedgerWrite:
     opened: list[Attempt] = field(default_factory=list)
     closed: list[Attempt] = field(default_factory=list)
     live: list[LiveRow] = field(default_factory=list)
-    steps_ended: list[str] = field(default_factory=list)
-    """The keys of the tasks whose steps are to be deleted from the live records."""
+    live_ended: list[str] = field(default_factory=list)
+    """The keys of the tasks whose steps and output are to be deleted from the live records."""
     applied: list[int] = field(default_factory=list)
     """The ids of the requests to delete from the inbox."""
     run: dict[str, Any] = field(default_factory=dict)
@@ -205,3 +209,10 @@ class LedgerWrite:
 
     def __bool__(self) -> bool:
         return any(vars(self).values())
+
+    @property
+    def size(self) -> int:
+        """About how many bytes it adds to the ledger for good."""
+        rows = len(self.payloads) + len(self.results) + len(self.receipts) + len(self.opened)
+        bodies = sum(map(len, self.payloads.values())) + sum(len(result.body) for result in self.results)
+        return rows * _ROW_BYTES + bodies

@@ -78,6 +78,8 @@ runs = Table(
     # When the run was last submitted, run or resumed. It is null in rows that format 0001 wrote.
     Column("last_run_at", Double, info={"since": "0002"}),
     Column("progress", JSON(none_as_null=True), info={"since": "0002"}),
+    # About how much the run has written to the ledger. It is null for a run that an earlier format began.
+    Column("bytes", BigInteger, info={"since": "0003"}),
 )
 
 receipts = Table(
@@ -158,6 +160,17 @@ live_records = Table(
     Index("ix_live_records_key", "run", "key"),
     sqlite_autoincrement=True,
     info={"since": "0003"},
+)
+
+# Each evaluation's folder in an artifact store. It outlives the run that made it while another refers to it.
+artifact_folders = Table(
+    "artifact_folders",
+    metadata,
+    Column("id", SafeText, primary_key=True),
+    Column("made_by", SafeText, nullable=False, index=True),
+    Column("store", SafeText, nullable=False),
+    Column("bytes", BigInteger, nullable=False),
+    Column("removed", Boolean, nullable=False),
 )
 
 inbox = Table(

@@ -1,5 +1,6 @@
 """Reading the ledger, and the few writes that need no ownership of a run."""
 
+import json
 import time
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
@@ -15,13 +16,14 @@ from trialfleet.ledger.schema import (
     attempts,
     inbox,
     live_records,
+    meta,
     payloads,
     receipts,
     results,
     runs,
 )
 from trialfleet_core.designs.registry import design_of
-from trialfleet_core.digests import Json
+from trialfleet_core.digests import Json, digest
 from trialfleet_core.errors import BadInput, suggestion
 from trialfleet_core.protocol.plan import Plan, RunConfig
 from trialfleet_core.protocol.receipts import Receipt
@@ -43,6 +45,10 @@ _PAYLOADS = sa.select(payloads.c.digest, sa.cast(payloads.c.body, sa.LargeBinary
 
 def chunks(items: Sequence[T], size: int = 500) -> Iterator[Sequence[T]]:
     return (items[start : start + size] for start in range(0, len(items), size))
+
+
+def tombstone_key(run: str) -> str:
+    return f"deleted:{digest(run.encode(errors='replace'))[:32]}"
 
 
 class Ledger:
@@ -72,9 +78,10 @@ class Ledger:
             "config": config.to_json(),
         }
         row |= {"state": State.QUEUED.value, "created_at": time.time(), "head": first.hash, "tested": False}
-        counters = dict.fromkeys(
-            ("epoch", "writes", "held_until", "retries_reset_after", "seconds", "evaluations"), 0
-        )
+        counters = dict.fromkeys(("writes", "held_until", "seconds", "evaluations"), 0)
+        deleted = self.tombstone(plan.run_id)
+        counters |= {"epoch": deleted.get("epoch", 0), "retries_reset_after": deleted.get("attempts", 0)}
+        counters["bytes"] = sum(map(len, blobs.values()))
         row |= {"planned": design_of(plan).evaluations, "last_run_at": _after_every_run_of(plan.name)}
         insert = self.db.insert_new(runs).values(**row, **counters).returning(runs.c.id)
 
@@ -86,9 +93,17 @@ class Ledger:
 
         return self.db.write(work)
 
+    def has_run(self, run: str) -> bool:
+        return bool(self.db.read(sa.select(runs.c.id).where(runs.c.id == run)))
+
+    def tombstone(self, run: str) -> Json:
+        """What is left of a deleted run with this id, if there was one. See `deletion.py`."""
+        rows = self.db.read(sa.select(meta.c.value).where(meta.c.key == tombstone_key(run)))
+        return json.loads(rows[0].value) if rows else {}
+
     def store(self, connection: sa.Connection, blobs: Mapping[str, bytes]) -> None:
         """Insert payloads in order of digest, so that two writers of the same payloads cannot deadlock."""
-        rows = [{"digest": digest, "body": blobs[digest]} for digest in sorted(blobs)]
+        rows = [{"digest": name, "body": blobs[name]} for name in sorted(blobs)]
         if rows:
             connection.execute(self.db.insert_new(payloads), rows)
 
@@ -117,6 +132,10 @@ class Ledger:
         """Record that the run was submitted or run again just now, so that its study's name means it."""
         update = sa.update(runs).where(runs.c.id == run).values(last_run_at=_after_every_run_of(runs.c.name))
         self.db.write(lambda connection: connection.execute(update))
+
+    def reconfigure_finished(self, run: str, config: Json) -> None:
+        update = sa.update(runs).where(runs.c.id == run, runs.c.state == State.FINISHED.value)
+        self.db.write(lambda connection: connection.execute(update.values(config=config)))
 
     def restore_domain(self, run: str, domain: str | None) -> None:
         """Put back the lease domain after a cancel: it decides whether `resume` runs the run embedded."""
@@ -201,8 +220,8 @@ class Ledger:
         for some in chunks(keys):
             query = sa.select(*_RESULT, results.c.run).where(results.c.run.in_([row.id for row in others]))
             rows = self.db.read(query.where(results.c.key.in_(some)).order_by(results.c.run))
-            for key, body, digest, _, source, run in sorted(rows, key=lambda row: row.run in tested):
-                found[key] = Result(key, body, digest, None, source or run, run in tested)
+            for key, body, hashed, _, source, run in sorted(rows, key=lambda row: row.run in tested):
+                found[key] = Result(key, body, hashed, None, source or run, run in tested)
         return list(found.values())
 
     def reused(self, run: str) -> dict[str, int]:

@@ -46,6 +46,9 @@ class EarlierRuns:
         """For `[memory] runs`. The run must be named in full and halted, so that they cannot change."""
         if isinstance(self._ledger, NoLedger):
             raise self._ledger
+        outcomes = None if self._ledger.has_run(run) else self._ledger.tombstone(run).get("outcomes")
+        if outcomes is not None:
+            return [Observation.from_json(one) for one in outcomes]
         row = self._ledger.run(run)
         if row.id != run or row.state in ACTIVE:
             raise BadInput(

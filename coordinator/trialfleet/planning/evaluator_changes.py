@@ -17,8 +17,8 @@ from trialfleet_workers.programs.confinement import Confinement
 from trialfleet_workers.programs.results import OVER_LIMIT
 
 _LIMITS = ("timeout", "memory", "disk", "cpus", "max_processes")
-_SANDBOX_KEYS = (*_LIMITS, "isolation", "network", "terminal", "sealed")
-"""Keys that decide whether a program may finish, and not what it measures when it does."""
+_SANDBOX_KEYS = (*_LIMITS, "isolation", "network", "terminal", "sealed", "artifacts", "checkpoint")
+"""Keys that decide whether a program may finish and which files are kept, and not what it measures."""
 _DERIVED_DATA = (local_paths.DATA_KEY, CONDITIONAL)
 """These follow from where the project lies and from its options, and not from the evaluator."""
 

@@ -143,6 +143,8 @@ class _Source:
                 list(run.times(one.key)),
             )
             pick.other_values = run.results[one.key].value.get("other_values", {}) if one.outcome else {}
+            if artifacts := run.artifacts(one):
+                pick.artifacts = artifacts.model_copy(update={"store": None}).to_json()
             pick.first_key = one.public_key if run.plan.evaluator.traits.manual else None
         measured = pick.measured_params or pick.option.params
         params = self._params(measured)

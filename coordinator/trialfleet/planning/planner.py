@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
+from trialfleet.planning.artifacts import describe_files, store_config
 from trialfleet.planning.asynchronous import AsyncPlanner
 from trialfleet.planning.binding import CONTROLS
 from trialfleet.planning.command_preview import describe_program
@@ -21,6 +22,7 @@ from trialfleet_core.designs.evolve.design import EvolveDesign
 from trialfleet_core.designs.interface import Design
 from trialfleet_core.designs.registry import design_class
 from trialfleet_core.designs.rounds.design import RoundsDesign
+from trialfleet_core.digests import Json
 from trialfleet_core.errors import BadInput
 from trialfleet_core.protocol.plan import Plan, RunConfig
 from trialfleet_core.protocol.usage import Usage
@@ -158,12 +160,15 @@ def _plan(
         )
     planner.check(plan, estimate)
     of_evaluator = {key: study.evaluator[key] for key in CONTROLS if key in study.evaluator}
-    config = RunConfig.parse({**of_evaluator, "budget": study.budget, **planner.config()}, "evaluator")
+    keys: Json = {"budget": study.budget, "remembers": study.memory.runs if study.memory else ()}
+    keys |= store_config(study, plan, folder, warnings)
+    config = RunConfig.parse({**of_evaluator, **keys, **planner.config()}, "evaluator")
     description = [
         planner.describe_options(plan),
         describe_metrics(plan),
         *describe_program(plan, planner.space),
         *planner.describe_design(plan, estimate),
+        *describe_files(plan, config),
     ]
     return Planned(
         plan,

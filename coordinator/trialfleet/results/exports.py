@@ -31,6 +31,9 @@ def evaluation_lines(history: History, after: int = 0) -> list[Json]:
     lines = [
         design.export_line(one, history.times(one.key)) | _other_values(one, history) for one in picks[after:]
     ]
+    if design.paced or history.plan.evaluator.settings.get("artifacts"):
+        for line, one in zip(lines, picks[after:], strict=True):
+            line["artifacts"] = artifacts.listed() if (artifacts := history.artifacts(one)) else []
     if "pareto" in history.findings:
         if design.paced and history.row.state in ACTIVE:
             return [line | {"pareto": None} for line in lines]

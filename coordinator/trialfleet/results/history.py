@@ -10,16 +10,19 @@ from typing import Protocol
 import numpy as np
 from numpy.typing import NDArray
 
+from trialfleet.ledger.artifact_folders import artifacts_in
 from trialfleet.ledger.records import ACTIVE, Attempt, RunRow, State
-from trialfleet.ledger.store import chunks
+from trialfleet.ledger.store import Ledger, chunks
 from trialfleet.results.accounts import accounts
 from trialfleet.results.failures import failure_causes, failure_count
 from trialfleet.results.memory import best_of_memory
+from trialfleet_core.designs.asynchronous.picks import InheritedPick
 from trialfleet_core.designs.findings import counts
 from trialfleet_core.designs.interface import Design
 from trialfleet_core.designs.registry import design_of
 from trialfleet_core.digests import Json
 from trialfleet_core.errors import Corrupt
+from trialfleet_core.protocol.artifacts import Artifacts
 from trialfleet_core.protocol.evaluations import Evaluation
 from trialfleet_core.protocol.forecasts import Forecast, read_parts
 from trialfleet_core.protocol.outcomes import Observation, Outcome
@@ -138,6 +141,20 @@ class History:
             return Outcome.from_json(self.results[key].value) if key in self.results else None
         except (KeyError, TypeError, ValueError):
             raise Corrupt(f"the result of task {key} in {self.row.id} has been edited") from None
+
+    def artifacts(self, one: Evaluation) -> Artifacts | None:
+        """The files that an evaluation left. `results.artifacts` says whether they are still kept."""
+        try:
+            if isinstance(one, InheritedPick):
+                return Artifacts.model_validate(one.artifacts) if one.artifacts else None
+            return artifacts_in(self.results[one.key]) if one.key in self.results else None
+        except ValueError:
+            raise Corrupt(f"the list of artifacts of task {one.key} in {self.row.id} is damaged") from None
+
+    @property
+    def ledger(self) -> Ledger | None:
+        """`None` for a run that is read from a bundle."""
+        return self.source if isinstance(self.source, Ledger) else None
 
     def times(self, key: str) -> tuple[float | None, float | None]:
         """When the attempt that gave a task's result started and ended, if one of this run's did."""

@@ -2,6 +2,7 @@
 
 import json
 import re
+import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
@@ -44,6 +45,19 @@ def signed(value: float, sign: str = "+") -> str:
 
 def count(amount: int, noun: str) -> str:
     return f"{amount:,} {noun}{'s' * (amount != 1)}"
+
+
+def size(amount: int) -> str:
+    """Bytes in decimal units."""
+    for unit, length in (("TB", 1e12), ("GB", 1e9), ("MB", 1e6), ("kB", 1e3)):
+        if amount >= 0.9995 * length:
+            return f"{amount / length:,.{int(amount < 9.95 * length)}f} {unit}"
+    return count(amount, "byte")
+
+
+def date(seconds: float) -> str:
+    """Unix seconds in local time."""
+    return time.strftime("%Y-%m-%d %H:%M", time.localtime(seconds))
 
 
 def span(interval: Sequence[float]) -> str:

@@ -49,7 +49,7 @@ class Dispatch:
         self.backlog = Backlog(self._tasks.__contains__, retries.has_failed)
         self.killed = KilledTasks(retries)
         self.members: list[Member] = []
-        self.last_number = recorded[-1].number if recorded else 0
+        self.last_number = recorded[-1].number if recorded else row.retries_reset_after
         self.committed = sum((attempt.cost for attempt in recorded), Usage())
         """What counts against the budget: the spending that was reported, and all other reservations."""
         self.over_budget: str | None = None

@@ -9,7 +9,7 @@ from trialfleet.scheduler.dispatch import Dispatch
 from trialfleet_core.digests import Json, encode
 from trialfleet_core.protocol.lane import Reached
 from trialfleet_core.protocol.machine import Protocol
-from trialfleet_core.protocol.messages import Answer, Report, Update
+from trialfleet_core.protocol.messages import OUTPUT, Answer, Report, Update
 from trialfleet_core.protocol.plan import Plan
 from trialfleet_core.protocol.steps import STEP, AttemptSteps, Step, at_rungs
 from trialfleet_core.protocol.tasks import Result
@@ -30,8 +30,10 @@ class LiveAttempts:
         self._passed: dict[str, int] = {}
         """For each task, the highest rung that the protocol has been given."""
         self._told: dict[int, Answer] = {}
-        for row in ledger.live_records(run, name=STEP):
-            self._note(row)
+        self._with_output: set[str] = set()
+        for name in (STEP, OUTPUT):
+            for row in ledger.live_records(run, name=name):
+                self._note(row)
         self._counts |= ledger.live_counts(run)
 
     def take(self, update: Update, changes: LedgerWrite) -> None:
@@ -42,11 +44,13 @@ class LiveAttempts:
         for number, record in enumerate(update.records[known - update.first :], known):
             row = LiveRow(attempt.number, number, attempt.tasks[record.task], record.name, record.body)
             self._note(row)
-            if row.name != STEP or self._protocol.wants(row.key):
+            if row.name not in (STEP, OUTPUT) or self._protocol.wants(row.key):
                 changes.live.append(row)
 
     def _note(self, row: LiveRow) -> None:
         self._counts[row.attempt] = row.number + 1
+        if row.name == OUTPUT and self._protocol.wants(row.key):
+            self._with_output.add(row.key)
         if row.name == STEP and self._protocol.wants(row.key):
             self._steps[row.key].add(row.attempt, row.body)
             prune = self._plan.prune
@@ -123,11 +127,12 @@ class LiveAttempts:
         ]
 
     def done(self, key: str, changes: LedgerWrite) -> None:
-        """The task's result has its steps now."""
+        """The task's result has its steps and its output now."""
         self._passed.pop(key, None)
-        if self._steps.pop(key, None):
-            changes.steps_ended.append(key)
-            changes.live = [row for row in changes.live if (row.key, row.name) != (key, STEP)]
+        if self._steps.pop(key, None) or key in self._with_output:
+            self._with_output.discard(key)
+            changes.live_ended.append(key)
+            changes.live = [row for row in changes.live if row.key != key or row.name not in (STEP, OUTPUT)]
 
     def answers(self, again: bool) -> dict[int, Answer]:
         """What workers have not been told yet, or with `again` all of it, since the broker may lose it.

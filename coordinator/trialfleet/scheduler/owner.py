@@ -13,6 +13,7 @@ from trialfleet.ledger.fence import Fenced, FencedWriter, Listener
 from trialfleet.ledger.records import LedgerWrite, State
 from trialfleet.ledger.store import Ledger
 from trialfleet.results.branch import branch_listener
+from trialfleet.results.retention import retention_while_driven
 from trialfleet.scheduler.parking import Stalled
 from trialfleet.scheduler.run_loop import RunLoop
 from trialfleet_broker.interface import Broker, Lease
@@ -89,9 +90,12 @@ class Owner:
 
     def _drive(self) -> None:
         try:
-            self._run_loop()
+            with retention_while_driven(self._writer):
+                self._run_loop()
         except Fenced as error:
-            log.warning("%s", error)
+            with suppress(TrialfleetError):  # deleting another run leaves this one without an owner
+                if self._writer.ledger.run(self.row.id).owner not in (None, process_name()):
+                    log.warning("%s", error)
         except Unreachable as error:
             self.error = error
         finally:

@@ -7,8 +7,9 @@ from dataclasses import dataclass
 from datetime import UTC, datetime
 
 from trialfleet.ledger.fence import FencedWriter
-from trialfleet.ledger.records import LedgerWrite, Request, State
+from trialfleet.ledger.records import IMPORTED, LedgerWrite, Request, State
 from trialfleet.results.history import History
+from trialfleet.results.retention import open_store
 from trialfleet.scheduler.broker_link import BrokerLink, Clock
 from trialfleet.scheduler.dispatch import Dispatch, OutgoingAttempt
 from trialfleet.scheduler.in_flight import InFlightAttempts
@@ -28,6 +29,7 @@ from trialfleet_core.protocol.messages import AttemptMessage, Report, Update, sc
 from trialfleet_core.protocol.plan import Plan, RunConfig
 from trialfleet_core.protocol.receipts import chain
 from trialfleet_core.protocol.tasks import Result, Task
+from trialfleet_workers.artifacts.store import CREDENTIAL_VARIABLES
 from trialfleet_workers.runtime.blobs import BlobCache
 
 TICK_SECONDS = 0.2
@@ -248,6 +250,7 @@ class RunLoop:
     def _start_attempts(self, now: float) -> list[OutgoingAttempt]:
         dispatch = self._dispatch
         reason = error_reason(self._run, dispatch) or (self._paced.pause_reason if self._paced else None)
+        reason = IMPORTED if dispatch.config.imported else reason
         if not self._halt and reason:
             self._halt, self._next_tick = _Halt(State.PAUSED, reason), now
         if not self._halt and self._seconds_left(now) <= 0 and dispatch.has_tasks_to_send:
@@ -336,6 +339,10 @@ class RunLoop:
             attempt.arm,
         )
         parents = self._trace.parents(outgoing.tasks) if self._trace else []
+        store, secrets = None, self._secrets
+        if job.plugin.traits.stores_files:
+            store = open_store(self._writer.ledger, self._dispatch.config.to_json())
+            secrets = dict.fromkeys(CREDENTIAL_VARIABLES, False) | secrets
         return AttemptMessage(
-            *identity, self._lease_seconds, outgoing.messages, parents, self._secrets, live=True
+            *identity, self._lease_seconds, outgoing.messages, parents, secrets, live=True, store=store
         )

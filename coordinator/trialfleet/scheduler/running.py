@@ -1,5 +1,6 @@
 """Submitting, driving, waiting for and cancelling runs. The CLI, the API and the MCP server share this."""
 
+import logging
 import math
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -15,6 +16,8 @@ from trialfleet.planning.differences import differences
 from trialfleet.planning.planner import Planned
 from trialfleet.results.branch import update_branch
 from trialfleet.results.history import History
+from trialfleet.results.retention import apply_retention, uses_store
+from trialfleet.results.text import count, size
 from trialfleet.scheduler.owner import Owner, process_name
 from trialfleet.scheduler.pacing import GUIDANCE_SLOTS
 from trialfleet.scheduler.run_loop import timestamp
@@ -57,9 +60,22 @@ def submit(ledger: Ledger, planned: Planned, say: Say = _ignore) -> RunRow:
         raise BadInput(f"another study has the id {known.id}; change this one's name or seed")
     else:
         ledger.mark_last_run(known.id)
+        if known.config.get("imported"):  # a bundle lacks the sealed files
+            ledger.db.write(lambda connection: ledger.store(connection, planned.blobs))
+        elif known.state == State.FINISHED and uses_store(known):
+            _keep_fewer(ledger, known, planned, say)
         if known.state not in ACTIVE or known.config != planned.config.to_json() or ledger.requests(known.id):
             ledger.ask(known.id, "resume", {"controls": planned.config.to_json()})
     return ledger.run(plan.run_id)
+
+
+def _keep_fewer(ledger: Ledger, row: RunRow, planned: Planned, say: Say) -> None:
+    """A finished run has no owner to take a new configuration, but its `[artifacts] keep` can change."""
+    settings = row.config.get("artifacts", {}) | {"keep": planned.config.artifacts.keep}
+    ledger.reconfigure_finished(row.id, row.config | {"artifacts": settings})
+    if removed := apply_retention(ledger, row.id):
+        freed = size(sum(folder.bytes for folder in removed))
+        say(f"Removed the files of {count(len(removed), 'evaluation')} ({freed}), for [artifacts] keep.")
 
 
 def _require_stopped(ledger: Ledger, run: str) -> None:
@@ -168,6 +184,7 @@ def drive(
             owner.ended.wait()
     if owner is None:
         update_branch(ledger, run)
+        _finish_retention(ledger, row)
     watch(row)
     return row
 
@@ -179,8 +196,15 @@ def wait(ledger: Ledger, run: str, timeout: float | None = None, watch: Watch = 
         watch(row := ledger.run(run))
         if row.state not in ACTIVE or time.monotonic() >= deadline:
             update_branch(ledger, run)  # its coordinator may be on a machine without the repository
+            _finish_retention(ledger, row)
             return row
         time.sleep(max(min(_POLL_SECONDS, deadline - time.monotonic()), 0))
+
+
+def _finish_retention(ledger: Ledger, row: RunRow) -> None:
+    """Its coordinator does this just after the run has finished, which a caller could otherwise overtake."""
+    if row.state == State.FINISHED and uses_store(row):
+        apply_retention(ledger, row.id, logging.DEBUG)  # this machine need not reach the store
 
 
 def cancel(ledger: Ledger, settings: Settings, run: str) -> RunRow:

@@ -33,6 +33,10 @@ class TaskMessage(NamedTuple):
     """The digest of the model calls that its last failed attempt recorded."""
 
 
+OUTPUT = "output"
+"""The name of the live records that hold a running program's newest lines, as "stream" and "text"."""
+
+
 class LiveRecord(NamedTuple):
     """A small fact that a task reports while it runs, such as a step. In JSON it is an array."""
 
@@ -66,6 +70,8 @@ class AttemptMessage:
     """The names of the variables whose values must not be recorded, and whether programs are denied them."""
     live: bool = False
     """Whether the coordinator reads updates, which one of the first release does not."""
+    store: str | None = None
+    """The address of the artifact store, if the job's plug-in stores files."""
 
     @property
     def scope(self) -> str:

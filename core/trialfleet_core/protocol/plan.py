@@ -6,6 +6,7 @@ from typing import Self
 from pydantic import BaseModel, ConfigDict, Field
 
 from trialfleet_core.digests import Json, digest, encode
+from trialfleet_core.study.artifacts import ArtifactSettings
 from trialfleet_core.study.pinned import Manifest
 from trialfleet_core.study.prune import Prune
 from trialfleet_core.study.sections import Section
@@ -52,6 +53,8 @@ class Traits(Record):
     """The forecaster sees at most this many eligible options, drawn by seed."""
     chunk: int | None = None
     """One forecast task covers at most this many options."""
+    stores_files: bool = False
+    """Its tasks keep artifacts or checkpoints, through `context.storage`."""
 
 
 class Binding(Record):
@@ -168,3 +171,10 @@ class RunConfig(Record, Section):
     """The user has asked for the search to end."""
     repo: str | None = None
     """Where the branch of an evolved repository goes."""
+    artifacts: ArtifactSettings = ArtifactSettings()
+    study_folder: str | None = None
+    """Set if the run stores files. With a PostgreSQL ledger, the default store is in this folder."""
+    remembers: tuple[str, ...] = ()
+    """The runs that `[memory]` names. Deleting one leaves its outcomes, so the study can still be run."""
+    imported: bool = False
+    """The run came from a bundle, so nothing of it is run until the user submits the same study."""

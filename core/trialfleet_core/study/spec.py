@@ -10,6 +10,7 @@ from pydantic import BeforeValidator, Field, PrivateAttr, field_validator, model
 
 from trialfleet_core.digests import Json
 from trialfleet_core.errors import suggestion
+from trialfleet_core.study.artifacts import ArtifactSettings
 from trialfleet_core.study.prune import Prune
 from trialfleet_core.study.sections import Section
 
@@ -284,6 +285,7 @@ class StudySpec(Section):
     budget: Budget = Budget()
     gateway: Json | None = None
     prune: Prune | None = None
+    artifacts: ArtifactSettings = ArtifactSettings()
 
     @field_validator("name")
     @classmethod

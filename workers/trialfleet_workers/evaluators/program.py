@@ -18,12 +18,15 @@ from trialfleet_core.protocol.outcomes import WALL_SECONDS, Outcome
 from trialfleet_core.protocol.plan import Traits
 from trialfleet_core.protocol.trees import changed
 from trialfleet_core.protocol.usage import Usage
+from trialfleet_core.study.artifacts import OutputPatterns
 from trialfleet_core.study.git import read_tree
 from trialfleet_core.study.lfs import pointer_warnings
 from trialfleet_core.study.pinned import Manifest
 from trialfleet_core.study.sections import Section
 from trialfleet_core.study.spec import Names
 from trialfleet_workers.evaluators import metrics_file
+from trialfleet_workers.evaluators.live_output import LiveOutput
+from trialfleet_workers.evaluators.resuming import checkpointed
 from trialfleet_workers.evaluators.step_reader import StepReader
 from trialfleet_workers.evaluators.values import as_number, flattened
 from trialfleet_workers.gateway.settings import max_gateway_usage, with_gateway
@@ -60,6 +63,8 @@ class ProgramEvaluator(Program, Evaluator):
     cwd: str | None = Field(None, pattern=r"^[^\x00]+$")
     metrics_file: str | None = Field(None, pattern=r"^[^\x00]+$")
     terminal: bool | None = None
+    artifacts: OutputPatterns = ()
+    checkpoint: OutputPatterns = ()
 
     @field_validator("metrics_file")
     @classmethod
@@ -86,7 +91,8 @@ class ProgramEvaluator(Program, Evaluator):
         """`data` is what `bind` put in the traits, and `out` is the output folder as the program sees it."""
 
     def bind(self, pinning: Pinning) -> Traits:
-        return with_gateway(super().bind(pinning), self, pinning)
+        traits = with_gateway(super().bind(pinning), self, pinning)
+        return traits.model_copy(update={"stores_files": bool(self.artifacts or self.checkpoint)})
 
     def worst_case(self, request: object, context: Context) -> Usage:
         return max_gateway_usage(context.data)
@@ -110,12 +116,32 @@ class ProgramEvaluator(Program, Evaluator):
             reader = self.step_reader(workspace, invocation, request, context)
             env = {**self._default_variables(invocation, request), **invocation.env}
             env[OUT_VARIABLE] = self.seen_as(workspace)
-            result = self.run_in(workspace, replace(invocation, env=env, on_lines=reader.read), context)
+            result = self._run_from_checkpoint(workspace, replace(invocation, env=env), reader, context)
             if context.pruned.is_set():
-                return Outcome("pruned")
-            self.require_start(result, invocation)
-            as_written = replace(request, metrics=context.as_written(request.metrics))
-            return self.outcome(result, as_written, reader, out)
+                outcome = Outcome("pruned")
+            else:
+                self.require_start(result, invocation)
+                as_written = replace(request, metrics=context.as_written(request.metrics))
+                outcome = self.outcome(result, as_written, reader, out)
+            if context.storage and (notes := context.storage.keep_artifacts(out, self.artifacts)):
+                where = f"; with cwd, give the program {{out}} or ${OUT_VARIABLE}" * bool(self.cwd)
+                context.observed["artifacts"] = result.mask.text("; ".join(notes[:5]))[:1000] + where
+            return outcome
+
+    def _run_from_checkpoint(
+        self, workspace: Workspace, invocation: Invocation, reader: StepReader, context: Context
+    ) -> ProgramResult:
+        def on_lines(stream: str, lines: bytes) -> None:
+            live.add(stream, lines)
+            reader.read(stream, lines)
+
+        with (
+            LiveOutput(context, [*self.passed_variables, *context.secrets]) as live,
+            checkpointed(self.checkpoint, workspace.work, reader, context) as resumed,
+        ):
+            given = {**invocation.input, **({"steps_done": resumed.step} if resumed.step else {})}
+            result = self.run_in(workspace, replace(invocation, input=given, on_lines=on_lines), context)
+        return replace(result, ending=replace(result.ending, seconds=result.ending.seconds + resumed.seconds))
 
     def step_reader(
         self, workspace: Workspace, invocation: Invocation, request: EvaluateRequest, context: Context
@@ -124,7 +150,7 @@ class ProgramEvaluator(Program, Evaluator):
 
     def needs_live_steps(self, context: Context) -> bool:
         """Whether anything is done at a step, so that a program's buffer must not hold it back."""
-        return context.prune is not None
+        return context.prune is not None or bool(self.checkpoint)
 
     def require_start(self, result: ProgramResult, invocation: Invocation) -> None:
         """Raise `Fault` if the result shows that no option could have been measured."""

@@ -12,6 +12,7 @@ from trialfleet_core.protocol.steps import STEP, StepLog
 from trialfleet_core.protocol.usage import Usage
 from trialfleet_core.study.pinned import Manifest
 from trialfleet_core.study.prune import Prune
+from trialfleet_workers.artifacts.storage import Storage
 from trialfleet_workers.plugins.live import LiveChannel
 
 T = TypeVar("T")
@@ -56,6 +57,8 @@ class Context:
     """Variables whose values must not be recorded, and whether programs are also denied them."""
     stop: threading.Event = field(default_factory=threading.Event)
     """Set when the task is no longer wanted: end any program, and raise a `Fault` of kind `STOPPED`."""
+    storage: Storage | None = None
+    """Keeps artifacts and checkpoints, if the traits say `stores_files` and the task is not sealed."""
     written_order: Sequence[str] = ()
     """See `Plan.written_order`."""
 

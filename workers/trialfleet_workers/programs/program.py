@@ -36,6 +36,10 @@ RETRY_EXIT_CODE = 75
 MAX_KILLED_ATTEMPTS = 2
 
 
+class RetryRequested(Fault):
+    """The program ended by itself, and asked for another attempt."""
+
+
 def _arguments(value: object) -> object:
     if isinstance(value, str) or not value:
         raise ValueError('must be a list of arguments, such as ["python3", "bench.py"]; there is no shell')
@@ -251,7 +255,7 @@ def _raise_if_retryable(result: ProgramResult, invocation: Invocation, context: 
     """
     cause, number = result.ending.cause, result.ending.number
     if cause is Cause.EXIT and number == RETRY_EXIT_CODE:
-        raise Fault(
+        raise RetryRequested(
             result.explain_briefly(
                 f"the program exited with {RETRY_EXIT_CODE}, which asks for another attempt"
             )

@@ -15,6 +15,7 @@ from trialfleet_core.errors import Fault, FaultKind
 from trialfleet_core.protocol.messages import AttemptMessage, Report, TaskError, TaskMessage
 from trialfleet_core.protocol.tasks import Job
 from trialfleet_core.protocol.usage import Usage
+from trialfleet_workers.artifacts.storage import Storage
 from trialfleet_workers.forecasters.gp.forecaster import GaussianProcessV1
 from trialfleet_workers.plugins.context import Context, Slot
 from trialfleet_workers.plugins.interfaces import Plugin
@@ -69,6 +70,9 @@ class Runner:
             started = 0
             for position, call in enumerate(calls):
                 call.context.channel.task = position
+                if message.store and not call.context.sealed:
+                    place = (message.ledger, message.run, call.task.key, message.attempt)
+                    call.context.storage = Storage(message.store, *place, stop)
                 started += _run_task(call, report)
             report.spent += Usage(evaluations=started if job.action == "evaluate" else 0)
         report.ended = time.time()
@@ -103,6 +107,8 @@ def _run_task(call: TaskCall, report: Report) -> bool:
         if context.stop.is_set():
             report.task_errors.append(TaskError(task.key, FaultKind.STOPPED, "stopped before it started"))
             return False
+        if context.storage:
+            context.storage.check()
         value = call.run()
         if value.get("status") in ("failed", "timeout"):
             _require_working_disk(context)
@@ -135,6 +141,8 @@ def _require_working_disk(context: Context) -> None:
 def _with_records(value: Json, context: Context, report: Report) -> Json:
     if context.observed:
         value["observed"] = context.observed
+    if context.storage and context.storage.artifacts:
+        value["artifacts"] = context.storage.artifacts.to_json()
     if context.attachments:
         value["blobs"] = _attach(context, report)
     return value

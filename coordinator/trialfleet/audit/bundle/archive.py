@@ -1,14 +1,16 @@
 """A bundle's zip file, read within limits. It comes from someone else, so nothing in it is trusted."""
 
 import io
+from collections.abc import Iterator
 from pathlib import Path
 from zipfile import ZIP_DEFLATED, ZIP_STORED, ZipFile
 
 from trialfleet_core.errors import BadInput, Corrupt
+from trialfleet_workers.artifacts.store import pieces_of
 
 FORMAT = 1
 MANIFEST, RECEIPTS, RESULTS, ATTEMPTS = "bundle.json", "receipts.jsonl", "results.jsonl", "attempts.jsonl"
-PAYLOADS = "payloads/"
+PAYLOADS, ARTIFACTS = "payloads/", "artifacts/"
 
 MAX_BYTES = 16 * 2**30
 MAX_MEMBER_BYTES = 2**30
@@ -55,6 +57,13 @@ class Archive:
         except Exception as error:  # damage can surface in zipfile, zlib or struct
             raise Corrupt(f"is damaged: {name} cannot be unpacked ({error!s:.100})") from None
 
+    def pieces(self, name: str) -> Iterator[bytes]:
+        try:
+            with self._zip.open(name) as member:
+                yield from pieces_of(member)
+        except Exception as error:
+            raise Corrupt(f"cannot be unpacked ({error!s:.100})") from None
+
     def _open_zip(self) -> ZipFile:
         try:
             return ZipFile(self._file)
@@ -73,7 +82,8 @@ class Archive:
             most = {ZIP_STORED: MAX_MEMBER_BYTES, ZIP_DEFLATED: MAX_INFLATED_BYTES}.get(member.compress_type)
             if most is None:
                 raise Corrupt(f"is damaged: {member.filename:.100} is neither stored nor deflated")
-            if member.file_size > most:
+            streamed = member.filename.startswith(ARTIFACTS) and member.compress_type == ZIP_STORED
+            if member.file_size > most and not streamed:
                 raise BadInput(
                     f"{member.filename:.100} has {member.file_size:,} bytes; a member of a bundle is limited "
                     f"to {MAX_MEMBER_BYTES >> 20} MB, and to {MAX_INFLATED_BYTES >> 20} MB if compressed"

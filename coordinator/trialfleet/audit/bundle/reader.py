@@ -12,12 +12,23 @@ from typing import Any, TypeVar
 
 from pydantic import BaseModel, TypeAdapter
 
-from trialfleet.audit.bundle.archive import ATTEMPTS, FORMAT, MANIFEST, PAYLOADS, RECEIPTS, RESULTS, Archive
+from trialfleet.audit.bundle.archive import (
+    ARTIFACTS,
+    ATTEMPTS,
+    FORMAT,
+    MANIFEST,
+    PAYLOADS,
+    RECEIPTS,
+    RESULTS,
+    Archive,
+)
 from trialfleet.ledger.records import Attempt, RunRow, State
 from trialfleet.results.history import History
 from trialfleet_core.errors import BadInput, Corrupt
+from trialfleet_core.protocol.artifacts import Artifact
 from trialfleet_core.protocol.receipts import Receipt
 from trialfleet_core.protocol.tasks import Result
+from trialfleet_workers.artifacts.store import checked
 
 T = TypeVar("T")
 
@@ -105,6 +116,15 @@ class _Bundle:
 
     def attempts(self, run: str) -> list[Attempt]:
         return self._attempts
+
+    def artifact(self, file: Artifact) -> Iterator[bytes] | None:
+        return self._checked(file) if ARTIFACTS + file.digest in self._archive.names else None
+
+    def _checked(self, file: Artifact) -> Iterator[bytes]:
+        try:
+            yield from checked(self._archive.pieces(ARTIFACTS + file.digest), file)
+        except Corrupt as error:
+            raise Corrupt(f'the artifact "{file.name}" {error}') from None
 
     def reused(self, run: str) -> dict[str, int]:
         return Counter(result.source for result, _ in self._results if result.source)

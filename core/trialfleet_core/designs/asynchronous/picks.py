@@ -54,6 +54,8 @@ class InheritedPick(Pick):
     """Numbers that the evaluator returned, and that are not among the present metrics."""
     times: list[float | None] = field(default_factory=lambda: [None, None])
     """When it started and ended."""
+    artifacts: Json | None = None
+    """The files that it left, which stay where the run that measured it put them."""
 
     @property
     def in_space(self) -> bool:
@@ -69,12 +71,14 @@ class InheritedPick(Pick):
     def to_stored(self) -> Json:
         stored = {name: getattr(self, name) for name in _STORED}
         stored |= {"option": self.option.id, "params": self.option.params}
+        stored |= {"artifacts": self.artifacts} if self.artifacts and self.outcome else {}
         return stored | {"outcome": self.outcome and self.outcome.to_json()}
 
     @classmethod
     def from_stored(cls, stored: Json) -> Self:
         option, outcome = Option(stored["option"], stored["params"]), stored["outcome"]
         fields = {name: stored[name] for name in _STORED}
+        fields["artifacts"] = stored.get("artifacts")
         return cls("evaluate", 0, 0, option=option, outcome=outcome and Outcome.from_json(outcome), **fields)
 
 

@@ -1,0 +1,52 @@
+"""A short description of each run, cheap enough to list many."""
+
+from collections.abc import Sequence
+from contextlib import suppress
+
+from trialfleet.ledger.artifact_folders import kept_bytes
+from trialfleet.ledger.records import RunRow, State
+from trialfleet.ledger.references import References
+from trialfleet.ledger.store import Ledger
+from trialfleet.results.history import History
+from trialfleet_core.digests import Json
+from trialfleet_core.errors import Corrupt
+
+_FIELDS = ("name", "state", "reason", "evaluations", "planned", "owner")
+
+
+def run_overviews(ledger: Ledger, rows: Sequence[RunRow]) -> list[Json]:
+    """The runs of `status --json`."""
+    artifacts = kept_bytes(ledger)
+    return [
+        {
+            "run": row.id,
+            **{name: getattr(row, name) for name in _FIELDS},
+            "waiting": row.held_up,
+            "created": row.created_at,
+            "best": _best(ledger, row),
+            "bytes": _ledger_bytes(ledger, row) + artifacts.get(row.id, 0),
+            "artifact_bytes": artifacts.get(row.id, 0),
+        }
+        for row in rows
+    ]
+
+
+def _best(ledger: Ledger, row: RunRow) -> Json | None:
+    """The best value of the first metric, by name. One damaged run must not hide the list of all."""
+    if row.state != State.FINISHED and row.progress and "best" in row.progress:
+        best: Json | None = row.progress["best"]
+        return best
+    with suppress(Corrupt, LookupError, ValueError):
+        history = History(ledger, row)
+        best, name = history.findings["best"], history.plan.metrics[0].name
+        return best and {name: best["metrics"][name]}
+    return None
+
+
+def _ledger_bytes(ledger: Ledger, row: RunRow) -> int:
+    """A payload that several runs share counts for each of them."""
+    if row.bytes is not None:
+        return row.bytes
+    references = References()  # a release before format 0003 began the run, and kept no count
+    references.add_run(ledger.db, row.id)
+    return sum(references.payload_bytes.values()) + references.row_bytes
