@@ -16,6 +16,7 @@ need ip iproute2
 need git git
 need openssl openssl
 need chromium chromium
+need soffice libreoffice-calc-nogui
 need catatonit catatonit
 need setpriv util-linux
 for helper in netavark aardvark-dns; do [ -x "/usr/lib/podman/$helper" ] || need "$helper" "$helper"; done

@@ -216,9 +216,9 @@ def test_unanswered_lab_rows_carry_over_with_their_ids_unless_they_left_the_spac
     def ask():
         return list(csv.DictReader(io.StringIO(desk.call("ask", "small").out)))
 
-    def tell(rows):
+    def tell(rows, *flags):
         desk.write("told.csv", "id,score,purity\n" + "".join(f"{row['id']},{row['x']},1\n" for row in rows))
-        return desk.call("tell", "small", "told.csv").out
+        return desk.call("tell", "small", "told.csv", *flags).out
 
     keys = {
         "evaluator": {"kind": "manual"},
@@ -234,7 +234,7 @@ def test_unanswered_lab_rows_carry_over_with_their_ids_unless_they_left_the_spac
     desk.run(code=3, options=options, metrics={"score": "max", "purity": "max"}, **keys)
     ids = {row["id"] for row in ask()}
     assert len(ids) == 4 and gone["id"] not in ids and {row["id"] for row in first[2:]} <= ids
-    assert "Took 2 new results; 1 row told before" in tell([first[0], *first[2:]])
+    assert "Took 2 new results; 1 row corrected" in tell([first[0], *first[2:]], "--correct")
     assert len(ask()) == 4
     finished = desk.call("finish", "small", "--json")
     assert finished.json["evaluations"] == 3 and ask() == [] and "will stay unanswered" in finished.err

@@ -12,8 +12,8 @@ from hypothesis import strategies as st
 
 from support.desk import Desk
 from trialfleet.cli.export import destination
-from trialfleet.lab import measurements
-from trialfleet.lab.sheets import Columns, read_sheet, sheet_file
+from trialfleet.lab import matching, measurements, telling
+from trialfleet.lab.sheets import Columns, read_sheet
 from trialfleet.ledger.store import Ledger
 from trialfleet_core.errors import TrialfleetError
 from trialfleet_core.protocol.outcomes import Outcome
@@ -121,13 +121,13 @@ def test_failures_and_notes_are_recorded_and_a_failed_sample_can_be_taken_again(
     ("change", "message"),
     [
         ({"id": "t123"}, 'has not asked for "t123"'),
-        ({"id": ""}, "has a result but no id"),
+        ({"id": ""}, "has a result, but has no id"),
         ({"score": "45%"}, "is not a number"),
         ({"score": "tbd", "cost": ""}, '"score" is "tbd"'),
         ({"cost": ""}, '"cost" is empty'),
-        ({"score": "", "cost": "", "status": "ok"}, '"score" is empty'),
+        ({"score": "", "cost": "", "status": "ok"}, "is marked ok, but has no number"),
         ({"status": "failed"}, "is marked failed, yet has a number"),
-        ({"status": "done?"}, "write ok, failed or timeout"),
+        ({"status": "done?"}, "write ok, failed, timeout or skipped"),
         (lambda rows: rows[0] | {"score": 2}, "but row 2 has score = 1"),
         (lambda rows: {"id": rows[3]["id"]}, "sorted without the others"),
     ],
@@ -150,7 +150,7 @@ def test_what_a_file_leaves_open_names_the_flag_that_settles_it(waiting):
         '"cost" is empty' in desk.call("tell", "small", file, "--encoding=cp1252", "--decimal=,", code=2).err
     )
     assert "--decimal is 'x'" in desk.call("tell", "small", file, "--decimal=x", code=2).err
-    assert 'no column "id"' in desk.call("tell", "small", "table.csv", code=2).err
+    assert 'needs [design] kind = "async"' in desk.call("tell", "small", "table.csv", code=2).err
     assert "must end in .csv" in desk.call("ask", "small", "-o", "sheet.pdf", code=2).err
 
 
@@ -223,20 +223,18 @@ def test_the_slower_of_two_people_who_tell_at_once_hears_of_the_conflict(desk):
         first, second = measurements.ManualRun(ledger, "small"), measurements.ManualRun(ledger, "small")
 
         def sheet(value):
-            return read_sheet(
-                sheet_file(desk.folder / save(desk, [row | {"score": value}])), first.columns, []
-            )
+            return read_sheet([row | {"score": value}], first.columns, [])
 
-        measurements.tell(ledger, first, sheet(1))
+        telling.submit(ledger, first, sheet(1))
         with pytest.raises(TrialfleetError, match="told before as score = 1"):
-            measurements.tell(ledger, second, sheet(2))
+            telling.submit(ledger, second, sheet(2))
 
 
 @given(st.floats(-1e300, 1e300, allow_subnormal=False))
 def test_any_number_is_the_same_result_after_a_spreadsheet_keeps_15_digits(tmp_path_factory, value):
     (path := tmp_path_factory.getbasetemp() / "digits.csv").write_text(f"id,m\nt1,{value!r}\nt1,{value:.14E}")
-    exact, rounded = (row.outcome for row in read_sheet(sheet_file(path), Columns.of([], ["m"]), []))
-    assert exact == Outcome("ok", {"m": value}) and measurements._same(exact, rounded)
+    exact, rounded = (row.outcome for row in read_sheet(path, Columns.of([], ["m"]), []).rows)
+    assert exact == Outcome("ok", {"m": value}) and matching._is_close(value, rounded.metrics["m"])
 
 
 def test_raising_rounds_asks_only_for_what_has_not_been_told(desk):

@@ -5,7 +5,7 @@ read outcomes other than its evidence. It derives nothing again, so it works for
 """
 
 import json
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from trialfleet.ledger.records import ACTIVE, State
@@ -13,6 +13,7 @@ from trialfleet.ledger.store import chunks
 from trialfleet.results.history import History
 from trialfleet_core.digests import Json, digest
 from trialfleet_core.errors import Corrupt
+from trialfleet_core.protocol.lane import TELL
 from trialfleet_core.protocol.receipts import Receipt, receipt_hash
 from trialfleet_core.protocol.tasks import Job, task_key
 from trialfleet_core.space.options import Catalogue, fold
@@ -55,7 +56,8 @@ def _check_chain(receipts: list[Receipt]) -> None:
             raise Corrupt(f"{receipt.place} has been edited or moved: its hash does not match its contents")
         if receipt.prev != (receipts[seq - 1].hash if seq else None):
             raise Corrupt(f"{receipt.place} does not follow the receipt before it")
-        if seq and (receipt.epoch < receipts[seq - 1].epoch or receipts[seq - 1].phase == "verdict"):
+        concluded = receipts[seq - 1].phase == "verdict" and receipt.phase != TELL
+        if seq and (receipt.epoch < receipts[seq - 1].epoch or concluded):
             raise Corrupt(f"{receipt.place} was written by a former owner, or after the verdict")
 
 
@@ -96,6 +98,8 @@ class _Verifier:
         """Each lane's last receipt, and its last of a phase that the design's order names."""
         self._picked: dict[str, int] = {}
         """For each evaluation's key, the first receipt that allows it."""
+        self._told: dict[str, int] = {}
+        """For each key that a sheet names, the first receipt that does."""
         self._bound: set[str] = set()
         self._jobs: set[str] = set()
         self._sealed: set[str] = set()
@@ -137,7 +141,23 @@ class _Verifier:
         for key in [*(pick["key"] for pick in made.get("picks", ())), *made.get("retests", ())]:
             self._picked.setdefault(key, receipt.seq)
         self._chosen |= receipt.phase == "choose"
+        if receipt.phase == TELL:
+            self._check_sheet(receipt, made)
         return None
+
+    def _check_sheet(self, receipt: Receipt, made: Json) -> None:
+        """A sheet takes the run back to before its verdict, and if it "resumes", back into its search."""
+        history = self._history
+        if not (history.design.paced and history.plan.evaluator.traits.manual):
+            raise Corrupt(f"{receipt.place} is a lab sheet, which this run does not take")
+        for row in made["rows"]:
+            self._told.setdefault(row.get("replaces", row["key"]), receipt.seq)
+        if made.get("resumes"):
+            self._joined, self._last = False, {None: receipt}
+            search = replace(self._known[0], phase="allocate")
+            self._known = {None: history.receipts[0], 0: search}
+        elif self._known[None].phase == "verdict":
+            self._known[None] = history.receipts[0]
 
     def _check_order(self, receipt: Receipt, after: list[str]) -> None:
         lane = receipt.replicate
@@ -196,6 +216,8 @@ class _Verifier:
             if key not in self._bound and (digest(result.body) != result.digest or last.phase == "verdict"):
                 raise Corrupt(f"the result of task {key} has been edited or added: no receipt binds it")
             self._check_picked_first(key, after, "was recorded")
+        for key, seq in self._told.items():
+            self._check_picked_first(key, seq, "was told")
         for attempt in self._history.attempts:
             for key in attempt.tasks:
                 self._check_picked_first(key, attempt.after_seq, f"was sent, in attempt {attempt.number},")

@@ -32,11 +32,11 @@ def finish(
             history.plan.evaluator.traits.manual
             and history.design.paced
             and row.state != "finished"
-            and (waiting := len(history.picks) - len(history.evaluations))
+            and (waiting := sum(not pick.closed for pick in history.picks))
         ):
             say(
                 f"warning: {count(waiting, 'row')} will stay unanswered. If you measure any later, "
-                "change the study and run it, which carries them over"
+                "`trialfleet tell` still takes them"
             )
         if not running.finish(store, row):
             say(f"{row.id} is already finished.")

@@ -1,6 +1,6 @@
 """`ask` and `tell`."""
 
-import io
+from contextlib import suppress
 from itertools import count as numbers
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Literal
@@ -14,7 +14,7 @@ from trialfleet.cli.terminal import Exit, say, show
 from trialfleet_core.errors import BadInput
 
 if TYPE_CHECKING:
-    from trialfleet.lab.measurements import ManualRun, SheetComparison
+    from trialfleet.lab.measurements import ManualRun
 
 _FORMATS: dict[str, Literal["csv", "tsv", "xlsx"]] = {".csv": "csv", ".tsv": "tsv", ".xlsx": "xlsx"}
 
@@ -25,27 +25,33 @@ def ask(
         Path | None,
         typer.Option("--output", "-o", help="A .csv, .tsv or .xlsx file. Default: standard output."),
     ] = None,
+    told: Annotated[
+        bool, typer.Option("--told", help="Write the rows that have been told, for `tell --correct`.")
+    ] = False,
     ledger: LedgerUrl = None,
 ) -> None:
     """Write a sheet of what to measure by hand."""
     from trialfleet.fleet.settings import Settings
-    from trialfleet.lab.measurements import ManualRun
+    from trialfleet.lab.measurements import ManualRun, current_run
     from trialfleet.ledger.store import Ledger
     from trialfleet.results.text import count
-    from trialfleet_core.tables.writer import write_table
 
     if (format := _FORMATS.get(output.suffix.lower()) if output else "csv") is None:
         raise BadInput(f"{output}: a sheet's name must end in .csv, .tsv or .xlsx")
     with Ledger(Settings.given(ledger).ledger, create=False) as store:
-        manual_run = ManualRun(store, run)
-    row, pending_rows = manual_run.row, manual_run.pending_rows()
-    write_table(pending_rows, manual_run.columns.headings, format, sheet := io.BytesIO())
-    if output:
-        _back_up_unrecorded(output, manual_run)
+        manual_run = ManualRun(store, current_run(store, run))
+        row, sheet = manual_run.row, manual_run.sheet(format, told)
+        if (given := store.run(run).id) != row.id:
+            say(f"warning: {row.id} has taken over the rows of {given}, so this is its sheet")
+        if output:
+            _back_up_unrecorded(output, manual_run)
     with destination(output) as out:
-        out.write(sheet.getvalue())
-    if pending_rows:
-        needed = count(len(pending_rows), "measurement")
+        out.write(sheet)
+    if told:
+        rows = count(len(manual_run.told_rows()), "row")
+        say(f"{rows} told. To change any: trialfleet tell {row.id} {output or 'FILE'} --correct")
+    elif manual_run.open:
+        needed = count(len(manual_run.open), "measurement")
         say(f"{needed} to make. Then: trialfleet tell {row.id} {output or 'FILE'}")
     else:
         cause = row.reason or row.held_up
@@ -54,20 +60,15 @@ def ask(
 
 def _back_up_unrecorded(path: Path, manual_run: "ManualRun") -> None:
     """Rename the file that `ask` would overwrite, if it may hold results or notes that are not recorded."""
+    from trialfleet.lab.changes import SheetChanges
     from trialfleet.lab.sheets import read_sheet
-    from trialfleet_core.study.spec import TableFile
 
     if not (path.is_file() and path.stat().st_size):
         return
-    try:
-        rows = read_sheet(TableFile(file=str(path)), manual_run.columns, [])
-        comparison = manual_run.compare(rows)
-        if not (
-            comparison.new or comparison.changed_notes or any(row.notes and not row.outcome for row in rows)
-        ):
+    with suppress(BadInput):
+        found = SheetChanges(manual_run, read_sheet(path, manual_run.columns, []))
+        if not (found.changes or found.leaves_text_unrecorded):
             return
-    except BadInput:
-        pass
     backup = next(one for n in numbers(1) if not (one := path.with_stem(f"{path.stem}-untold-{n}")).exists())
     path.rename(backup)
     say(f"warning: {path} may have held results that have not been told, so it was kept as {backup}")
@@ -76,6 +77,10 @@ def _back_up_unrecorded(path: Path, manual_run: "ManualRun") -> None:
 def tell(
     run: RunName,
     file: Annotated[Path, typer.Argument(metavar="FILE", help="The sheet, filled in wholly or in part.")],
+    correct: Annotated[
+        bool,
+        typer.Option("--correct", help="Replace results that were told before, or retract skipped ones."),
+    ] = False,
     encoding: Annotated[str | None, typer.Option(help="Such as cp1252. Default: UTF-8.")] = None,
     sheet: Annotated[str | None, typer.Option(help="Which sheet of a workbook.")] = None,
     separator: Annotated[str | None, typer.Option(help="The character between cells.")] = None,
@@ -95,25 +100,28 @@ def tell(
     from trialfleet.cli.summary import show_run
     from trialfleet.fleet.settings import Settings
     from trialfleet.integrations.webhook import Notifier
-    from trialfleet.lab import measurements
-    from trialfleet.lab.sheets import read_sheet, sheet_file
+    from trialfleet.lab import telling
     from trialfleet.ledger.records import ACTIVE, State
     from trialfleet.ledger.store import Ledger
     from trialfleet.scheduler import running
 
     settings, notifier = Settings.given(ledger, broker, lease_seconds), Notifier(notify)
-    spec = sheet_file(
-        file, encoding=encoding, sheet=sheet, separator=separator, decimal=decimal, header_row=header_row
-    )
     with Ledger(settings.ledger, create=False) as store:
-        manual_run = measurements.ManualRun(store, run)
-        warnings: list[str] = []
-        try:
-            comparison = measurements.tell(store, manual_run, read_sheet(spec, manual_run.columns, warnings))
-        except BadInput as error:
-            raise BadInput(f"{error}. Nothing was recorded.") from None
-        _print_comparison(comparison, warnings)
-        row = store.run(manual_run.row.id)
+        told = telling.tell(
+            store,
+            run,
+            file,
+            correct=correct,
+            sheet_name=sheet,
+            encoding=encoding,
+            separator=separator,
+            decimal=decimal,
+            header_row=header_row,
+        )
+        for notice in told.notices:
+            say(f"warning: {notice}")
+        show(told.summary)
+        row = store.run(told.run)
         if row.state in ACTIVE and running.continues_here(row, settings):
             with noticed(notifier, store, row.id):
                 row = drive_here(store, None, row.id, settings, workers)
@@ -123,15 +131,3 @@ def tell(
             )
         show_run(store, row, as_json=False)
     raise typer.Exit(Exit.FAILED if row.state == State.FAILED else Exit.DONE)
-
-
-def _print_comparison(comparison: "SheetComparison", warnings: list[str]) -> None:
-    from trialfleet.results.text import count
-
-    for warning in warnings:
-        say(f"warning: {warning}")
-    for row in comparison.changed_notes[:5]:
-        say(f"warning: {row.place}: its result was told before, so these notes were not recorded")
-    others = {"told before": comparison.repeated, "not filled in": comparison.blank}
-    rest = "".join(f"; {count(rows, 'row')} {what}" for what, rows in others.items() if rows)
-    show(f"Took {count(len(comparison.new), 'new result')}{rest}.")

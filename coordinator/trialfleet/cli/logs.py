@@ -121,12 +121,18 @@ def _evaluation(
         f"== {_place(one.phase, one.replicate, one.round, one.arm)}, option {one.option.id}: {outcome.status}"
     )
     show(f"   {one_line(values(one.option.params))}\n   {one_line(detail)}")
+    if one.earlier_outcomes:
+        told = (
+            metric_values(o.metrics, history.plan.metrics) or o.status if o else "skipped"
+            for o in one.earlier_outcomes
+        )
+        show(f"   corrected; it was told before as {one_line(', then as '.join(told))}")
     if one.inherited_from:
         if history.ledger and not history.ledger.has_run(one.inherited_from):
             return show(f"   inherited from {one.inherited_from}, which has been deleted or was not imported")
         return show(f"   inherited; `trialfleet logs {one.inherited_from}` has its output")
-    result = history.results[one.key]
-    value = result.value
+    result = history.results.get(one.key)  # an outcome from a lab sheet is in a receipt instead
+    value = result.value if result else {}
     observed = {k: v for k, v in value.get("observed", {}).items() if isinstance(v, str | int | float)}
     for name in ("artifacts", "checkpoint"):
         if name in observed:
@@ -135,7 +141,7 @@ def _evaluation(
         show(f"   observed: {one_line(values(observed, 80))}")
     if outcome.notes:
         show(f"   notes: {one_line(outcome.notes)}")
-    if result.source:
+    if result and result.source:
         show(f"   reused from {result.source}")
     return _attachments(history, value.get("blobs", {}), streams, printed)
 

@@ -2,20 +2,31 @@
 
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Self
+
+import numpy as np
 
 from trialfleet_core.errors import BadInput
 from trialfleet_core.protocol.outcomes import MAX_NOTES, Outcome, Status
-from trialfleet_core.space.options import fold
+from trialfleet_core.space.options import Column, Value, fold
 from trialfleet_core.study.spec import TableFile
+from trialfleet_core.tables.cells import Cells
+from trialfleet_core.tables.matching import match_column
 from trialfleet_core.tables.reader import Table, read_table
-from trialfleet_core.tables.writer import escape_formula
+from trialfleet_core.tables.values import number_advice
+from trialfleet_core.tables.writer import cell_text, escape_formula
 
 ID, STATUS, NOTES = "id", "status", "notes"
+SKIPPED = "skipped"
 _FAILURES: dict[str, Status] = {"failed": "failed", "timeout": "timeout"}
 _PLACE = "tell"
+
+SheetSource = Path | bytes | Iterable[Mapping[str, object]]
+"""A file, a file's contents, or rows by heading. In a row, `status` may be a whole `Outcome`."""
 
 
 @dataclass(frozen=True)
@@ -37,33 +48,121 @@ class Columns:
         return [ID, *self.params.values(), *self.metrics.values(), STATUS, NOTES]
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Row:
-    place: str
-    """The file and the row's number in it, to begin a message with."""
+    file: str
+    number: int
+    """Its number in the file."""
+    index: int
     id: str
-    params: Mapping[str, str]
-    """The cells of those parameters that the sheet still has."""
+    cells: Mapping[str, str]
+    """The text of those parameters that the sheet has a column for."""
     outcome: Outcome | None
-    """`None` if it has not been filled in."""
+    """`None` if it has not been filled in, or is skipped."""
+    skipped: bool
+    has_numbers: bool
     notes: str
 
+    @property
+    def place(self) -> str:
+        return f"{self.file}: row {self.number}"
 
-def sheet_file(path: Path, **keys: object) -> TableFile:
-    """Describe the file and the command-line flags that say how to read it."""
+
+class FilledSheet:
+    def __init__(self, table: Table, columns: Columns, given: Mapping[int, Outcome] = {}) -> None:
+        """`given` are the outcomes of those rows, by index, that need not be read from cells."""
+        self._table, self.file = table, table.file
+        self._params = _present(table, columns.params)
+        self._metrics = _present(table, columns.metrics)
+        if not self._metrics:
+            table.cells(next(iter(columns.metrics.values())), "for the results")
+        self.metrics = list(self._metrics)
+        """The metrics that the sheet has a column for."""
+        self.has_notes = NOTES in table
+        # A spreadsheet may leave a parameter's 0.5 as text while it writes a measurement as 0,5.
+        self._measured = self._only(self._metrics.values())
+        self._typed: dict[str, list[Value]] = {}
+        self.rows = [self._row(index, given.get(index)) for index in range(len(table))]
+
+    def value(self, row: Row, column: Column) -> Value:
+        """A row's cell as a value of the parameter, which need not be one of its levels."""
+        if column.name not in self._typed:
+            heading = self._params[column.name]
+            with _naming_flags():
+                matched, codes = match_column(self._only([heading]), heading, column)
+            self._typed[column.name] = [matched.levels[code] for code in codes.tolist()]
+        return self._typed[column.name][row.index]
+
+    def _only(self, headings: Iterable[str]) -> Table:
+        return replace(self._table, columns={fold(name): self._table.cells(name) for name in headings})
+
+    def _row(self, index: int, outcome: Outcome | None) -> Row:
+        table, number = self._table, int(self._table.rows[index])
+        row_id, status, notes = (
+            table.text(index, one) if one in table else "" for one in (ID, STATUS, NOTES)
+        )
+        values = {name: self._measured.number(index, heading) for name, heading in self._metrics.items()}
+        numbers = {name: value for name, value in values.items() if value is not None}
+        texts = {name: table.text(index, heading) for name, heading in self._metrics.items()}
+        words = {name: text for name, text in texts.items() if text and name not in numbers}
+        status = fold(status) or next(
+            (w for w in map(fold, words.values()) if w in (*_FAILURES, SKIPPED)), ""
+        )
+        if outcome is None and status != SKIPPED:
+            place = f"{table.file}: row {number}"
+            outcome = _outcome(place, status, numbers, words, notes[:MAX_NOTES] or None)
+        cells = {name: table.text(index, heading) for name, heading in self._params.items()}
+        skipped = status == SKIPPED
+        return Row(table.file, number, index, row_id.lower(), cells, outcome, skipped, bool(numbers), notes)
+
+
+def read_sheet(
+    source: SheetSource, columns: Columns, warnings: list[str], name: str = "sheet", **keys: object
+) -> FilledSheet:
+    """`name` stands for a source that is no file in messages. `keys` are those of `TableFile`."""
+    if isinstance(source, bytes):
+        file = re.sub(r"[^\w. -]|^\.", "_", Path(name).name[-50:]) or "sheet"
+        with TemporaryDirectory() as folder:
+            Path(folder, file).write_bytes(source)
+            return _read_file(Path(folder), file, columns, warnings, keys)
+    if isinstance(source, Path):
+        return _read_file(Path(), str(source), columns, warnings, keys)
+    rows = [{fold(heading): value for heading, value in row.items()} for row in source]
+    given = {n: outcome for n, row in enumerate(rows) if isinstance(outcome := row.get(STATUS), Outcome)}
+    for index in given:
+        del rows[index][STATUS]
+    cells = {key: _cells([cell_text(row.get(key)) for row in rows]) for key in map(fold, columns.headings)}
+    numbers = np.arange(1, len(rows) + 1, dtype=np.uint32)
+    return FilledSheet(
+        Table(name, _PLACE, tuple(columns.headings), cells, numbers, None, "."), columns, given
+    )
+
+
+def _read_file(
+    folder: Path, file: str, columns: Columns, warnings: list[str], keys: Mapping[str, object]
+) -> FilledSheet:
     try:
-        return TableFile.parse({"file": str(path), **keys}, _PLACE)
+        spec = TableFile.parse({"file": file, **keys}, _PLACE)
     except BadInput as error:
         raise BadInput(str(error).replace(f"[{_PLACE}] ", "--").replace("header_row", "header-row")) from None
+    with _naming_flags():
+        table = read_table(spec, folder, _PLACE, warnings)
+        warnings[:] = map(_with_flags, warnings)
+        return FilledSheet(table, columns)
 
 
-def read_sheet(spec: TableFile, columns: Columns, warnings: list[str]) -> list[Row]:
+def _cells(texts: Sequence[str]) -> Cells:
+    codes: dict[str, int] = {}
+    indices = np.array([codes.setdefault(text, len(codes)) for text in texts], np.uint32)
+    return Cells.trimmed(list(codes), indices)
+
+
+@contextmanager
+def _naming_flags() -> Iterator[None]:
     try:
-        return list(_rows(read_table(spec, Path(), _PLACE, warnings), columns))
+        yield
     except BadInput as error:
         raise BadInput(_with_flags(str(error))) from None
-    finally:
-        warnings[:] = map(_with_flags, warnings)
 
 
 def _with_flags(message: str) -> str:
@@ -75,52 +174,32 @@ def _with_flags(message: str) -> str:
     return message.replace("header_row", "--header-row").replace("or separator", "or --separator")
 
 
-def _rows(table: Table, columns: Columns) -> Iterator[Row]:
-    table.cells(ID, "with the ids that `trialfleet ask` wrote")
-    params = {name: _heading(table, heading) for name, heading in columns.params.items()}
-    metrics = {name: _heading(table, heading) for name, heading in columns.metrics.items()}
-    # A spreadsheet may leave a parameter's 0.5 as text while it writes a measurement as 0,5.
-    measured = replace(table, columns={fold(name): table.cells(name) for name in metrics.values()})
-    for row in range(len(table)):
-        place = f"{table.file}: row {table.rows[row]}"
-        status, notes = (table.text(row, name) if name in table else "" for name in (STATUS, NOTES))
-        numbers = {name: measured.number(row, heading) for name, heading in metrics.items()}
-        words = {name: table.text(row, heading) for name, heading in metrics.items() if numbers[name] is None}
-        cells = {name: table.text(row, heading) for name, heading in params.items() if heading in table}
-        outcome = _outcome(place, fold(status), numbers, words, notes[:MAX_NOTES] or None)
-        yield Row(place, table.text(row, ID).lower(), cells, outcome, notes)
-
-
-def _heading(table: Table, heading: str) -> str:
+def _present(table: Table, headings: Mapping[str, str]) -> dict[str, str]:
     """Some spreadsheets keep the apostrophe that stops a name such as "-logP" from being run."""
-    return escape_formula(heading) if escape_formula(heading) in table else heading
+    forms = ((name, form) for name, plain in headings.items() for form in (plain, escape_formula(plain)))
+    return {name: form for name, form in forms if form in table}
 
 
 def _outcome(
-    place: str, status: str, numbers: Mapping[str, float | None], words: Mapping[str, str], notes: str | None
+    place: str, status: str, numbers: Mapping[str, float], words: Mapping[str, str], notes: str | None
 ) -> Outcome | None:
-    """Read a row's outcome. A recorded result cannot be withdrawn, so an ambiguous row is refused."""
     if status not in ("", "ok", *_FAILURES):
-        raise BadInput(f'{place}: the status is "{status:.60}"; write ok, failed or timeout, or nothing')
-    status = status or _failure_among(list(words.values()))
-    given = [name for name in numbers if name not in words]
+        raise BadInput(
+            f'{place}: the status is "{status:.60}"; write ok, failed, timeout or skipped, or nothing'
+        )
     if status in _FAILURES:
-        if given:
+        if numbers:
             raise BadInput(
-                f'{place}: is marked {status}, yet has a number for "{given[0]}"; remove one of them'
+                f'{place}: is marked {status}, yet has a number for "{next(iter(numbers))}"; '
+                "remove one of them"
             )
         return Outcome(_FAILURES[status], notes=notes, reason="as told")
-    if not words:
-        return Outcome.measured(numbers, list(numbers), notes)
-    if not (status or given or any(words.values())):
-        return None
-    name, word = max(words.items(), key=lambda item: bool(item[1]))
-    shown = f'"{word:.60}"' if word else "empty"
-    raise BadInput(
-        f'{place}: "{name}" is {shown}; give every metric a number, or write failed under "{STATUS}", '
-        "or leave the row's metrics and status empty until it is measured"
-    )
-
-
-def _failure_among(words: Sequence[str]) -> str:
-    return next((fold(word) for word in words if fold(word) in _FAILURES), "")
+    for name, word in words.items():
+        advice = number_advice(word) or "write a number, or leave the cell empty if it was not measured"
+        raise BadInput(
+            f'{place}: "{name}" is "{word:.60}"; {advice}. Under "{STATUS}", failed is for an experiment '
+            "that gave no result, and skipped for one that was not run"
+        )
+    if status and not numbers:
+        raise BadInput(f"{place}: is marked ok, but has no number; fill in a metric, or clear the status")
+    return Outcome.measured(numbers, list(numbers), notes) if numbers else None

@@ -16,7 +16,7 @@ import sqlalchemy as sa
 
 from trialfleet.ledger.artifact_folders import new_folders, record_folders
 from trialfleet.ledger.disk import LedgerFull
-from trialfleet.ledger.records import ACTIVE, LedgerWrite, RunRow, State
+from trialfleet.ledger.records import ACTIVE, TOLD, LedgerWrite, RunRow, State
 from trialfleet.ledger.schema import attempts, inbox, live_records, receipts, results, runs
 from trialfleet.ledger.store import Ledger, chunks
 from trialfleet_core.errors import TrialfleetError, Unreachable
@@ -175,11 +175,11 @@ class FencedWriter:
         if changes.applied:
             connection.execute(sa.delete(inbox).where(inbox.c.id.in_(changes.applied)))
         if (state := changes.run.get("state")) == State.FINISHED:
-            connection.execute(sa.delete(inbox).where(inbox.c.run == run))
-        elif state is not None:
+            connection.execute(sa.delete(inbox).where(inbox.c.run == run, inbox.c.kind != "sheet"))
+        if state is not None:
             asked = sa.exists().where(inbox.c.run == run)
             if state == State.FAILED:  # results told by hand cannot fix a failed run, so they wait
-                asked = asked.where(inbox.c.kind != "tell")
+                asked = asked.where(inbox.c.kind.not_in(TOLD))
             connection.execute(
                 sa.update(runs).where(runs.c.id == run, asked).values(state=State.QUEUED.value, reason=None)
             )

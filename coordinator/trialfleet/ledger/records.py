@@ -28,6 +28,8 @@ ACTIVE = (State.QUEUED, State.RUNNING)
 IMPORTED = "it was imported from a bundle; to continue it, run its study file"
 _ROW_BYTES = 400
 """About what a row of digests and numbers takes, with its index."""
+TOLD = ("tell", "sheet")
+"""The kinds of request with a person's measurements: results by task key, or an async run's changed rows."""
 
 
 @dataclass(frozen=True)
@@ -170,7 +172,10 @@ def read_attempts(rows: Iterable[Sequence[Any]]) -> list[Attempt]:
 
 @dataclass(frozen=True)
 class Request:
-    """A message in a run's inbox, for the coordinator that owns the run: "cancel", "resume" or "tell"."""
+    """A message in a run's inbox, for the coordinator that owns the run.
+
+    Its kind is "cancel", "resume", or one of `TOLD`.
+    """
 
     id: int
     kind: str

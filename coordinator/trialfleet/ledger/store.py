@@ -110,18 +110,20 @@ class Ledger:
     def ask(self, run: str, kind: str, body: Json) -> bool:
         """Leave a request for the run's owner, and queue the run if it has halted.
 
-        Return false if the run is finished. An owner that halts a run checks the inbox under the same
-        row lock that this takes, so no request is missed.
+        Return false if the run is finished, unless the request is a sheet, which amends even such a run. An
+        owner that halts a run checks the inbox under the same row lock that this takes, so none is missed.
         """
-        unfinished = sa.update(runs).where(runs.c.id == run, runs.c.state != State.FINISHED.value)
+        update = sa.update(runs).where(runs.c.id == run)
+        if kind != "sheet":
+            update = update.where(runs.c.state != State.FINISHED.value)
 
         def work(connection: sa.Connection) -> bool:
             at = _after_every_run_of(runs.c.name) if kind == "resume" else runs.c.last_run_at
-            state = connection.scalar(unfinished.values(last_run_at=at).returning(runs.c.state))
+            state = connection.scalar(update.values(last_run_at=at).returning(runs.c.state))
             if state is None:
                 return False
             if state not in ACTIVE:
-                connection.execute(unfinished.values(state=State.QUEUED.value, reason=None))
+                connection.execute(update.values(state=State.QUEUED.value, reason=None))
             request = {"run": run, "kind": kind, "body": {**body, "halted": state not in ACTIVE}}
             connection.execute(sa.insert(inbox), request)
             return True

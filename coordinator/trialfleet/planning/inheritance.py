@@ -14,6 +14,7 @@ from trialfleet.results.history import History
 from trialfleet.results.text import count
 from trialfleet_core.designs.asynchronous.comparisons import CONTROL_ARMS, Comparisons
 from trialfleet_core.designs.asynchronous.picks import InheritedPick, Pick, read_inherited
+from trialfleet_core.designs.asynchronous.row_book import option_as_run
 from trialfleet_core.digests import Json, encode
 from trialfleet_core.errors import BadInput
 from trialfleet_core.protocol.evaluations import Evaluation
@@ -108,7 +109,7 @@ class _Source:
             )
         stored = self._binder.keep(encode([one.to_stored() for one in picks])) if picks else None
         kept = [one for one in picks if one.outcome]
-        notices = [*self._notices(kept, len(picks) - len(kept)), *verdict_notice]
+        notices = [*self._notices(kept, sum(not one.closed for one in picks)), *verdict_notice]
         return Inherited(Inheritance(after=after, picks=stored, **verdict), len(kept), notices)
 
     def _picks(self, earlier: Sequence[Evaluation], keeps_comparisons: bool) -> list[InheritedPick]:
@@ -127,7 +128,7 @@ class _Source:
                 elif self._evaluator.stopped_by_old_limit(outcome):
                     self._dropped["a limit that is now higher stopped them, so they can be picked again"] += 1
                     continue
-            if pick.outcome or not pick.outside:
+            if pick.closed or not pick.outside:
                 kept.append(pick)
         return kept
 
@@ -142,14 +143,19 @@ class _Source:
                 one.comparison if isinstance(one, Pick) else None,
                 list(run.times(one.key)),
             )
-            pick.other_values = run.results[one.key].value.get("other_values", {}) if one.outcome else {}
             if artifacts := run.artifacts(one):
                 pick.artifacts = artifacts.model_copy(update={"store": None}).to_json()
+            if result := run.results.get(one.key):  # an outcome from a lab sheet is in a receipt instead
+                pick.other_values = result.value.get("other_values", {})
+            pick.amended, pick.earlier_outcomes = one.amended, one.earlier_outcomes
+            pick.beside = one.beside if isinstance(one, Pick) else None
             pick.first_key = one.public_key if run.plan.evaluator.traits.manual else None
         measured = pick.measured_params or pick.option.params
         params = self._params(measured)
         try:
-            pick.option = self._space.option(params, "")
+            pick.option = (
+                option_as_run(self._space, params, "") if pick.amended else self._space.option(params, "")
+            )
         except BadInput:
             self._dropped["a parameter now has values of another type"] += bool(one.outcome)
             return None

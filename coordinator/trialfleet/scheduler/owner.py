@@ -10,7 +10,7 @@ from typing import Self
 from uuid import uuid4
 
 from trialfleet.ledger.fence import Fenced, FencedWriter, Listener
-from trialfleet.ledger.records import LedgerWrite, State
+from trialfleet.ledger.records import TOLD, LedgerWrite, State
 from trialfleet.ledger.store import Ledger
 from trialfleet.results.branch import branch_listener
 from trialfleet.results.retention import retention_while_driven
@@ -134,7 +134,7 @@ class Owner:
             log.error("the run %s failed", self._writer.row.id, exc_info=error)
             reason = f"the coordinator met an internal error: {error!r}"
         requests = self._writer.ledger.requests(self._writer.row.id)
-        applied = [request.id for request in requests if request.kind != "tell"]  # lab results stay
+        applied = [request.id for request in requests if request.kind not in TOLD]  # lab results stay
         self._writer.write(
             LedgerWrite(applied=applied, run={"state": State.FAILED.value, "reason": reason}), 0
         )

@@ -24,6 +24,7 @@ from trialfleet_broker.interface import Broker, Claim
 from trialfleet_core.designs.registry import design_of
 from trialfleet_core.digests import Json, encode
 from trialfleet_core.errors import Corrupt
+from trialfleet_core.protocol.lane import Sheet
 from trialfleet_core.protocol.machine import Protocol
 from trialfleet_core.protocol.messages import AttemptMessage, Report, Update, scope_of
 from trialfleet_core.protocol.plan import Plan, RunConfig
@@ -204,12 +205,20 @@ class RunLoop:
 
     def _tick(self, now: float) -> None:
         self._next_tick = now + min(TICK_SECONDS, self._lease_seconds / 8)
-        for request in self._writer.ledger.requests(self._run):
-            if request.id not in self._cancels:
+        requests = self._writer.ledger.requests(self._run)
+        if sheets := [request for request in requests if request.kind == "sheet"]:
+            self._take_sheets(sheets)
+        for request in requests:
+            if request.kind != "sheet" and request.id not in self._cancels:
                 self._apply(request)
         halt = self._halt
         withdrawing = halt is not None or self._protocol.draining
         self._link.watch(now, self._changes, withdrawing, halt is not None and halt.stop_by is not None)
+
+    def _take_sheets(self, sheets: list[Request]) -> None:
+        """They leave the inbox in the write that has their receipt, and wait there while no lane is ready."""
+        if self._protocol.tell(Sheet([row for sheet in sheets for row in sheet.body["rows"]])):
+            self._changes.applied += [sheet.id for sheet in sheets]
 
     def _apply(self, request: Request) -> None:
         if request.kind == "cancel":
@@ -219,7 +228,7 @@ class RunLoop:
         self._changes.applied.append(request.id)
         if request.kind == "tell":
             for key, value in request.body["results"].items():
-                if key in self._manual or self._paced:  # a paced search may not have handed the task over yet
+                if key in self._manual:
                     self._record_result(Result.of(key, encode(value)))
         elif request.kind == "resume":
             self._resume(request.body)

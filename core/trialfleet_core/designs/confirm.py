@@ -75,7 +75,7 @@ def confirmed_best(evaluations: Sequence[Evaluation], plan: Plan) -> Json | None
     finalists, final, baseline = (
         [one for one in confirming if one.role == role] for role in ("finalist", "winner", "baseline")
     )
-    if not final or not all(one.outcome for one in confirming):
+    if not any(one.outcome for one in final) or not all(one.closed for one in confirming):
         return None
     winner, metrics = final[0].option, plan.metrics
     result, values = _measure(final, metrics)
@@ -98,7 +98,8 @@ def confirmed_best(evaluations: Sequence[Evaluation], plan: Plan) -> Json | None
 
 def _measure(repeats: Sequence[Evaluation], metrics: Sequence[Metric]) -> tuple[Outcome, list[float]]:
     outcomes = [one.outcome for one in repeats if one.outcome]
-    return average(outcomes, metrics), [o.metrics[metrics[0].name] for o in outcomes if o.status == "ok"]
+    first = metrics[0].name
+    return average(outcomes, metrics), [one.metrics[first] for one in outcomes if first in one.metrics]
 
 
 def _versus(

@@ -1,11 +1,11 @@
 """The tasks that a lane has started without waiting for them, and the events that it is given about them."""
 
 from collections import OrderedDict, deque
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from trialfleet_core.digests import Json
-from trialfleet_core.protocol.lane import Arrival, Reached, Schedule, StopTask
+from trialfleet_core.protocol.lane import Arrival, Reached, Schedule, Sheet, StopTask
 from trialfleet_core.protocol.tasks import Result, Task
 
 
@@ -25,7 +25,7 @@ class Background:
         self._unsent: list[Task] = []
         self._queue: deque[Task] = deque()
         self._sent_from_queue: set[str] = set()
-        self._recorded: deque[int | list[Any] | Schedule] | None = None
+        self._recorded: deque[int | list[Any] | Schedule | Sheet] | None = None
 
     def wants(self, key: str) -> bool:
         return key in self._open
@@ -45,6 +45,11 @@ class Background:
         self.pruned.pop(result.key, None)
         if self.judging(result.key):
             self._reached = deque(event for event in self._reached if event.key != result.key)
+
+    def withdraw(self, keys: Iterable[str]) -> None:
+        for key in keys:
+            self._open.pop(key, None)
+            self._sent_from_queue.discard(key)
 
     def reached(self, event: Reached) -> None:
         if event.key in self._open:
@@ -108,12 +113,13 @@ class Background:
             return self.schedule
         return None
 
-    def next_recorded(self, outputs: Iterator[Json]) -> Arrival | Reached | Schedule | None:
+    def next_recorded(self, outputs: Iterator[Json]) -> Arrival | Reached | Schedule | Sheet | None:
         """The next event according to the next receipt, or `None` if that receipt has no such event."""
         if self._recorded is None:
             output = next(outputs)
             self._recorded = deque(output.get("arrived", ()))
             self._recorded += [Schedule(**output["schedule"])] if "schedule" in output else []
+            self._recorded += [Sheet(output["rows"])] if "rows" in output else []
         event = self._recorded.popleft() if self._recorded else None
         if isinstance(event, list):
             return Reached(*event)

@@ -1,9 +1,9 @@
 """Evaluations: each sampled or picked option with its outcome. Findings and exports are made of these."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from statistics import mean
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, Literal, Self
 
 from trialfleet_core.digests import Json
 from trialfleet_core.protocol.outcomes import Outcome
@@ -28,6 +28,23 @@ class Evaluation:
     """The key of the task that measures it, which several evaluations share if `design.reuse` allows.
     It is empty for a proposal that is not measured."""
     outcome: Outcome | None = None
+    amended: Literal["added", "edited", "corrected", "withdrawn"] | None = field(default=None, kw_only=True)
+    """What a lab sheet has last done to it, other than give it its first outcome."""
+    earlier_outcomes: tuple[Outcome | None, ...] = field(default=(), kw_only=True)
+    """What it was told as before each correction, oldest first. `None` is a skipped row."""
+
+    @property
+    def withdrawn(self) -> bool:
+        return self.amended == "withdrawn"
+
+    @property
+    def closed(self) -> bool:
+        """Whether nothing is awaited for it."""
+        return self.outcome is not None or self.withdrawn
+
+    @property
+    def first_outcome(self) -> Outcome | None:
+        return self.earlier_outcomes[0] if self.earlier_outcomes else self.outcome
 
     @property
     def inherited_from(self) -> str | None:
@@ -56,6 +73,7 @@ class Evaluation:
     def to_json(self) -> Json:
         place = {"phase": self.phase, "replicate": self.replicate, "round": self.round, "arm": self.arm}
         outcome = self.outcome.to_json() if self.outcome else {"status": None, "metrics": {}}
+        outcome |= {"amended": self.amended} if self.amended else {}
         return {**place, "option": self.option.id, "params": self.option.params, **outcome, **self.details()}
 
 

@@ -16,6 +16,9 @@ from trialfleet_core.protocol.tasks import Result, Task
 
 T = TypeVar("T")
 
+TELL = "tell"
+"""The phase of a receipt that records a `Sheet`."""
+
 
 @dataclass(frozen=True)
 class Work:
@@ -85,6 +88,30 @@ class NextEvent:
 
     progress: Callable[[], Json]
     """Gives how far the lane has come, for display. It has at least the count of "evaluations"."""
+    takes_sheets: bool = False
+    """Whether the event may also be a `Sheet`."""
+
+
+@dataclass(frozen=True)
+class Sheet:
+    """What a person has told. The lane's next step must be a `tell` receipt with these under "rows"."""
+
+    rows: Sequence[Json]
+
+
+@dataclass(frozen=True)
+class NextSheet:
+    """In the run's own lane, wait for a `Sheet`. `tasks` are the measurements that it is hoped to answer."""
+
+    tasks: Sequence[Task]
+    progress: Callable[[], Json]
+
+
+@dataclass(frozen=True)
+class Withdraw:
+    """These started tasks will have no result, because a sheet has answered them."""
+
+    keys: Sequence[str]
 
 
 @dataclass(frozen=True)
@@ -120,7 +147,9 @@ class Arrival:
     result: Result
 
 
-Steps: TypeAlias = Generator[Work | Commit | Fork | Start | NextEvent | StopTask | Drain, Any, T]
+Steps: TypeAlias = Generator[
+    Work | Commit | Fork | Start | NextEvent | NextSheet | StopTask | Withdraw | Drain, Any, T
+]
 Picks: TypeAlias = list[tuple[Evaluation, Task]]
 
 

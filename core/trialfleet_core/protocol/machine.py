@@ -10,16 +10,20 @@ from trialfleet_core.digests import Json
 from trialfleet_core.errors import TrialfleetError
 from trialfleet_core.protocol.background import Background
 from trialfleet_core.protocol.lane import (
+    TELL,
     Arrival,
     Commit,
     Drain,
     Fork,
     NextEvent,
+    NextSheet,
     Reached,
     Schedule,
+    Sheet,
     Start,
     Steps,
     StopTask,
+    Withdraw,
     Work,
     payloads_of,
 )
@@ -94,7 +98,9 @@ class Protocol:
         self._background = Background()
         self._listener: _Driver | None = None
         """That lane, while it waits for an event."""
-        self._last_wait: NextEvent | None = None
+        self._last_wait: NextEvent | NextSheet | None = None
+        self._awaited: set[str] | None = None
+        """While the run's own lane waits for a sheet, the keys of the tasks that it asks for."""
         self._outputs: Iterator[Json] | None = None
         self._advance(self._root, None)
 
@@ -126,7 +132,18 @@ class Protocol:
         return [receipt for lane in self._recorded.values() for receipt in lane]
 
     def wants(self, key: str) -> bool:
-        return key in self._waiting or self._background.wants(key)
+        return key in self._waiting or self._background.wants(key) or key in (self._awaited or ())
+
+    def tell(self, sheet: Sheet) -> bool:
+        """Take a sheet, whose receipt is then due, or return false if no lane can take it just now."""
+        if self._awaited is not None:
+            driver, self._awaited = self._root, None
+        elif self._listener and isinstance(self._last_wait, NextEvent) and self._last_wait.takes_sheets:
+            driver, self._listener = self._listener, None
+        else:
+            return False
+        self._advance(driver, sheet)
+        return True
 
     @property
     def pruned(self) -> Mapping[str, StopTask]:
@@ -199,6 +216,11 @@ class Protocol:
                 self._start(step)
             elif isinstance(step, StopTask):
                 self._background.stop(step)
+            elif isinstance(step, Withdraw):
+                self._background.withdraw(step.keys)
+            elif isinstance(step, NextSheet):
+                if (answer := self._next_sheet(step)) is None:
+                    return None
             elif isinstance(step, Drain):
                 self._background.drain()
             elif isinstance(step, NextEvent):
@@ -214,7 +236,7 @@ class Protocol:
             self._on_task(task)
             self._background.start(task, self._results.get(task.key), start.queued)
 
-    def _next_event(self, driver: _Driver, wait: NextEvent) -> Arrival | Reached | Schedule | None:
+    def _next_event(self, driver: _Driver, wait: NextEvent) -> Arrival | Reached | Schedule | Sheet | None:
         background, recorded = self._background, self._recorded[driver.replicate]
         self._last_wait = wait
         if not recorded:
@@ -222,9 +244,21 @@ class Protocol:
             return event
         if self._outputs is None:
             self._outputs = map(json.loads, self._read([receipt.output for receipt in recorded]))
-        if (event := background.next_recorded(self._outputs)) is None:
+        replayed = background.next_recorded(self._outputs)
+        if replayed is None or (isinstance(replayed, Sheet) and not wait.takes_sheets):
             raise Diverged(recorded[0])
-        return event
+        return replayed
+
+    def _next_sheet(self, wait: NextSheet) -> Sheet | None:
+        self._last_wait = wait
+        if not (recorded := self._recorded[None]):
+            self._awaited = {task.key for task in wait.tasks}
+            self._due.tasks += wait.tasks
+            return None
+        if recorded[0].phase != TELL:
+            raise Diverged(recorded[0])
+        [output] = self._read([recorded[0].output])
+        return Sheet(json.loads(output)["rows"])
 
     def _wait_for(self, driver: _Driver, work: Work) -> bool:
         for task in work.tasks:
@@ -255,7 +289,7 @@ class Protocol:
         return True
 
     def _fork(self, fork: Fork) -> None:
-        self._root.missing = len(fork.replicates)
+        self._root.missing, self._returned = len(fork.replicates), {}
         for replicate, steps in enumerate(fork.replicates):
             self._advance(_Driver(steps, replicate), None)
 

@@ -36,6 +36,11 @@ def write_table(
             writer.writerow([escape_formula(cell) if isinstance(cell, str) else _text(cell) for cell in row])
 
 
+def cell_text(value: object) -> str:
+    """A value as the text of a cell, which is empty for `None` and for NaN."""
+    return _text(_cell(value))
+
+
 def escape_formula(text: str) -> str:
     """`text`, with an apostrophe before it if a spreadsheet would run it as a formula."""
     return f"'{text}" if _FORMULA.match(text) else text

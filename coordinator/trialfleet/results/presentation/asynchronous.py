@@ -6,6 +6,7 @@ from collections import Counter
 from trialfleet.ledger.records import ACTIVE, State
 from trialfleet.results.presentation.interface import Presentation, interval_text, p_text, verdict_caveats
 from trialfleet.results.text import Block, count, number, signed, values
+from trialfleet_core.designs.asynchronous.comparisons import is_corrected_member
 from trialfleet_core.digests import Json
 from trialfleet_core.space.axes import bound_reached
 from trialfleet_core.stats.betting import THRESHOLD
@@ -110,7 +111,11 @@ class AsyncPresentation(Presentation):
             sentences.append(
                 f"Picks are ranked by the limits and {first} alone, although they serve every objective."
             )
-        if verdict["exploratory"]:
+        if verdict["exploratory"] and any(map(is_corrected_member, self.history.picks)):
+            sentences.append(
+                "Exploratory: a compared row was corrected, and its comparison keeps the score that it had."
+            )
+        elif verdict["exploratory"]:
             sentences.append(
                 "Exploratory: an earlier run of this study was tested too, and its evidence could not "
                 "be carried over, so this is a second look."
@@ -138,6 +143,9 @@ class AsyncPresentation(Presentation):
         if sources := Counter(run for one in self.history.picks if (run := one.inherited_from)):
             runs = ", ".join(sources) if len(sources) <= 3 else count(len(sources), "earlier run")
             lines.append(f"Inherited {count(sources.total(), 'evaluation')} from {runs}.")
+        amended = Counter(one.amended for one in self.history.picks if one.amended and one.outcome)
+        if amended:
+            lines.append(f"Amended rows: {', '.join(f'{n:,} {how}' for how, n in sorted(amended.items()))}.")
         if self.finished:
             lines.append(self._why_finished())
         name = shlex.quote(row.id)
@@ -160,6 +168,8 @@ class AsyncPresentation(Presentation):
         cause = self.summary["stopped_by"]
         if cause == "options":
             return "Every option has been measured."
+        if cause == "amended":
+            return "A row was amended after its search had ended. To search on, change the study and run it."
         if cause == "finish":
             return "It was finished on request. To search on, change the study and run it again."
         reasons = {

@@ -41,6 +41,7 @@ class Comparisons:
         for one in evaluations:
             if isinstance(one, Pick) and one.comparison and not isinstance(one, InheritedPick):
                 members.setdefault(one.comparison, []).append(one)
+            comparisons.exploratory |= is_corrected_member(one)
         for number in sorted(members):
             comparisons.add(members[number])
         return comparisons
@@ -62,11 +63,14 @@ class Comparisons:
         return self._tests[arm]
 
     def _score(self, memory: Sequence[Pick], control: Pick) -> float:
-        """The share of memory's picks that beat the control's. A tie, or a pair not measured, counts half."""
+        """The share of memory's picks that beat the control's. A tie, or a pair not measured, counts half.
+
+        A correction changes no score, since whoever makes it has seen what the score would be.
+        """
         halves, metrics = 0, self._plan.metrics
         for one in memory:
-            if one.outcome and control.outcome:
-                halves += _halves_won(one.outcome, control.outcome, metrics)
+            if one.first_outcome and control.first_outcome:
+                halves += _halves_won(one.first_outcome, control.first_outcome, metrics)
             else:
                 halves += 1
         return halves / (2 * len(memory))
@@ -111,8 +115,14 @@ class Comparisons:
         }
 
 
+def is_corrected_member(one: Evaluation) -> bool:
+    return bool(one.earlier_outcomes and isinstance(one, Pick) and one.comparison)
+
+
 def _halves_won(ours: Outcome, theirs: Outcome, metrics: Sequence[Metric]) -> int:
     """2 if ours is better, 0 if it is worse, and 1 for a tie or if they cannot be compared."""
+    if not (ours.is_complete(metrics[:1]) and theirs.is_complete(metrics[:1])):
+        return 1
     if "pruned" not in (ours.status, theirs.status):
         left, right = ours.standing(metrics), theirs.standing(metrics)
         return (left > right) + (left >= right)
@@ -121,7 +131,7 @@ def _halves_won(ours: Outcome, theirs: Outcome, metrics: Sequence[Metric]) -> in
 
 
 def _is_complete(memory: Sequence[Pick], control: Pick) -> bool:
-    return all(one.outcome for one in (*memory, control))
+    return all(one.closed for one in (*memory, control))
 
 
 def _result(tests: Sequence[EProcess]) -> str:

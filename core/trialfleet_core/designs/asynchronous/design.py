@@ -1,19 +1,20 @@
 """The async design."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from typing import ClassVar
 
 from trialfleet_core.designs.asynchronous.comparisons import Comparisons
+from trialfleet_core.designs.asynchronous.manual import ManualSearch, manual_steps, read_rows
 from trialfleet_core.designs.asynchronous.picks import Pick, read_inherited
 from trialfleet_core.designs.asynchronous.search import Search
 from trialfleet_core.designs.interface import SHARED_PHASES, Design, PhaseOrder, Read, Searched
 from trialfleet_core.digests import Json
 from trialfleet_core.protocol.evaluations import Evaluation
 from trialfleet_core.protocol.jobs import Jobs
-from trialfleet_core.protocol.lane import Fork, Lane, Steps
+from trialfleet_core.protocol.lane import TELL, Fork, Lane, Steps
 from trialfleet_core.protocol.receipts import Receipt
 
-_SEARCH_PHASES = ("decide", "allocate", "prune", "close", "evaluate")
+_SEARCH_PHASES = ("decide", "allocate", "prune", TELL, "close", "evaluate")
 
 
 class AsyncDesign(Design):
@@ -25,14 +26,17 @@ class AsyncDesign(Design):
         "close": {"sample": 0, "decide": 0, "allocate": 0},
         "evaluate": {"close": 0},
     }
-    picking_phases = frozenset({"sample", "allocate", "finalists", "choose"})
+    picking_phases = frozenset({"sample", "allocate", "finalists", "choose", TELL})
     reuses_results = False  # it inherits outcomes instead, and the user is told which
     paced = True
     added_fields = ("started", "ended", "inherited", "comparison", "steps", "artifacts")
 
     def search(self, jobs: Jobs, lane: Lane, read: Read) -> Steps[Searched]:
         own = Lane(0, lane.after)
-        search = Search(self.plan, jobs, own, *self.read_space(read), read_inherited(self.plan, read))
+        given = (self.plan, jobs, own, *self.read_space(read), read_inherited(self.plan, read))
+        if self.plan.evaluator.traits.manual:
+            yield from manual_steps(self, jobs, own, ManualSearch(*given))
+        search = Search(*given)
         [(picks, cause)] = yield Fork([search.steps()])
         lane.after = own.after
         return Searched(list(picks), facts={"stopped_by": cause})
@@ -54,6 +58,11 @@ class AsyncDesign(Design):
     def interim_verdict(self, verdict: Json, active: bool) -> Json | None:
         """An e-value stays valid however often it is looked at."""
         return verdict
+
+    def read_picks(self, outputs: Iterable[tuple[Receipt, Json]], read: Read) -> list[Evaluation]:
+        if self.plan.evaluator.traits.manual:
+            return read_rows(read_inherited(self.plan, read), outputs)
+        return super().read_picks(outputs, read)
 
     def read_search(self, outputs: Sequence[tuple[Receipt, Json]], read: Read) -> list[Evaluation]:
         inherited: list[Evaluation] = [pick for pick in read_inherited(self.plan, read) if pick.outcome]

@@ -19,7 +19,12 @@ class Pick(Evaluation):
     control_of: list[str] = field(default_factory=list)
     """The control arms whose pick it is in that comparison. Its `arm` is memory if memory picked it too."""
     first_key: str | None = None
-    """If an earlier run asked a person for this measurement, the key under which it did."""
+    """If an earlier run asked a person for this measurement, the key under which it did.
+    For a row that was run at other conditions than were asked, the key of the row that it replaces."""
+    outside: bool = False
+    """Whether the option is not in the present space, so that it is evidence but never the best."""
+    beside: str | None = None
+    """If it was told as a second row with another row's id, the public key of that row."""
 
     def details(self) -> Json:
         details = {"comparison": self.comparison, "control_of": self.control_of, "first_key": self.first_key}
@@ -27,7 +32,7 @@ class Pick(Evaluation):
 
     @property
     def in_space(self) -> bool:
-        return True
+        return not self.outside
 
     @property
     def public_key(self) -> str:
@@ -42,12 +47,10 @@ class Pick(Evaluation):
 
 @dataclass(slots=True, kw_only=True)
 class InheritedPick(Pick):
-    """Without an outcome, it is an option that the new run is to measure first."""
+    """Unless it is closed, it is an option that the new run is to measure first."""
 
     run: str
     """The run that measured it."""
-    outside: bool = False
-    """Whether the option is not in the present space, so that it is evidence but never the best."""
     measured_params: Params | None = None
     """Its parameters as they were measured, if the study has since lost one of them."""
     other_values: Json = field(default_factory=dict)
@@ -58,12 +61,8 @@ class InheritedPick(Pick):
     """The files that it left, which stay where the run that measured it put them."""
 
     @property
-    def in_space(self) -> bool:
-        return not self.outside
-
-    @property
     def inherited_from(self) -> str | None:
-        return self.run
+        return None if self.withdrawn else self.run
 
     def to_json(self) -> Json:
         return Pick.to_json(self) | {"inherited": self.run, "started": self.times[0], "ended": self.times[1]}
@@ -72,6 +71,9 @@ class InheritedPick(Pick):
         stored = {name: getattr(self, name) for name in _STORED}
         stored |= {"option": self.option.id, "params": self.option.params}
         stored |= {"artifacts": self.artifacts} if self.artifacts and self.outcome else {}
+        earlier = [outcome and outcome.to_json() for outcome in self.earlier_outcomes]
+        of_lab = {"amended": self.amended, "beside": self.beside, "earlier_outcomes": earlier}
+        stored |= {name: value for name, value in of_lab.items() if value}
         return stored | {"outcome": self.outcome and self.outcome.to_json()}
 
     @classmethod
@@ -79,6 +81,12 @@ class InheritedPick(Pick):
         option, outcome = Option(stored["option"], stored["params"]), stored["outcome"]
         fields = {name: stored[name] for name in _STORED}
         fields["artifacts"] = stored.get("artifacts")
+        earlier = tuple(one and Outcome.from_json(one) for one in stored.get("earlier_outcomes", ()))
+        fields |= {
+            "amended": stored.get("amended"),
+            "beside": stored.get("beside"),
+            "earlier_outcomes": earlier,
+        }
         return cls("evaluate", 0, 0, option=option, outcome=outcome and Outcome.from_json(outcome), **fields)
 
 

@@ -66,7 +66,7 @@ class Search:
         inherited: Sequence[InheritedPick],
     ) -> None:
         self._plan, self._jobs, self._lane, self._space = plan, jobs, lane, space
-        self._unmeasured = [pick for pick in inherited if pick.outcome is None]
+        self._unmeasured = [pick for pick in inherited if not pick.closed]
         self._state = SearchState(plan, space, earlier, [pick for pick in inherited if pick.outcome])
         self._inherited = len(self._state.picks)
         self._round = 0
@@ -83,11 +83,14 @@ class Search:
 
     def steps(self) -> Steps[tuple[list[Pick], str]]:
         """Return every pick, and why the search ended."""
-        state = self._state
         yield from self._commit_picks("sample", self._first_picks())
-        self._sampling = set(state.open)
+        self._sampling = set(self._state.open)
+        return (yield from self._pick_until_closed())
+
+    def _pick_until_closed(self) -> Steps[tuple[list[Pick], str]]:
+        state = self._state
         while True:
-            event = yield NextEvent(state.progress)
+            event = yield from self._next_event()
             if isinstance(event, Arrival):
                 self._take(event)
                 yield from self._continue_decision()
@@ -108,6 +111,10 @@ class Search:
             elif not event.running:
                 yield from self._commit("evaluate", {"schedule": event.to_json()})
                 return state.picks, cause
+
+    def _next_event(self) -> Steps[Arrival | Reached | Schedule]:
+        event: Arrival | Reached | Schedule = yield NextEvent(self._state.progress)
+        return event
 
     def _seed(self, purpose: str) -> int:
         """A run that continues another must not repeat that run's seeds."""
@@ -131,8 +138,9 @@ class Search:
             pick.first_key = first_keys.get(pick.option.id)
         return picks
 
-    def _pick(self, option: Option, arm: str | None) -> tuple[Pick, Task]:
-        task = self._jobs.evaluation(option, Position("evaluate", 0, self._round, arm), ["evaluate", 0])
+    def _pick(self, option: Option, arm: str | None, retake: int = 0) -> tuple[Pick, Task]:
+        position = Position("evaluate", 0, self._round, arm)
+        task = self._jobs.evaluation(option, position, ["evaluate", 0], retake)
         return Pick("evaluate", 0, self._round, arm, option, task.key), task
 
     def _take(self, arrival: Arrival) -> None:

@@ -20,13 +20,18 @@ class SearchState:
         self, plan: Plan, space: Space, earlier: Sequence[Observation], inherited: Sequence[Pick]
     ) -> None:
         """`earlier` are the results in `[memory]`, and `inherited` are picks with outcomes."""
-        self._plan = plan
+        self._plan, self._space, self._earlier = plan, space, earlier
+        self.comparisons = Comparisons(plan)
+        self.start_from(inherited)
+
+    def start_from(self, inherited: Sequence[Pick], own: Sequence[Pick] = ()) -> None:
+        """Know only these picks, whose outcomes came in this order. The comparisons stay as they are."""
+        plan, space, earlier = self._plan, self._space, self._earlier
         self.picks: list[Pick] = []
         self.open: dict[str, Pick] = {}
         """The picks that have no outcome yet, by the key of their task."""
         self.evidence = EvidenceLog(plan, earlier)
         self.taken = Taken(space, () if plan.design.repeats else (one.option.id for one in earlier))
-        self.comparisons = Comparisons(plan)
         self.pruner = Pruner(plan.prune, plan.metrics) if plan.prune else None
         self.stop: str | None = None
         """Why the search makes no more picks, once that is so."""
@@ -37,6 +42,11 @@ class SearchState:
             self.picks.append(pick)
             self.taken.add(pick.option.id)
             self._learn(pick, pick.outcome)
+        self.reconsider_stop()
+        for pick in own:
+            self._open(pick)
+            if pick.outcome:
+                self.record(pick.key, pick.outcome)
 
     @property
     def room(self) -> int:
@@ -44,23 +54,35 @@ class SearchState:
         return max((self._plan.design.evaluations or MAX_EVALUATIONS) - len(self.picks), 0)
 
     def add(self, picks: Sequence[Pick]) -> None:
-        self.picks += picks
         for pick in picks:
-            self.open[pick.key] = pick
-            self.taken.add(pick.option.id)
+            self._open(pick)
         if members := [pick for pick in picks if pick.comparison]:
             self.comparisons.add(members)
+
+    def _open(self, pick: Pick) -> None:
+        self.picks.append(pick)
+        self.open[pick.key] = pick
+        self.taken.add(pick.option.id)
 
     def record(self, key: str, outcome: Outcome) -> None:
         pick = self.open.pop(key)
         pick.outcome = outcome
         self._since_best += 1
         self._learn(pick, outcome)
-        if (patience := self._plan.design.patience) and self._since_best >= patience:
-            self.stop = self.stop or "patience"
+        self.stop = self.stop or self._cause_to_stop()
+
+    def reconsider_stop(self) -> None:
+        """For outcomes that came together, of which a later one may undo what an earlier one caused."""
+        self.stop = self._cause_to_stop()
+
+    def _cause_to_stop(self) -> str | None:
+        design, best, score = self._plan.design, self._best, self._plan.metrics[0].score
+        if best is not None and design.stop_at is not None and score(best) >= score(design.stop_at):
+            return "stop_at"
+        return "patience" if design.patience and self._since_best >= design.patience else None
 
     def _learn(self, pick: Pick, outcome: Outcome) -> None:
-        metrics, target = self._plan.metrics, self._plan.design.stop_at
+        metrics = self._plan.metrics
         self.evidence.add(Observation(pick.option, outcome))
         self._failures += outcome.is_failure
         self._pruned += outcome.status == "pruned"
@@ -70,8 +92,6 @@ class SearchState:
             value, score = outcome.metrics[metrics[0].name], metrics[0].score
             if self._best is None or score(value) > score(self._best):
                 self._best, self._since_best = value, 0
-            if target is not None and score(value) >= score(target):
-                self.stop = self.stop or "stop_at"
 
     def running(self) -> list[Observation]:
         """The open picks that have reached a rung, each with its first metric at those rungs."""
