@@ -8,6 +8,8 @@ from celery import Celery
 from trialfleet_core.protocol.messages import AttemptMessage
 from trialfleet_core.protocol.tasks import POOLS
 
+_MAX_RESULT_SHOWN = 16_000
+
 
 def queue_name(pool: str, name: str | None = None) -> str:
     """The queue of a pool. Evaluations that need certain machines have a named queue."""
@@ -38,7 +40,8 @@ def define_tasks(app: Celery, handle: Callable[[AttemptMessage], str]) -> None:
         return handle(AttemptMessage.decode(text))
 
     for pool in POOLS:
-        app.task(name=f"trialfleet.{pool}", shared=False, lazy=False, typing=False)(task)
+        keys = {"shared": False, "lazy": False, "typing": False, "resultrepr_maxsize": _MAX_RESULT_SHOWN}
+        app.task(name=f"trialfleet.{pool}", **keys)(task)
 
 
 def enqueue(app: Celery, messages: Iterable[tuple[str, AttemptMessage]], prefix: str = "") -> None:

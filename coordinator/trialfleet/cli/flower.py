@@ -24,12 +24,26 @@ def flower(
             help="Require this login. Default: TRIALFLEET_FLOWER_AUTH, which other users cannot see.",
         ),
     ] = None,
+    url_prefix: Annotated[
+        str | None,
+        typer.Option(
+            metavar="PATH",
+            envvar="TRIALFLEET_FLOWER_URL_PREFIX",
+            help="The path under which a proxy serves it, such as /flower.",
+        ),
+    ] = None,
+    dashboard_url: Annotated[
+        str | None,
+        typer.Option(metavar="URL", help="Link tasks to their runs here. Default: TRIALFLEET_DASHBOARD_URL."),
+    ] = None,
     broker: BrokerUrl = None,
 ) -> None:
     """Watch a fleet's workers, queues and tasks in a browser."""
     from trialfleet.cli.fleet import await_broker
-    from trialfleet.fleet.flower import check_access, serve
+    from trialfleet.fleet.access import check_access
+    from trialfleet.fleet.flower import checked_prefix, serve
     from trialfleet.fleet.settings import Settings
 
-    check_access(address, auth)
-    serve(await_broker(Settings.given(None, broker).require_broker()), address, port, auth, say)
+    check_access("Flower", address, auth)
+    prefix, settings = checked_prefix(url_prefix), Settings.given(None, broker, dashboard_url=dashboard_url)
+    serve(await_broker(settings.require_broker()), address, port, auth, say, prefix, settings.dashboard_url)

@@ -2,7 +2,6 @@
 
 import ast
 import asyncio
-import ipaddress
 import logging
 import os
 import re
@@ -16,42 +15,57 @@ from flower.app import Flower
 from flower.options import options
 from flower.urls import settings
 from flower.views.monitor import Metrics
-from tornado import httputil, ioloop, web
+from flower.views.tasks import TaskView
+from tornado import httputil, ioloop, template, web
 
+from trialfleet.fleet.access import check_access, is_loopback
+from trialfleet.fleet.flower_tasks import TaskStates
 from trialfleet.fleet.ports import listen_error
 from trialfleet_broker.redis import RedisBroker
 from trialfleet_core.errors import BadInput
+from trialfleet_core.protocol.messages import run_of
 
 _OPTIONS = {
     "read_only": True,  # only a coordinator may send, retry or stop a task
     "enable_events": False,  # workers always send events, so Flower need not ask them to
     "max_tasks": 10_000,
     "purge_offline_workers": 600,
-    "tasks_columns": "uuid,kwargs,state,received,runtime,worker",
+    "tasks_columns": "uuid,kwargs,state,result,received,runtime,worker",
 }
 
 
-def check_access(address: str, auth: str | None) -> None:
-    if auth is not None and not re.fullmatch(r"[ -9;-~]+:[ -~]+", auth):
-        raise BadInput("--auth or TRIALFLEET_FLOWER_AUTH must be USER:PASSWORD, both in ASCII and not empty")
-    if auth is None and not _is_loopback(address):
-        raise BadInput(
-            f'Flower on "{address}" could be reached from other machines, so it needs a login; '
-            "set TRIALFLEET_FLOWER_AUTH or --auth to USER:PASSWORD"
-        )
+_TASK_PAGE = """{% extends "task.html" %}{% block navbar %}
+{% module Template("navbar.html", active_tab="tasks") %}
+{% if run %}<p class="app-content pt-3 pb-0 mb-0 flex-grow-0">Run {{ run }}:
+{% if dashboard %}<a href="{{ dashboard }}/runs/{{ url_escape(run, False) }}/">open in the dashboard</a>
+{% if task.state == "FAILURE" %}or
+<a href="{{ dashboard }}/runs/{{ url_escape(run, False) }}/failures">see all its failures</a>{% end %}
+{% else %}<code>trialfleet dashboard</code> shows it. For a link, start Flower with --dashboard-url.
+{% end %}</p>{% end %}{% end %}"""
 
 
-def _is_loopback(host: str) -> bool:
-    try:
-        return ipaddress.ip_address(host).is_loopback
-    except ValueError:
-        return host == "localhost"
+def checked_prefix(url_prefix: str | None) -> str:
+    """The path without slashes at its ends. Flower makes it part of regular expressions."""
+    prefix = (url_prefix or "").strip("/")
+    if prefix and not re.fullmatch(r"[\w~-][\w.~-]*(/[\w~-][\w.~-]*)*", prefix, re.ASCII):
+        raise BadInput(f'--url-prefix is "{url_prefix:.60}", but must be a path such as /flower')
+    return prefix
 
 
-def serve(broker: RedisBroker, address: str, port: int, auth: str | None, say: Callable[[str], None]) -> None:
+def serve(
+    broker: RedisBroker,
+    address: str,
+    port: int,
+    auth: str | None,
+    say: Callable[[str], None],
+    url_prefix: str | None = None,
+    dashboard_url: str | None = None,
+) -> None:
     """Serve until SIGINT or SIGTERM."""
-    check_access(address, auth)
-    given = {"address": address, "port": port, "basic_auth": [auth] if auth else []}
+    check_access("Flower", address, auth)
+    prefix = checked_prefix(url_prefix)
+    root = f"/{prefix}" if prefix else ""
+    given = {"address": address, "port": port, "basic_auth": [auth] if auth else [], "url_prefix": prefix}
     for name, value in {**_OPTIONS, **given, "format_task": _shorten_task}.items():
         setattr(options, name, value)
     os.environ["FLOWER_UNAUTHENTICATED_API"] = str(auth is None)
@@ -59,7 +73,8 @@ def serve(broker: RedisBroker, address: str, port: int, auth: str | None, say: C
     logging.getLogger("flower.inspector").setLevel(logging.ERROR)  # it warns whenever there is no worker
     broker.app.conf.broker_use_ssl = _tls_options(broker)
     asyncio.set_event_loop(loop := asyncio.new_event_loop())
-    app = _FlowerApp(options, broker.app, **settings)
+    paths = {name: root + settings[name] for name in ("login_url", "static_url_prefix")}
+    app = _FlowerApp(root, options, broker.app, **settings | paths, dashboard_url=dashboard_url)
     try:
         port = app.start_http_server()
     except OSError as error:
@@ -67,7 +82,7 @@ def serve(broker: RedisBroker, address: str, port: int, auth: str | None, say: C
     for number in (signal.SIGINT, signal.SIGTERM):
         loop.add_signal_handler(number, app.stop)
     host = f"[{address}]" if ":" in address else address or socket.gethostname()
-    say(f"Flower ready at http://{host}:{port} for {broker.name}")
+    say(f"Flower ready at http://{host}:{port}{root and f'{root}/'} for {broker.name}")
     app.start()
 
 
@@ -86,23 +101,58 @@ def _tls_options(broker: RedisBroker) -> Any:
 
 
 class _FlowerApp(Flower):  # type: ignore[misc]
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
-        super().__init__(*args, **kwargs)
-        self.add_handlers(".*", [("/metrics", _Metrics)])
+    def __init__(self, root: str, *args: Any, **kwargs: Any) -> None:
+        """`root` is the path that Flower is served under, or empty."""
+        super().__init__(*args, **kwargs, template_loader=_Templates(kwargs["template_path"]))
+        self._root = root
+        limits = {"max_tasks_in_memory": options.max_tasks, "max_workers_in_memory": options.max_workers}
+        self.events.state = TaskStates(**limits)
+        self.add_handlers(".*", [(f"{root}/metrics", _Metrics), (f"{root}/task/(.+)", _TaskPage)])
         self.add_transform(_SameOrigin)
         ioloop.PeriodicCallback(self._inspect_new_workers, 1000).start()
+        ioloop.PeriodicCallback(self._drop_silent_workers, 1000).start()
 
     def find_handler(self, request: httputil.HTTPServerRequest, **kwargs: Any) -> Any:
         """Refuse other host names, since a web site can point its own name at 127.0.0.1 (DNS rebinding)."""
-        if not (self.options.basic_auth or _is_loopback(urlsplit(f"//{request.host}").hostname or "")):
+        if not (self.options.basic_auth or is_loopback(urlsplit(f"//{request.host}").hostname or "")):
             return self.get_handler_delegate(request, web.ErrorHandler, {"status_code": 403})
+        if request.path == self._root:
+            request.path += "/"
+        elif not request.path.startswith(f"{self._root}/"):  # some proxies remove the path that they serve
+            request.path = self._root + request.path
         return super().find_handler(request, **kwargs)
+
+    def _drop_silent_workers(self) -> None:
+        for name in self.events.state.drop_silent_workers():
+            if inspected := self.workers.get(name):
+                inspected.update(active=[], reserved=[])
 
     async def _inspect_new_workers(self) -> None:
         """Flower inspects workers only when it starts, so its API would omit those that join later."""
         alive = {name for name, worker in self.events.state.workers.items() if worker.alive}
         if any("active_queues" not in self.workers.get(name, ()) for name in alive):
             await self.update_workers()
+
+
+class _Templates(template.Loader):
+    """Flower's own templates, and a task's page with a link to its run."""
+
+    def _create_template(self, name: str) -> template.Template:
+        if name == "task_of_run.html":
+            return template.Template(_TASK_PAGE, name, self)
+        return super()._create_template(name)
+
+
+class _TaskPage(TaskView):  # type: ignore[misc]
+    def render(self, name: str, **values: Any) -> None:
+        if name == "task.html":
+            task = values["task"]
+            run = run_of(task.uuid) if (task.name or "trialfleet.").startswith("trialfleet.") else None
+            name, values = (
+                "task_of_run.html",
+                {**values, "run": run, "dashboard": self.settings["dashboard_url"]},
+            )
+        super().render(name, **values)
 
 
 class _Metrics(Metrics):  # type: ignore[misc]

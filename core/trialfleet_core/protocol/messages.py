@@ -19,6 +19,9 @@ from trialfleet_core.protocol.usage import Usage
 
 _to_text = json.JSONEncoder(separators=(",", ":"), default=str).encode  # `str` is for amounts of money
 
+FAILED_PREFIX = "failed: "
+"""How the result of a Celery task begins if anything in its attempt failed."""
+
 
 class TaskMessage(NamedTuple):
     """What a worker is told about one task. In JSON it is an array, so a new field goes at the end."""
@@ -96,6 +99,10 @@ def scope_of(ledger: str, run: str) -> str:
 
 def message_id(ledger: str, run: str, attempt: int) -> str:
     return f"{run}.{attempt}.{ledger[:8]}"
+
+
+def run_of(message_id: str) -> str:
+    return message_id.rsplit(".", 2)[0]
 
 
 @dataclass(frozen=True)

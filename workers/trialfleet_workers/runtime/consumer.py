@@ -15,6 +15,7 @@ from trialfleet_core.protocol.messages import AttemptMessage, Report
 from trialfleet_workers.plugins.context import Slot
 from trialfleet_workers.runtime.live_sender import LiveSender
 from trialfleet_workers.runtime.runner import Runner
+from trialfleet_workers.runtime.task_result import task_result
 from trialfleet_workers.runtime.tracing import trace_attempt
 
 T = TypeVar("T")
@@ -71,7 +72,7 @@ class TaskConsumer:
         finally:
             attempt.live.close()
             self._running.discard(attempt)
-        return f"{len(report.results)} of {len(message.tasks)} done"
+        return task_result(message, report)
 
     def close(self) -> None:
         """Stop what is running, and take nothing more."""
