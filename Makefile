@@ -7,7 +7,7 @@ export PATH := $(BIN):$(PATH)
 # Without bytecode, each process that a test starts would compile the source again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-lowest test-python pytest lint system test-image simulate format constraints model-check clean
+.PHONY: demo test test-s3 test-lowest test-python pytest lint system test-image simulate format constraints model-check clean
 
 demo: $(VENV)/.installed
 	rm -rf build/demo
@@ -20,6 +20,10 @@ test:
 
 pytest: system lint
 	pytest -n 3 --dist worksteal $(ARGS)
+
+# Artifacts on a real S3 server, which micromamba installs from conda-forge.
+test-s3: system $(VENV)/.s3
+	pytest tests/artifacts/s3_check.py $(ARGS)
 
 # The tests with the lowest version of each dependency that pyproject.toml allows. The test tools are
 # installed second, under a freeze of the first step, so that they cannot raise any of those versions.
@@ -84,5 +88,11 @@ $(VENV)/.dev: pyproject.toml constraints.txt | $(UV)
 	@echo "Installing trialfleet and its development tools into $(VENV)"
 	$(INSTALL) --editable '.[mcp,telemetry]' --group dev
 	@touch $@ $(VENV)/.installed
+
+$(VENV)/.s3: $(VENV)/.dev
+	$(INSTALL) --editable '.[s3]'
+	@[ -x "$${WEED:-build/seaweedfs/bin/weed}" ] || \
+		micromamba create --yes --quiet --prefix $(CURDIR)/build/seaweedfs --channel conda-forge seaweedfs=4.18
+	@touch $@
 
 include infra/fleet.mk benchmarks/bench.mk

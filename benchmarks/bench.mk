@@ -1,6 +1,6 @@
-.PHONY: bench bench-search bench-overhead bench-verdict
+.PHONY: bench bench-search bench-overhead bench-verdict bench-artifacts
 
-bench: bench-overhead bench-search bench-verdict
+bench: bench-artifacts bench-overhead bench-search bench-verdict
 
 bench-search: $(VENV)/.peers
 	PYTHONPATH=tests python -m benchmarks.search $(ARGS)
@@ -8,6 +8,9 @@ bench-search: $(VENV)/.peers
 bench-overhead: system $(VENV)/.peers
 	PYTHONPATH=tests python -m benchmarks.overhead $(ARGS)
 	python benchmarks/sandbox.py
+
+bench-artifacts: $(VENV)/.s3
+	PYTHONPATH=tests python -m benchmarks.artifacts $(ARGS)
 
 bench-verdict: $(VENV)/.dev
 	PYTHONPATH=tests python -m benchmarks.verdict $(ARGS)

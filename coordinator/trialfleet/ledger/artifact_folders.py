@@ -66,7 +66,7 @@ def kept_folders(ledger: Ledger, made_by: str) -> list[Folder]:
 
 def kept_bytes(ledger: Ledger) -> dict[str, int]:
     """How much of the stores each run has filled."""
-    if ledger.db.format < "0003":
+    if ledger.db.format < artifact_folders.info["since"]:
         return {}
     table = artifact_folders.c
     query = sa.select(table.made_by, sa.func.sum(table.bytes)).where(~table.removed).group_by(table.made_by)

@@ -171,6 +171,7 @@ artifact_folders = Table(
     Column("store", SafeText, nullable=False),
     Column("bytes", BigInteger, nullable=False),
     Column("removed", Boolean, nullable=False),
+    info={"since": "0003"},
 )
 
 inbox = Table(
