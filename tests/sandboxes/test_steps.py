@@ -74,6 +74,12 @@ def test_python_does_not_buffer_its_steps_even_in_a_study_that_does_not_prune(bo
     assert evaluate.context.observed["seconds"] < 100
 
 
+def test_an_evaluation_that_is_pruned_before_its_sandbox_has_started_is_no_fault(bound):
+    evaluate = bound("sleep 300", isolation="bubblewrap")
+    (context := evaluate.fresh_context()).pruned.set()
+    assert evaluate.evaluator.evaluate(evaluate.request(), context) == Outcome("pruned")
+
+
 def terminated(script, tmp_path, grace_seconds):
     """Run a shell script, and ask it to end once it has printed a line."""
     terminate = threading.Event()

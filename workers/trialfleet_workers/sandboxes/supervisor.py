@@ -96,6 +96,7 @@ class SupervisedProcess:
         )
 
     def _wait_for_end(self) -> None:
+        must_terminate = False
         while self.report.limit is None:
             due = min(self._deadline, self.monitor.due)
             message = self._await_worker(due - time.monotonic())
@@ -105,7 +106,8 @@ class SupervisedProcess:
             if self.child.returncode is not None or message == b"":
                 self.report.status = self.child.returncode
                 return
-            if message == TERMINATE:
+            must_terminate |= message == TERMINATE
+            if must_terminate and not self._starting:
                 self._terminate()
                 return
             if now > self._deadline:
@@ -116,8 +118,6 @@ class SupervisedProcess:
     def _terminate(self) -> None:
         """Wait until the program has ended, its grace is over, it exceeds a limit, or the worker cancels."""
         self.report.limit = "terminated"
-        if self._starting:
-            return
         self.monitor.throttles = False
         termination = Termination(self.tree, self.child.pid, self.launcher_pid, self.spec.grace_seconds)
         while termination.poll() or (not self.spec.uses_launcher and self.child.returncode is None):
