@@ -191,3 +191,8 @@ def test_a_data_file_that_the_script_reads_is_warned_of_until_it_is_mounted(boun
     [warning] = bound(["python3", "t.py"], files="t.py", write=files).pinning.warnings
     assert 't.py names "data/a.csv"' in warning
     assert bound(["python3", "t.py"], files="t.py", mounts="data").pinning.warnings == []
+
+
+def test_a_function_that_requires_out_gets_the_output_folder(bound):
+    files = {"f.py": "def f(x, out): (out / 'm.json').write_text('{\"score\": 4}')"}
+    assert bound(function="f:f", write=files, cwd=".", metrics_file="m.json")().metrics == {"score": 4}

@@ -14,6 +14,8 @@ import stat
 import sys
 import time
 import traceback
+from functools import partial
+from pathlib import Path
 from typing import Any, TextIO
 
 _MAX_WAIT_SECONDS = 30
@@ -43,6 +45,14 @@ def call_function(function: Any, request: dict[str, Any]) -> Any:
     if first and first.kind < first.KEYWORD_ONLY and first.name not in {**params, **extras} and not inactive:
         return function(params, **wanted)
     return function(**{**wanted, **params})
+
+
+def with_out(function: Any, params: dict[str, Any]) -> Any:
+    """Give the output folder to a function that requires `out` after its first argument."""
+    later = list(inspect.signature(function).parameters.values())[1:]
+    if "out" not in params and any(one.name == "out" and one.default is one.empty for one in later):
+        return partial(function, out=Path(os.environ["TRIALFLEET_OUT"]))
+    return function
 
 
 def to_builtin(value: Any) -> Any:
@@ -117,7 +127,7 @@ def main() -> None:
         returned = function(os.path.abspath(program))
         returned = getattr(returned, "metrics", returned)
     else:
-        returned = call_function(function, request)
+        returned = call_function(with_out(function, request["params"]), request)
     if inspect.isgenerator(returned):
         returned = run_generator(returned, request, replies)
     send(replies, "returned", returned)
