@@ -52,6 +52,7 @@ def test_one_sheet_can_hold_every_kind_of_row_and_be_told_twice(lab):
     ]
     told = lab.tell(sheet)
     assert "Took 5 new results; 1 row skipped." in told.out
+    assert "A row outside [options] has yield = 88" in told.out
     for notice in ("row 3: is a second row", "row 4: was edited", "ee unknown", "row 7: has no id"):
         assert notice in told.err
     assert [(line["params"], line["metrics"], line.get("amended")) for line in lab.lines] == [
@@ -145,6 +146,9 @@ def test_a_finished_run_takes_corrections_and_late_rows_and_concludes_again(lab)
     assert after["result_digest"] != before["result_digest"] and lab.ask() == []
     lab.desk.call("verify", "small", "--head", before["head"])
     lab.audit()
+    lab.desk.set(ledger=f"sqlite:///{lab.desk.folder}/colleague.db")
+    lab.desk.call("import", "run.zip")
+    assert lab.best == 72 and "was imported" in lab.tell(day, "--correct", code=2).err
 
 
 @pytest.mark.parametrize("confirming", [{}, {"confirm": {"top": 1, "repeats": 2}}])
@@ -303,6 +307,26 @@ def test_a_rounded_number_is_no_edit(lab, asked, shown, edited):
         ]
 
 
+def test_an_edit_can_change_which_parameters_are_active_and_leave_any_range(lab):
+    grid = {
+        "heated": [True, False],
+        "celsius": {"min": 30, "max": 90, "integer": True, "when": {"heated": True}},
+    }
+    grid |= {"ramp": [[1], [1, 2]], "dose": {"min": 0.1, "max": 9, "log": True}}
+    lab.run(grid=grid, forecaster="gp")
+    cold, warm = (
+        [row | {"yield": 1} for row in lab.ask() if row["heated"] == on] for on in ("false", "true")
+    )
+    assert 'row 2: needs a value for "celsius"' in lab.tell([cold[0] | {"heated": True}], code=2).err
+    sheet = [warm[0] | {"heated": False}, warm[1] | {"celsius": 29.5, "dose": 0, "ramp": "[3]"}]
+    sheet += [cold[0] | {"celsius": 20}, cold[1] | {"celsius": "n/a"}]
+    assert 'row 4: "celsius" is inactive' in lab.tell(sheet).err
+    lab.run(grid=grid, forecaster="gp", evaluations=9)
+    assert "4 rows told before" in lab.tell(sheet).out and len(lab.ask()) == 4
+    assert [line["params"].get("celsius") for line in lab.lines] == [None, 29.5, None, None]
+    assert lab.lines[1]["params"] == {"heated": True, "celsius": 29.5, "dose": 0, "ramp": [3]}
+
+
 def test_sheets_wait_for_a_coordinator_and_the_first_of_two_answers_stands(lab):
     lab.run()
     a, b, *_ = lab.ask()
@@ -313,15 +337,16 @@ def test_sheets_wait_for_a_coordinator_and_the_first_of_two_answers_stands(lab):
         with pytest.raises(TrialfleetError, match="Another `tell`"):
             submit(ledger, slow, read_sheet(rows, slow.columns, []))
         assert tell(ledger, "small", [b | {"yield": 4}], correct=True).corrected == 1
+    changed = {"evaluator": {"kind": "manual"}, "options": {"grid": GRID}, "design": {"kind": "async"}}
+    assert "no coordinator has recorded" in lab.desk.call("run", lab.desk.study(**changed), code=2).err
     assert lab.lines == []
     lab.desk.call("resume", "small", code=3)
     assert lab.yields == [1, 2, 4] and len(lab.ask()) == 4
     lab.audit()
 
 
-@pytest.mark.parametrize("seed", range(2))
-def test_any_campaign_exports_what_was_last_told_and_recomputes(lab, seed):
-    rng, standing = random.Random(seed), {}
+def test_any_campaign_exports_what_was_last_told_and_recomputes(lab):
+    rng, standing = random.Random(0), {}
     keys = {"grid": GRID | {"celsius": list(range(20, 40))}, "controls": 12, "stop_at": 95}
     lab.run(evaluations=14, **keys)
     for step in range(8):

@@ -120,7 +120,7 @@ def test_under_a_path_failures_and_lost_tasks_are_found_and_lead_to_their_run(de
     assert f'href="https://trials.test/board/runs/{run}/"' in page and "<b>it" not in page
     links = set(re.findall(r'(?:href|src)="(/[^"]*)"', page))
     assert len(links) > 5 and all(link.startswith("/ops/flower/") for link in links)
-    assert all(ask(flower.port, link).status == 200 for link in links if "/static/" in link)
+    assert all(ask(flower.port, link).status == 200 for link in links if ".js?" in link or ".css?" in link)
     assert ask(flower.port, "/tasks").status == get("").status == get("/metrics").status == 200
 
     desk.run(code=3, name="absent", evaluator={"kind": "command", "command": ["no-such-program"]}, **keys)

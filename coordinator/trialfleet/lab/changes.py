@@ -70,7 +70,7 @@ class SheetChanges:
         row, one = match.row, match.measurement
         if match.relation is Relation.BLANK:
             self.told.blank += 1
-            edited = self._conditions.edited(row, one.now.option.params if one else {})
+            edited = self._conditions.differing(row, one.now.option.params if one else {})
             self.leaves_text_unrecorded |= bool(row.notes or edited)
         elif one is None or match.relation is Relation.FURTHER:
             self._further(row, one)
@@ -134,6 +134,8 @@ class SheetChanges:
         """The option that the row was run at, if not its own, and whether that is in the space."""
         params = one.now.option.params
         if not (names := self._conditions.edited(row, params)):
+            for name in self._conditions.differing(row, params):
+                self._notice(row, f'"{name}" is inactive at these conditions, so its cell was not recorded')
             return None
         self._need_async(
             row,
@@ -142,11 +144,7 @@ class SheetChanges:
             "the rows together again; if a spreadsheet only reformatted it, remove that column. Recording a "
             "row at other conditions than were asked",
         )
-        option, inside = self._conditions.option(row, params)
-        if option.id == Option.of(params).id:
-            self._notice(row, f'"{names[0]}" has no effect at these conditions, and was not recorded')
-            return None
-        return option, inside
+        return self._conditions.option(row, params)
 
     def _replace(self, row: Row, one: Measurement, outcome: Outcome, option: Option, inside: bool) -> None:
         was, now = one.now.option.params, option.params
@@ -162,7 +160,7 @@ class SheetChanges:
         now, before = one.now, _describe(one.now.outcome)
         edited = self._conditions.edited(row, now.option.params) if row.outcome else []
         at, was_at = (
-            f" at {values({name: side.get(name) for name in edited})}" if edited else ""
+            f" at {values({name: side.get(name, '') for name in edited})}" if edited else ""
             for side in (row.cells, now.option.params)
         )
         conflict = f"{row.id} has {_describe(row.outcome)}{at}, but it was told before as {before}{was_at}"

@@ -26,7 +26,12 @@ class Conditions:
         self._columns = {column.name: column for column in space.columns} if space else {}
 
     def edited(self, row: Row, params: Params) -> list[str]:
-        """The parameters that the row gives another value. With an id, a cell may be left blank."""
+        """The parameters that the row gives another value, unless all of those are inactive."""
+        names = self.differing(row, params)
+        return names if any(name in params for name in names) else []
+
+    def differing(self, row: Row, params: Params) -> list[str]:
+        """The parameters whose cells are not those of `params`. With an id, a cell may be left blank."""
         filled = any(row.cells.values())
         return [
             name
@@ -50,7 +55,7 @@ class Conditions:
         """The option that the row was run at, given what it stood for, and whether that is in the space."""
         assert self._space
         values = {name: value for name, value in params.items() if name in self._columns}
-        for name in self.edited(row, params):
+        for name in self.differing(row, params):
             values[name] = self._sheet.value(row, self._columns[name])
         for name, column in self._columns.items():
             if None in column.levels and name in row.cells:
@@ -60,7 +65,7 @@ class Conditions:
         try:
             option = option_as_run(self._space, values, "it")
         except BadInput as error:
-            raise BadInput(f"{row.place}: {str(error).replace('it.', '', 1)}") from None
+            raise BadInput(f"{row.place}: {str(error).removeprefix('it').lstrip('. ')}") from None
         return option, self._space.contains([option])[0]
 
     def refuse_sorted_columns(self, rows: Sequence[tuple[Row, Params]], absent: Sequence[Params]) -> None:

@@ -43,6 +43,11 @@ def submit(ledger: Ledger, manual_run: ManualRun, sheet: FilledSheet, correct: b
         return found.told
     if run.state in (State.CANCELLED, State.FAILED):
         raise BadInput(f"{run.id} is {run.state}; `trialfleet resume {run.id}` lets it take results again")
+    if run.config.get("imported"):
+        raise BadInput(
+            f"{run.id} was imported from a bundle; to give it results, first run its study file, with a "
+            "change if it is finished"
+        )
     if not manual_run.takes_amendments:
         if not ledger.ask(run.id, "tell", {"results": {one.key: one.outcome for one in found.changes}}):
             raise BadInput(f"{run.id} is finished. Telling a finished run {NEEDS_ASYNC}")

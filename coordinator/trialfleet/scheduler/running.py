@@ -10,7 +10,7 @@ from functools import partial
 from trialfleet.fleet.open_files import make_room
 from trialfleet.fleet.settings import Settings, default_slots
 from trialfleet.ledger.disk import LedgerFull
-from trialfleet.ledger.records import ACTIVE, RunRow, State
+from trialfleet.ledger.records import ACTIVE, TOLD, RunRow, State
 from trialfleet.ledger.store import Ledger
 from trialfleet.planning.differences import differences
 from trialfleet.planning.planner import Planned
@@ -84,6 +84,11 @@ def _require_stopped(ledger: Ledger, run: str) -> None:
     while row.state in ACTIVE and row.owner and row.held_until == first.held_until > time.time():
         time.sleep(_POLL_SECONDS)
         row = ledger.run(run)
+    if any(request.kind in TOLD for request in ledger.requests(run)):
+        raise BadInput(
+            f"the study has changed, but {run} has been told results that no coordinator has recorded yet, "
+            f"and a new run would not inherit them; `trialfleet resume {run}` records them"
+        )
     if row.head != first.head or row.held_until != first.held_until:
         raise BadInput(
             f"the study has changed, but its last run is still going. A new run would not inherit what that "

@@ -7,6 +7,8 @@ from trialfleet.ledger.records import ACTIVE, State
 from trialfleet.results.presentation.interface import Presentation, interval_text, p_text, verdict_caveats
 from trialfleet.results.text import Block, count, number, signed, values
 from trialfleet_core.designs.asynchronous.comparisons import is_corrected_member
+from trialfleet_core.designs.asynchronous.picks import Pick
+from trialfleet_core.designs.findings import best_seen
 from trialfleet_core.digests import Json
 from trialfleet_core.space.axes import bound_reached
 from trialfleet_core.stats.betting import THRESHOLD
@@ -40,7 +42,26 @@ class AsyncPresentation(Presentation):
         return [("design", f"async; {text}"), *follows]
 
     def best_sentences(self) -> list[str]:
-        return self._memory_sentences() + self._bound_sentences() + super().best_sentences()
+        own = self._bound_sentences() + super().best_sentences()
+        outside = self._outside_sentences()
+        return self._memory_sentences() + outside + (own if self.summary["best"] or not outside else [])
+
+    def _outside_sentences(self) -> list[str]:
+        """A row that a person ran outside the space cannot be the best, but must not go unmentioned."""
+        if not self.plan.evaluator.traits.manual:
+            return []
+        picks, first = self.history.picks, self.plan.metrics[0]
+        rows = [
+            one for one in picks if one.amended and isinstance(one, Pick) and one.arm is None and one.outside
+        ]
+        row, best = best_seen(rows, self.plan), self.summary["best"]
+        found = best and best["metrics"].get(first.name)
+        if not row or (found is not None and first.score(row["metrics"][first.name]) <= first.score(found)):
+            return []
+        return [
+            f"A row outside [options] has {self.measured(row['metrics'])}, with {values(row['params'])}. "
+            "It can be the best once the study includes those conditions."
+        ]
 
     def _memory_sentences(self) -> list[str]:
         if not (earlier := self.summary.get("memory_best")):
