@@ -39,10 +39,12 @@ def test_picks_close_in_on_a_target():
     assert statistics.median(errors[-10:]) < statistics.median(errors[:10]) / 4
 
 
-def test_picks_approach_a_limit_on_which_the_optimum_lies():
+def test_picks_approach_a_limit_on_which_the_optimum_lies_from_within():
     metrics = [Metric(name="score", goal="max"), Metric(name="cost", at_most=0.6)]
-    evidence = search(grid({"x": UNIT, "y": UNIT}), lambda x, y: {"score": x + y, "cost": x + y}, metrics, 3)
-    assert max(one.outcome.metrics["score"] for one in evidence if one.outcome.feasible(metrics)) > 0.58
+    space = grid({"x": UNIT, "y": UNIT})
+    evidence = search(space, lambda x, y: {"score": 2 * x + y, "cost": x * x + y * y}, metrics, 4)
+    assert max(one.outcome.standing(metrics) for one in evidence)[1] == pytest.approx(3**0.5, abs=0.01)
+    assert sum(0.55 < one.outcome.metrics["cost"] <= 0.6 for one in evidence[-10:]) >= 7
 
 
 def test_a_recorded_metric_changes_no_pick():

@@ -53,9 +53,12 @@ class Constraint:
             applies |= ~np.isnan(values)
             excess += (term := float(coefficient) * np.nan_to_num(values))
             size += np.abs(term)
-        if self.relation == "<":
-            return ~applies | (excess < -TOLERANCE * size)
-        return ~applies | ((np.abs(excess) if self.relation == "==" else excess) <= TOLERANCE * size)
+        if self.relation == "==":
+            excess = np.abs(excess)
+        met: NDArray[np.bool_] = (
+            excess < -TOLERANCE * size if self.relation == "<" else excess <= TOLERANCE * size
+        )
+        return met | ~applies
 
 
 def amounts(column: Column, numbers: NDArray[np.float64 | np.uint32]) -> Numbers:
@@ -104,7 +107,7 @@ def _normalised(linear: Linear, relation: str, rule: str) -> Constraint:
         tuple((index, int(value * scale)) for index, value in terms),
         -linear.get(CONSTANT, 0) * scale,
     )
-    if max(abs(bound), *(abs(value) for _, value in whole)) > 10**150:
+    if abs(bound) > 10**150 or any(abs(value) > 10**150 for _, value in whole):
         raise BadInput(
             f"[options] constraints, {rule} has a number that is too large or too small; change the unit"
         )

@@ -86,7 +86,7 @@ class Variable:
         """The first and last index within each interval."""
         if self.column.range:
             return np.ceil((low - self.bounds[0]) / self.step), np.floor((high - self.bounds[0]) / self.step)
-        return self._index(low), np.searchsorted(self._levels, high, "right") - 1.0
+        return self._index(low), np.searchsorted(self._levels, high, "right").astype(np.float64) - 1
 
     def _at(self, indices: Numbers) -> Numbers:
         indices = np.clip(indices, 0, (self._count or 1) - 1)

@@ -66,4 +66,5 @@ def _can_hold(
         else:
             least, most = least + min(ends), most + max(ends)
     reaches = (total + most >= -TOLERANCE * size) | (constraint.relation != "==")
-    return ~applies | ((total + least <= TOLERANCE * size) & reaches)
+    possible: NDArray[np.bool_] = (total + least <= TOLERANCE * size) & reaches
+    return possible | ~applies

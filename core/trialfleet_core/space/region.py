@@ -186,7 +186,8 @@ class Region:
             return np.minimum(coefficients * lows[index], coefficients * highs[index])
 
         # This is the slack if each variable that has not had its turn takes its most favourable value.
-        room, values = system.limits(void), given.copy()
+        values: Numbers = given.copy()
+        room = system.limits(void)
         for index in range(len(given)):
             room -= least(index)
         for index in self._order(len(given), rng):
@@ -211,10 +212,10 @@ class Region:
         system = self._given
         for half in range(2):
             if half:
-                inside = (system.slack(values, void) >= -100 * system.errors[:, None]).all(axis=0)
+                inside = np.asarray((system.slack(values, void) >= -100 * system.errors[:, None]).all(axis=0))
                 if not inside.any():
                     return values
-                values = values[:, _replacements(inside, free)]
+                values = values.take(_replacements(inside, free), axis=1)
             slack = system.slack(values, void)[system.exact :]
             for _ in range(min(_MOVES_PER_VARIABLE * (len(values) + 2), _MAX_MOVES) // 2):
                 if direction := self._direction(rng):

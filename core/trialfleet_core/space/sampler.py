@@ -94,8 +94,8 @@ class Sampler:
     ) -> Iterator[Numbers]:
         """Ever larger and finer draws, and finally the whole space if it is small enough to list."""
         if near:
-            points = nearby(self.columns, near, int(count * self.drawing.nearby_share), rng, self.drawing)
-            yield self._settled(points, fixed, rng, 0.01, nearest=True)
+            close = nearby(self.columns, near, int(count * self.drawing.nearby_share), rng, self.drawing)
+            yield self._settled(close, fixed, rng, 0.01, nearest=True)
         size = self.size
         for attempt, wanted in enumerate(self._attempts(count) if size is None or size > count else ()):
             grain = 0.01 / 10**attempt

@@ -139,4 +139,5 @@ def level_order(value: Value) -> tuple[int, str | float]:
     """Missing first, then booleans, numbers and names, each ascending."""
     if value is None:
         return 0, 0
+    assert not isinstance(value, list)  # only a grid has lists
     return (3 if isinstance(value, str) else 1 if isinstance(value, bool) else 2), value

@@ -16,6 +16,10 @@ from trialfleet_workers.allocators.region import Density, UndominatedRegion
 _KNEE_WEIGHT = 0.15
 # The least distance, in scores, from a reference point to the front's best value of each metric.
 _MIN_REFERENCE_DISTANCE = 0.5
+# Where the optimum lies on a limit, the largest gains are just beyond it, and with the plain probability most
+# picks break it. They would be wasted, and would rank below a control's. A power keeps them just inside.
+_LIMIT_POWER = 4
+_LEAST_CHANCE = 1e-3
 
 
 @dataclass(frozen=True, eq=False)
@@ -59,10 +63,13 @@ class Incumbents:
         return cls(transform, floor, ceiling, top, points, front, ideal, typical)
 
     def chance(self, predicted: SplitNormal) -> Numbers:
-        """Each option's probability of meeting every limit."""
+        """Each option's probability of meeting every limit, raised to a power for those that are no objective."""
         chance = np.ones(len(predicted.median))
         for metric in np.flatnonzero(np.isfinite(self.floor) | np.isfinite(self.ceiling)).tolist():
-            chance *= predicted.chance_within(metric, self.floor[metric], self.ceiling[metric])
+            within = predicted.chance_within(metric, self.floor[metric], self.ceiling[metric])
+            chance *= within
+            if metric >= len(self.top):
+                chance *= np.maximum(within, _LEAST_CHANCE) ** (_LIMIT_POWER - 1)
         return chance
 
     def regions(self, points: int, boxes: int) -> list[UndominatedRegion]:
