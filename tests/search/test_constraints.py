@@ -113,7 +113,7 @@ def test_a_grid_too_large_to_list_is_listed_if_its_constraints_leave_few_options
 
 
 def test_an_inactive_parameter_counts_as_zero_and_a_rule_with_no_active_one_holds():
-    extra = {"min": 10, "max": 100, "when": {"additive": True}}
+    extra = {"min": 10, "max": 100, "log": True, "when": {"additive": True}}
     parameters = {"a": PERCENT, "additive": [True, False], "b": extra, "c": extra}
     space = grid(parameters, constraints=["a + b + c == 100", "b + c >= 60"], exclude=[{"b": {"min": 70}}])
     sample, near = drawn(space)

@@ -47,6 +47,7 @@ def test_an_async_decision_has_one_value_even_with_a_comparison_and_no_option_is
     assert {len(set(batch)) for batch in temperatures(lines, "round")} == {1}
     assert (len(lines), summary["stopped_by"]) == (80, "options")
     assert any(line["comparison"] for line in lines)
+    assert max(map(len, temperatures(lines, "round"))) == 6
     desk.call("verify", summary["run"], "--recompute")
 
 

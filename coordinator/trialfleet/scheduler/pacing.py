@@ -62,6 +62,8 @@ class Pacing:
             return Schedule(1 + paid, PAID_BATCH if paid else 1, window=1, stop=stop)
         # A fleet's slots are a limit in themselves, so further evaluations can wait in the queue.
         window = parallel if embedded or config.parallel or config.concurrency else 2 * parallel
+        if plan.same_in_batch:  # picks that filled single slots would have no others to share a value with
+            return Schedule(parallel, window=window, lockstep=True, stop=stop)
         evaluation = fmean(self._evaluation_seconds) if self._evaluation_seconds else math.inf
         decision = median(self._decision_seconds) if self._decision_seconds else self._first_guess
         batch = PAID_BATCH if paid or decision >= _SLOW_SECONDS else 1

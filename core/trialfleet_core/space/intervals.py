@@ -59,6 +59,7 @@ class Variable:
         """The values at these places, from 0 to 1, in the intervals. A log range is cut on its log scale."""
         log = self.column.range is not None and self.column.range.log
         if self._count is None:
+            low, high = np.clip([low, high], *self.bounds)  # those of an inactive variable lie around 0
             exact = low * np.exp(units * np.log(high / low)) if log else low + units * (high - low)
             return self._rounded(exact, low, high, error, grain)
         first, last = self._indices(low - error, high + error)

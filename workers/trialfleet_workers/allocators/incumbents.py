@@ -63,7 +63,7 @@ class Incumbents:
         return cls(transform, floor, ceiling, top, points, front, ideal, typical)
 
     def chance(self, predicted: SplitNormal) -> Numbers:
-        """Each option's probability of meeting every limit, raised to a power for those that are no objective."""
+        """Each option's probability of meeting every limit, to a power if the metric is no objective."""
         chance = np.ones(len(predicted.median))
         for metric in np.flatnonzero(np.isfinite(self.floor) | np.isfinite(self.ceiling)).tolist():
             within = predicted.chance_within(metric, self.floor[metric], self.ceiling[metric])

@@ -189,7 +189,8 @@ class Search:
         may_compare = not self._sampling and known > self._compared_at and not like
         if controls := state.comparisons.next_controls(state.room) if may_compare else []:
             self._compared_at = known
-            picks = max(0 if schedule.lockstep else picks, COMPARED_PICKS + len(controls))
+            alone = schedule.lockstep and not plan.same_in_batch
+            picks = max(0 if alone else picks, COMPARED_PICKS + len(controls))
         pending = [pick.option for pick in state.open.values()]
         # With one evaluation at a time, how far the running one has come must not affect any pick.
         evidence = state.evidence.with_running(state.running() if schedule.window != 1 else [])
