@@ -125,3 +125,13 @@ def test_outcomes_are_inherited_when_conditions_and_constraints_are_added(desk):
     desk.call("verify", summary["run"], "--recompute")
     desk.study(options={"grid": parameters | {"momentum": [0, 0.5]}}, design=design, **study)
     assert '"momentum" is active where it was not' in desk.call("check", "study.toml", code=None).err
+
+
+def test_plenty_of_earlier_results_take_the_place_of_the_sample(desk):
+    rows = (f'{"sgd" if n else "adam"},{n / 100},"[64]",{n}' for n in range(12))
+    desk.write("old.csv", "\n".join(["optimiser,momentum,layers,score", *rows]))
+    design = {"kind": "async", "evaluations": 2, "parallel": 2}
+    tables = {"options": {"grid": RANGES}, "memory": {"file": "old.csv"}, "evaluator": {"kind": "manual"}}
+    run = desk.run(design=design, code=None, **tables)["run"]
+    with desk.history(run) as history:
+        assert [pick.arm for pick in history.picks] == ["memory", "memory"]

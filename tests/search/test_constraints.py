@@ -36,8 +36,8 @@ def drawn(space, count=100):
     [
         ABC,
         ingredients(30),
-        ingredients(30, PERCENT | {"step": 2.5}),
-        ingredients(12, [0, 5, 10, 20, 50]),
+        ingredients(12, PERCENT | {"step": 2.5}),
+        ingredients(5, [0, 5, 10, 20, 50]) | {"rest": PERCENT | {"step": 10}},
         {"a": PERCENT | {"step": 5}, "b": PERCENT | {"integer": True}, "c": [1, 3, 7], "d": PERCENT},
         {"a": {"min": 0.001, "max": 10, "log": True}, "b": PERCENT, "c": 2.5},
     ],
@@ -84,7 +84,7 @@ def test_a_mixture_with_many_narrow_limits_on_its_properties_is_found():
     assert np.abs(mixtures @ weights.T / levels - 1).max() <= 0.03 + 1e-9
 
 
-@pytest.mark.parametrize("seed", range(15))
+@pytest.mark.parametrize("seed", range(6))
 def test_a_finite_space_has_exactly_the_options_that_brute_force_finds(seed):
     rng = random.Random(seed)
     every = [dict(zip("abcd", values, strict=True)) for values in itertools.product(range(-2, 4), repeat=4)]

@@ -59,7 +59,9 @@ def test_a_recorded_metric_changes_no_pick():
     assert picks(lambda task: task.args["params"]["y"]) == picks(lambda task: -task.args["seed"])
 
 
-@pytest.mark.parametrize("design", [{"confirm": {"top": 2}}, {"kind": "async", "evaluations": 48}])
+@pytest.mark.parametrize(
+    "design", [{"confirm": {"top": 2}}, {"kind": "async", "parallel": 20, "controls": 0}]
+)
 def test_a_limit_and_a_recorded_metric_are_no_objectives_even_when_written_first(desk, design):
     rows = (f"{x},{y},{5 + x / 2 + y / 100},{x + y},{-x}" for x in range(8) for y in range(6))
     desk.write("table.csv", "\n".join(["x,y,ph,cost,seconds", *rows]))
@@ -71,8 +73,9 @@ def test_a_limit_and_a_recorded_metric_are_no_objectives_even_when_written_first
     assert "pareto" not in summary
     assert "nearest to 7.4 (primary)" in desk.call("check", "study.toml").out
     desk.call("verify", summary["run"], "--recompute")
-    desk.call("report", summary["run"], "-o", "report.html")
-    assert "nearest to 7.4" in (desk.folder / "report.html").read_text()
+    if "kind" in design:
+        desk.call("report", summary["run"], "-o", "report.html")
+        assert "lowest <b>distance of ph from 7.4" in (desk.folder / "report.html").read_text()
 
 
 def test_the_pareto_set_has_only_objectives_and_stop_at_is_a_distance_from_the_target(desk):

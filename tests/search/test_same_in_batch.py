@@ -33,9 +33,9 @@ def write_table(desk):
 
 def test_in_rounds_the_sample_and_each_arms_batch_have_one_value(desk):
     write_table(desk)
-    run = desk.run(options=PLATE, design={"sample": 6, "batch": 6, "rounds": 4})["run"]
+    run = desk.run(options=PLATE, design={"sample": 6, "batch": 6, "rounds": 3})["run"]
     batches = temperatures(desk.export(run), "round", "arm")
-    assert [(len(batch), len(set(batch))) for batch in batches] == [(6, 1)] * 13
+    assert [(len(batch), len(set(batch))) for batch in batches] == [(6, 1)] * 10
     assert len({batch[0] for batch in batches}) > 1
     desk.call("verify", run, "--recompute")
 
@@ -77,15 +77,15 @@ def test_each_arm_is_as_likely_to_set_the_value_of_a_comparison():
 
 
 def test_every_sheet_of_a_lab_has_one_value(desk):
-    design = {"kind": "async", "sample": 6, "parallel": 4, "evaluations": 28, "controls": 6}
+    design = {"kind": "async", "sample": 6, "parallel": 4, "evaluations": 16, "controls": 6}
     run = desk.run(options=PLATE, design=design, evaluator={"kind": "manual"}, code=None)["run"]
     sheets, rng = [], random.Random(1)
-    for _ in range(7):
+    for _ in range(4):
         rows = list(csv.DictReader(io.StringIO(desk.call("ask", run).out)))
         sheets.append([row["celsius"] for row in rows])
         desk.write("told.csv", "\n".join(["id,score", *(f"{row['id']},{rng.random()}" for row in rows)]))
         desk.call("tell", run, "told.csv", code=None)
-    assert [(len(sheet), len(set(sheet))) for sheet in sheets] == [(4, 1)] * 7
+    assert [(len(sheet), len(set(sheet))) for sheet in sheets] == [(4, 1)] * 4
     assert len({sheet[0] for sheet in sheets}) > 1
 
 

@@ -48,7 +48,9 @@ class CommandEvaluator(ProgramEvaluator):
             pinning.blobs[manifest[name]["digest"]] for name in manifest if os.path.basename(name) in named
         ]
         if len(unused) < len(names):
-            return unused
+            # A parameter that only switches others on and off shows in their arguments.
+            switches = {name for column in pinning.columns for name in column.when or ()}
+            return [name for name in unused if name not in switches]
         return unused if any(_PARSER.search(text) and b"stdin" not in text for text in scripts) else []
 
     def command_for(self, request: EvaluateRequest, data: Json, out: str) -> Sequence[str]:
