@@ -224,3 +224,9 @@ def test_a_parameter_may_be_named_like_one_of_optunas_own_columns(desk):
     rows = "number,values_0,values_1,params_number,params_other\n0,1,2,7,a\n1,3,4,8,b\n"
     assert memory(desk, rows, number, metrics=["y", "z"]) == {7: {"y": 1, "z": 2}, 8: {"y": 3, "z": 4}}
     assert desk.warned('"values_1" is read as the metric "z"') and desk.warned('"params_other" varies')
+
+
+def test_a_row_without_parameters_is_left_out_and_one_with_a_gap_is_warned_of(desk):
+    z = Column("z", "number", (1, 2))
+    assert memory(desk, "run,PARAMS_X,PARAMS_Z,VALUE\nparent,,,9\na,1,,5\nb,2,1,6\n", X, z).keys() == {1, 2}
+    assert desk.warned("no value for any parameter", "1 of 3") and desk.warned('"z" has no value in 1 of 2')

@@ -23,7 +23,7 @@ def results(desk, content, *columns, metrics=("y",)):
     [
         (X, "2.0", 2),
         (X, "7", 7),
-        (X, "NA", None),
+        (Column("x", "number", (None, 1)), "NA", None),
         (Column("x", "number", (0.5, 1.0)), "3", 3.0),
         (Column("x", "number", (), Range(0, 9)), "3", 3.0),
         (Column("x", "number", (), Range(0, 9, integer=True)), "3.0", 3),

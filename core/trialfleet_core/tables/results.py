@@ -62,7 +62,32 @@ def observations_in(
     for parameter, found in zip(columns, results.options.columns, strict=True):
         if parameter.name in results.table:
             warnings += unknown_level_warnings(results.table, parameter, found)
-    return list(map(Observation, results.options, _outcomes(results, metrics, partial)))
+    every = list(map(Observation, results.options, _outcomes(results, metrics, partial)))
+    return _with_parameters(table.file, every, columns, warnings)
+
+
+def _with_parameters(
+    file: str, every: list[Observation], columns: Sequence[Column], warnings: list[str]
+) -> list[Observation]:
+    """Leave out rows with no parameter at all, such as MLflow's parent runs, and warn of other gaps."""
+    required = [column.name for column in columns if None not in column.levels[:1]]
+    kept = [
+        one
+        for one in every
+        if any(value is not None or name not in required for name, value in one.option.params.items())
+    ]
+    if len(kept) < len(every):
+        warnings.append(
+            f"{file}: rows with no value for any parameter are left out ({len(every) - len(kept):,} of "
+            f"{len(every):,})"
+        )
+    for name in required:
+        if blank := sum(one.option.params.get(name, "") is None for one in kept):
+            warnings.append(
+                f'{file}: "{name}" has no value in {blank:,} of {len(kept):,} rows, and counts as missing '
+                "there; fill it in, or give it a `when` if it applies only to some options"
+            )
+    return kept
 
 
 def _outcomes(results: Results, metrics: Sequence[str], partial: bool) -> Iterator[Outcome]:

@@ -55,9 +55,11 @@ def _varies(cells: Cells) -> bool:
 
 def _unnamed_objectives(table: Table, metrics: Sequence[str], found: dict[str, str]) -> list[tuple[str, str]]:
     """Optuna numbers its objectives. They stand, in order, for the metrics that have no column by name."""
-    if not any(name.startswith("params_") for name in table.names):
+    if not any(fold(name).startswith("params_") for name in table.names):
         return []
-    objectives = [name for name in table.names if _OBJECTIVE.fullmatch(name) and name not in found.values()]
+    objectives = [
+        name for name in table.names if _OBJECTIVE.fullmatch(fold(name)) and name not in found.values()
+    ]
     objectives.sort(key=lambda name: (len(name), name))
     if len(objectives) == len(metrics):
         return [pair for pair in zip(metrics, objectives, strict=True) if pair[0] not in found]
