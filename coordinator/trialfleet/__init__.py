@@ -10,6 +10,7 @@ __all__ = [
     "Corrupt",
     "Run",
     "Study",
+    "Trial",
     "TrialfleetError",
     "Unreachable",
     "open_run",
@@ -20,12 +21,14 @@ __all__ = [
 if TYPE_CHECKING:
     from trialfleet.api.runs import Run, open_run, run, submit
     from trialfleet.api.study import Study
+    from trialfleet.api.trials import Trial
 else:
     # The command line imports this package even to print its help, so the libraries load on first use.
     def __getattr__(name: str) -> object:
         if name not in __all__:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        return getattr(import_module(f"trialfleet.api.{'study' if name == 'Study' else 'runs'}"), name)
+        module = {"Study": "study", "Trial": "trials"}.get(name, "runs")
+        return getattr(import_module(f"trialfleet.api.{module}"), name)
 
     def __dir__() -> list[str]:
         return sorted({*globals(), *__all__})

@@ -2,6 +2,7 @@ import json
 
 import pytest
 
+import trialfleet
 from support.repos import by_turn, candidates, evolving, git
 
 
@@ -162,7 +163,10 @@ def test_gains_without_a_confining_sandbox_are_kept_only_on_approval(desk):
     run = desk.run(code=3, **study)["run"]
     assert decisions(desk, run) == ["review"] * 3
     assert desk.call("branch", run).out.endswith("0 keeps.\n")
-    desk.call("approve", run, candidates(desk, run)[1]["candidate"])
+    opened = trialfleet.open_run(run, ledger=desk.env["TRIALFLEET_LEDGER"], broker="")
+    second = opened.reviews()[1]
+    assert second["after"] == {"score": 3} and "+value=3" in second["patch"]
+    assert opened.approve(second["name"]).state == "finished" and opened.reviews() == []
     assert decisions(desk, run) == ["keep", "keep", "reject"]
     assert git(desk.folder, "show", f"trialfleet/{run}:knobs.txt") == "value=3"
     desk.call("verify", run)

@@ -61,7 +61,7 @@ def fingerprinted(function: Callable[..., Any]) -> Iterator[str]:
 def _too_large_message(problem: str) -> str:
     return (
         f"the data that the evaluator reaches {problem} to enter the run's id; "
-        "keep it in arrays or data frames, or load it inside the function"
+        "keep it in arrays or data frames, load it inside the function, or give the study a version"
     )
 
 

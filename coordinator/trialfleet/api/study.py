@@ -7,6 +7,9 @@ from decimal import Decimal
 from pathlib import Path
 from typing import Any, Required, Self, TypedDict, Unpack
 
+from trialfleet.api.objective import Objective
+from trialfleet.planning.memory import GivenResults, can_be_given
+from trialfleet.results.text import few, printable
 from trialfleet_core.errors import BadInput
 from trialfleet_core.study import spec as core
 from trialfleet_core.study.file import MAX_NESTING, load_study
@@ -25,30 +28,46 @@ class Keys(TypedDict, total=False):
     design: Table
     forecaster: Table
     allocator: Table
-    evaluator: Required[Table | Callable[..., Any]]
+    evaluator: Table | Callable[..., Any]
     arms: Table
-    memory: Table
+    memory: Any
     budget: Table
     gateway: Table
     evolve: Table
     proposer: Table
+    prune: Table
+    artifacts: Table
 
 
 class Study:
     """What to search, how to measure, and the design, with the keys of a study file.
 
-    `evaluator` may also be a function. Paths are relative to `folder`. A wrong key raises `BadInput`
-    at once; files and plug-ins' keys are read when the study is run or submitted.
+    `evaluator` may also be a function, and without one the study is for `Run.ask` and `Run.tell`. `version`
+    is short for `evaluator.version`. `memory` may also be a path, a data frame, an Optuna study or the
+    address of one. Paths are relative to `folder`. A wrong key raises `BadInput` at once; files, data frames
+    and plug-ins' keys are read when the study is run or submitted.
     """
 
-    def __init__(self, *, folder: str | os.PathLike[str] = ".", **keys: Unpack[Keys]) -> None:
+    def __init__(
+        self,
+        *,
+        folder: str | os.PathLike[str] = ".",
+        version: str | float | None = None,
+        **keys: Unpack[Keys],
+    ) -> None:
         tables: dict[str, Any] = {key: value for key, value in keys.items() if value is not None}
-        self._function: Callable[..., Any] | None = None
-        if callable(tables.get("evaluator")):
-            self._function, tables["evaluator"] = tables["evaluator"], {"kind": "function"}
+        self._own_loop = "evaluator" not in tables
+        if self._own_loop:
+            tables |= {"evaluator": {"kind": "manual"}, "design": _one_at_a_time(tables.get("design", {}))}
+        self._objective = _take_objective(tables, version)
+        given = _take_memory(tables)
         self._parsed = core.StudySpec.parse(
             {key: _to_toml_types(value, (key,)) for key, value in tables.items()}
         )
+        if given is not None:
+            others = dict(self._parsed.memory or core.EarlierResults.model_construct())
+            memory = GivenResults.model_construct(**others, given=given)
+            self._parsed = self._parsed.model_copy(update={"memory": memory})
         self._folder = Path(folder).absolute()
         self._file: Path | None = None
 
@@ -56,7 +75,7 @@ class Study:
     def load(cls, path: str | os.PathLike[str]) -> Self:
         """The study in a TOML file. Its paths are relative to that file."""
         study = cls.__new__(cls)
-        study._function, study._parsed = None, load_study(Path(path))
+        study._objective, study._own_loop, study._parsed = None, False, load_study(Path(path))
         study._file = Path(path).absolute()
         study._folder = study._file.parent
         return study
@@ -66,7 +85,54 @@ class Study:
         return self._parsed.name
 
     def __repr__(self) -> str:
-        return f"<Study {self.name}>"
+        parsed = self._parsed
+        metrics = ", ".join(f"{metric.name} ({metric.aim})" for metric in parsed.metrics.values())
+        over = parsed.options.file or few(list(parsed.options.grid or ())) or "a repository"
+        return printable(f"<Study {self.name}: {metrics} over {over}>")
+
+
+def _one_at_a_time(design: Any) -> Any:
+    """In the user's own loop, each pick should know every result that was told before it."""
+    if not isinstance(design, Mapping) or design.get("kind", "async") != "async":
+        return design
+    return {"kind": "async", "parallel": 1, **design}
+
+
+def _take_objective(tables: dict[str, Any], version: object) -> Objective | None:
+    """Replace a function in `tables` by the keys that a study can record."""
+    evaluator = {"function": tables["evaluator"]} if callable(tables["evaluator"]) else tables["evaluator"]
+    if not isinstance(evaluator, Mapping):
+        return None
+    evaluator = tables["evaluator"] = dict(evaluator)
+    if version is not None and evaluator.setdefault("version", version) != version:
+        raise BadInput("version is given twice, for the study and in its evaluator; keep one")
+    if not callable(evaluator.get("function")):
+        return None
+    if evaluator.setdefault("kind", "function") != "function":
+        raise BadInput('[evaluator] function is a function itself, so remove "kind"')
+    version, design = evaluator.get("version"), tables.get("design")
+    if isinstance(version, bool) or not isinstance(version, str | int | float | None):
+        raise BadInput(f"version is {version!r:.60}, but should be text or a number")
+    if not (isinstance(design, Mapping) and design.get("kind") == "async"):
+        evaluator.pop("version", None)  # In rounds nothing is inherited, and it only stands for the code.
+    return Objective(
+        evaluator.pop("function"), tables.get("name", ""), None if version is None else str(version)
+    )
+
+
+def _take_memory(tables: dict[str, Any]) -> object:
+    """Expand a path or an address to a table, and remove and return an object that a study cannot record."""
+    memory = tables.get("memory")
+    if isinstance(memory, str | os.PathLike):
+        tables["memory"] = {"storage" if "://" in os.fspath(memory) else "file": memory}
+    elif can_be_given(memory):
+        return tables.pop("memory")
+    elif isinstance(memory, Mapping) and can_be_given(memory.get("file")):
+        tables["memory"] = {key: value for key, value in memory.items() if key != "file"}
+        if not tables["memory"]:
+            del tables["memory"]
+        return memory["file"]
+    return None
 
 
 def _to_toml_types(value: Any, path: tuple[str, ...]) -> Any:

@@ -5,6 +5,7 @@ from trialfleet.results.history import History
 from trialfleet_core.designs.evolve.candidates import Candidate
 from trialfleet_core.designs.evolve.lineage import open_reviews
 from trialfleet_core.designs.evolve.review import review_task
+from trialfleet_core.digests import Json
 from trialfleet_core.errors import BadInput, suggestion
 
 
@@ -13,6 +14,22 @@ def awaiting_review(history: History) -> list[Candidate]:
     if not (reviews := open_reviews(history.picks, history.plan.metrics)):
         raise BadInput(f"{history.row.id} has nothing that awaits review")
     return reviews
+
+
+def described(history: History) -> list[Json]:
+    """What awaits review, each with its diff and the metrics before and after it."""
+    return [
+        {
+            "name": one.name,
+            "hypothesis": one.hypothesis,
+            "why": one.why,
+            "before": one.retest.incumbent,
+            "after": one.retest.metrics,
+            "patch": history.payload(one.patch).decode(),
+        }
+        for one in open_reviews(history.picks, history.plan.metrics)
+        if one.retest and one.patch
+    ]
 
 
 def settle(ledger: Ledger, history: History, candidate: str | None) -> None:
