@@ -17,6 +17,7 @@ CAPTIONS = {
     "ranges": "Best value found less the optimum, after 100 evaluations.",
     "hypervolume": "Percentage of the whole table's hypervolume, after 50 evaluations.",
     "time": "Regret on the lcbench tasks with 8 slots. The unit of time is the mean training.",
+    "epochs": "Regret on the lcbench tasks with 1 slot, after the epochs of so many whole trainings.",
     "helps": "Searches that say `helps` within 100 evaluations, and their mean control evaluations.",
     "starter": "Searches of the starter study that say `helps`, and their mean control evaluations.",
 }
@@ -28,9 +29,13 @@ def parse() -> argparse.Namespace:
         "--data", type=Path, default=os.environ.get("SHARED_DATA"), help="holds tables/, yahpo/"
     )
     parser.add_argument("--seeds", type=int, default=60, help="searches for each figure")
-    parser.add_argument("--async-seeds", type=int, default=10, help="the same for `time` and `helps`")
+    parser.add_argument("--async-seeds", type=int, default=10, help="the same for `time`, `epochs`, `helps`")
     parser.add_argument("--timings", type=int, default=100, help="the same for `starter`")
     parser.add_argument("--until", type=int, choices=TIMES[1:], default=TIMES[-1], help="where `time` stops")
+    parser.add_argument("--searches", nargs="+", default=[""], help="only rows of `time` with such a word")
+    parser.add_argument(
+        "--syne-tune-seeds", type=int, default=0, help="syne_tune_peer.py says how to install it"
+    )
     parser.add_argument("--first-seed", type=int, default=1)
     parser.add_argument("--only", nargs="+", choices=CAPTIONS, default=list(CAPTIONS))
     parser.add_argument("--tables", nargs="+", choices=GOALS, default=list(GOALS))
@@ -38,8 +43,8 @@ def parse() -> argparse.Namespace:
     parser.add_argument("--baybe-seeds", type=int, default=10)
     given = parser.parse_args()
     for folder, parts in (
-        ("tables", set(CAPTIONS) - {"ranges", "time", "starter"}),
-        ("yahpo", {"time", "helps"}),
+        ("tables", set(CAPTIONS) - {"ranges", "time", "epochs", "starter"}),
+        ("yahpo", {"time", "epochs", "helps"}),
     ):
         if parts.intersection(given.only) and not (given.data and (given.data / folder).is_dir()):
             parser.error(f"give --data, or SHARED_DATA, the folder that holds {folder}/")
@@ -64,7 +69,15 @@ def main() -> None:
         f"Means of {len(seeds)} searches, or {len(async_seeds)} of the async design, "
         f"from seed {seeds.start}, ± one standard error.\n"
     )
-    asynchronous = AsyncComparisons(given.data, async_seeds, given.tables, given.timings, given.until)
+    asynchronous = AsyncComparisons(
+        given.data,
+        async_seeds,
+        given.tables,
+        given.timings,
+        given.until,
+        given.searches,
+        given.syne_tune_seeds,
+    )
     with tempfile.TemporaryDirectory() as scratch:
         comparisons = Comparisons(given.data, Path(scratch), seeds, given.tables)
         for name in given.only:

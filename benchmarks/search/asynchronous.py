@@ -1,19 +1,23 @@
 """Each measurement of the async design, as the rows of a table. The first row is the heading."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
 from pathlib import Path
+from time import process_time
 
 import numpy as np
 from benchmarks.search import optuna_peer
 from benchmarks.search.comparisons import Estimate, Rows
 from benchmarks.search.problems import Table
-from benchmarks.search.trainings import TASKS, Training
+from benchmarks.search.trainings import EPOCHS, TASKS, Finished, Peer, Training
 from benchmarks.search.virtual import Json, Problem, finished_trainings, verdict_of
+from numpy.typing import NDArray
 
 SLOTS = 8
 TIMES = (2, 4, 8)
+TRAININGS = (20, 40)
+SHARE_OF_EPOCHS = 0.6
 _STARTER_SECONDS = 0.1
 _STARTER_TASK_SECONDS = (0.001, 0.01, 0.03, 0.1)
 """What a forecast or an allocation takes, in turn. It decides how far ahead picks are made."""
@@ -26,6 +30,8 @@ class AsyncComparisons:
     names: Sequence[str]
     timings: int
     until: int
+    searches: Sequence[str]
+    syne_tune_seeds: int
 
     @cached_property
     def trainings(self) -> list[Training]:
@@ -33,19 +39,54 @@ class AsyncComparisons:
 
     def time(self) -> Rows:
         times = [time for time in TIMES if time <= self.until]
-        yield "search", *(f"at time {time}" for time in times), f"at time {times[1]}, by task"
-        searches = {
-            "Optuna TPE, asynchronous": optuna_peer.finished_trainings,
-            "trialfleet, `controls = 0`": partial(finished_trainings, controls=0),
-            "trialfleet, `controls = 30`": partial(finished_trainings, controls=30),
+        by_task = (f"at {time}, by task" for time in times[1:])
+        yield "search", *(f"at time {time}" for time in times), *by_task, "CPU s"
+        for name, (search, seeds) in self._searches().items():
+            if not (seeds and any(word in name for word in self.searches)):
+                continue
+            began = process_time()
+            regrets = np.array(
+                [
+                    [[one.regret(f for f in found if f.time <= time) for time in times] for found in runs]
+                    for one in self.trainings
+                    for runs in [[search(one, seed) for seed in seeds]]
+                ]
+            )
+            cpu_seconds = (process_time() - began) / (len(TASKS) * len(seeds))
+            yield name, *_means(regrets), *_by_task(regrets)[1:], f"{cpu_seconds:.1f}"
+
+    def _searches(self) -> dict[str, tuple[Callable[[Training, int], list[Finished]], range]]:
+        def peer(make: Callable[[int], Peer]) -> Callable[[Training, int], list[Finished]]:
+            return lambda training, seed: training.searched_by(make(seed), SLOTS, self.until)
+
+        ours = partial(finished_trainings, slots=SLOTS, minutes=self.until)
+        return {
+            "trialfleet, pruning, `controls = 0`": (partial(ours, prune=True, controls=0), self.seeds),
+            "trialfleet, pruning, `controls = 30`": (partial(ours, prune=True, controls=30), self.seeds),
+            "trialfleet, `controls = 0`": (partial(ours, prune=False, controls=0), self.seeds),
+            "trialfleet, `controls = 30`": (partial(ours, prune=False, controls=30), self.seeds),
+            **{
+                f"Optuna TPE, {name}": (peer(partial(optuna_peer.TrainingSearch, name)), self.seeds)
+                for name in optuna_peer.PRUNERS
+            },
+            "Syne Tune `ASHACQR`": (peer(_syne_tune), self.seeds[: self.syne_tune_seeds]),
         }
-        for name, search in searches.items():
-            by_task = []
-            for training in self.trainings:
-                found = [search(training, seed, SLOTS, self.until) for seed in self.seeds]
-                by_task.append([Estimate.of([training.regret(one, t) for one in found]) for t in times])
-            means = (f"{Estimate.across(column):.1f}" for column in zip(*by_task, strict=True))
-            yield name, *means, ", ".join(f"{row[1].mean:.1f}" for row in by_task)
+
+    def epochs(self) -> Rows:
+        yield "search", *(f"{n} trainings" for n in TRAININGS), f"{TRAININGS[-1]}, by task"
+        for prune, share in ((False, 1), (True, SHARE_OF_EPOCHS)):
+            limits = [share * EPOCHS * trainings for trainings in TRAININGS]
+            regrets = np.array(
+                [
+                    [[one.regret(f for f in found if f.epochs <= most) for most in limits] for found in runs]
+                    for one in self.trainings
+                    for runs in [
+                        [finished_trainings(one, s, 1, prune, limits[-1], controls=0) for s in self.seeds]
+                    ]
+                ]
+            )
+            name = f"pruning, with {share} of their epochs" if prune else "no pruning"
+            yield name, *_means(regrets), _by_task(regrets)[-1]
 
     def helps(self) -> Rows:
         yield "problem", "1 slot", f"{SLOTS} slots", f"{SLOTS} slots, instant"
@@ -77,3 +118,23 @@ class AsyncComparisons:
 def _share_and_cost(verdicts: Sequence[Json]) -> str:
     share = np.mean([one["result"] == "helps" for one in verdicts])
     return f"{share:.0%} for {np.mean([one['control_evaluations'] for one in verdicts]):.1f}"
+
+
+def _syne_tune(seed: int) -> Peer:
+    from benchmarks.search.syne_tune_peer import SyneTune
+
+    return SyneTune(seed)
+
+
+def _means(regrets: NDArray[np.float64]) -> list[str]:
+    """`regrets` has the axes task, seed and moment. One seed gives no standard error."""
+    if regrets.shape[1] == 1:
+        return [f"{mean:.1f}" for mean in regrets.mean(axis=(0, 1))]
+    return [
+        f"{Estimate.across([Estimate.of(list(task)) for task in at]):.1f}"
+        for at in regrets.transpose(2, 0, 1)
+    ]
+
+
+def _by_task(regrets: NDArray[np.float64]) -> list[str]:
+    return [", ".join(f"{mean:.1f}" for mean in at) for at in regrets.mean(axis=1).T]

@@ -1,16 +1,26 @@
 """Searches by Optuna, in memory."""
 
-import heapq
 from collections.abc import Iterator
+from functools import partial
 
 import numpy as np
 import optuna
 from benchmarks.search.problems import BATCH, Function, Table
-from benchmarks.search.trainings import RANGES, Training
+from benchmarks.search.trainings import EPOCHS, FACTOR, GRACE, RANGES
 from optuna.distributions import CategoricalDistribution, FloatDistribution, IntDistribution
+from optuna.pruners import HyperbandPruner, MedianPruner, NopPruner, SuccessiveHalvingPruner
 from optuna.samplers import BaseSampler, NSGAIISampler, TPESampler
 
 optuna.logging.set_verbosity(optuna.logging.ERROR)
+
+_RUNGS = (GRACE, GRACE * FACTOR)
+PRUNERS = {
+    "no pruner": (NopPruner, ()),
+    "successive halving": (partial(SuccessiveHalvingPruner, GRACE, FACTOR), _RUNGS),
+    "Hyperband": (partial(HyperbandPruner, GRACE, EPOCHS, FACTOR), _RUNGS),
+    "median pruner": (MedianPruner, range(GRACE, EPOCHS, GRACE)),
+}
+"""Each with the epochs at which it is asked."""
 
 
 def tpe(seed: int, sample: int = 10) -> BaseSampler:
@@ -53,21 +63,33 @@ def search_function(function: Function, sampler: BaseSampler) -> float:
     return study.best_value
 
 
-def finished_trainings(training: Training, seed: int, slots: int, until: float) -> list[tuple[float, float]]:
-    """Each training's end and accuracy, when a slot that comes free asks TPE for the next one at once."""
-    space = {
-        name: (IntDistribution if one.integer else FloatDistribution)(one.min, one.max, log=one.log)
-        for name, one in RANGES.items()
-    }
-    study, now, running, finished = optuna.create_study(direction="maximize", sampler=tpe(seed)), 0.0, [], []
-    while now < until:
-        while len(running) < slots:
-            accuracy, duration = training.measure((trial := study.ask(space)).params)
-            heapq.heappush(running, (now + duration, trial.number, accuracy))
-        now, number, accuracy = heapq.heappop(running)
-        study.tell(number, accuracy)
-        finished.append((now, accuracy))
-    return finished
+class TrainingSearch:
+    """TPE with one of `PRUNERS`, as a `Peer` of a training."""
+
+    def __init__(self, pruner: str, seed: int) -> None:
+        self._space = {
+            name: (IntDistribution if one.integer else FloatDistribution)(one.min, one.max, log=one.log)
+            for name, one in RANGES.items()
+        }
+        make, self._judged_at = PRUNERS[pruner]
+        # Hyperband assigns trials to brackets by the study's name.
+        self._study = optuna.create_study(
+            study_name=str(seed), direction="maximize", sampler=tpe(seed), pruner=make()
+        )
+
+    def ask(self) -> tuple[optuna.Trial, dict[str, float]]:
+        trial = self._study.ask(self._space)
+        return trial, trial.params
+
+    def stops(self, trial: optuna.Trial, epoch: int, accuracy: float) -> bool:
+        if epoch == EPOCHS:
+            self._study.tell(trial, accuracy)
+        elif epoch in self._judged_at:
+            trial.report(accuracy, epoch)
+            if trial.should_prune():
+                self._study.tell(trial, state=optuna.trial.TrialState.PRUNED)
+                return True
+        return False
 
 
 def _batches(sample: int, evaluations: int) -> Iterator[int]:

@@ -3,6 +3,7 @@
 import contextlib
 import io
 import json
+import math
 import random
 import runpy
 import tomllib
@@ -10,13 +11,14 @@ from collections.abc import Callable
 from dataclasses import asdict, dataclass
 from functools import cache
 from importlib.resources import files
+from itertools import accumulate
 from lzma import LZMAError
 from pathlib import Path
 from typing import Any, Self
 from unittest.mock import patch
 
 from benchmarks.search.problems import GOALS, Table
-from benchmarks.search.trainings import RANGES, Training
+from benchmarks.search.trainings import FACTOR, GRACE, RANGES, Finished, Training
 
 from support.virtual_time import VirtualSearch
 from trialfleet.planning.planner import plan_study
@@ -91,10 +93,29 @@ class Problem:
         return VirtualSearch(plan_study(study, self.folder), evaluate, slots, task_seconds)
 
 
-def finished_trainings(training: Training, seed: int, slots: int, until: float, controls: int) -> list[Any]:
-    """Each training's end and accuracy."""
-    search = Problem.of_training(training).search(seed, slots, seed, minutes=until, controls=controls).run()
-    return [(one.ended / 60, one.value["metrics"]["accuracy"]) for one in search.evaluated]
+def finished_trainings(
+    training: Training, seed: int, slots: int, prune: bool, epochs: float = math.inf, **design: object
+) -> list[Finished]:
+    """Search until `design` ends it, or until the trainings that have ended took `epochs` in all."""
+
+    def evaluate(task: Any, now: float) -> tuple[Json, float]:
+        curve, units = training.curve(task.args["params"])
+        steps = [{"step": epoch, "accuracy": value} for epoch, value in enumerate(curve, 1)]
+        return {"status": "ok", "metrics": {"accuracy": curve[-1]}, "steps": steps}, 60 * units
+
+    def finish_at_the_limit(search: Any) -> None:
+        if sum(len(one.value["steps"]) for one in search.evaluated) >= epochs:
+            search.config = search.config.model_copy(update={"finish": True})
+
+    tables = {"name": "benchmark", "seed": seed, "design": {"kind": "async", **design}}
+    tables |= {"prune": {"grace": GRACE, "factor": FACTOR}} if prune else {}
+    study = StudySpec.parse(Problem.of_training(training).study | tables)
+    ended = VirtualSearch(plan_study(study, Path()), evaluate, slots).run(finish_at_the_limit).evaluated
+    return [
+        Finished(one.ended / 60, one.value["metrics"]["accuracy"], so_far)
+        for one, so_far in zip(ended, accumulate(len(one.value["steps"]) for one in ended), strict=True)
+        if one.value["status"] == "ok"
+    ]
 
 
 def verdict_of(search: Any) -> Json:

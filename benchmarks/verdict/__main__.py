@@ -2,9 +2,18 @@
 
 import argparse
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
 
-from support.false_findings import REAL_EFFECT, SCENARIOS, WITH_GP, Counts, count_findings
+from support.false_findings import (
+    REAL_EFFECT,
+    SCENARIOS,
+    WITH_GP,
+    WITH_PRUNING,
+    Counts,
+    Scenario,
+    count_findings,
+)
 from support.planted_biases import PLANTED
 
 SLOTS = (1, 8, 64)
@@ -16,8 +25,9 @@ def parse() -> argparse.Namespace:
     parser.add_argument("--seeds", type=int, default=200, help="searches for each scripted cell")
     parser.add_argument("--gp-seeds", type=int, default=20, help="searches for each cell with gp")
     parser.add_argument("--planted-seeds", type=int, default=100, help="searches for each planted bias")
+    parser.add_argument("--only-pruning", action="store_true", help="only the table with pruning")
     given = parser.parse_args()
-    if min(vars(given).values()) < 1:
+    if min(given.seeds, given.gp_seeds, given.planted_seeds) < 1:
         parser.error("each cell needs at least 1 seed")
     return given
 
@@ -39,13 +49,27 @@ def heading(caption: str, columns: Iterable[str]) -> None:
     row(*["---"] * len(names))
 
 
-def main() -> None:
-    given, measured = parse(), []
-    print("Percentage of searches with `helps` at any look (placebo beaten, neutral beaten).")
-    heading(f"{given.seeds} searches a cell.", ["scenario", *(f"{n} slot{'s' * (n > 1)}" for n in SLOTS)])
-    for name, scenario in SCENARIOS.items():
-        measured += (cells := [count_findings(scenario, slots, range(given.seeds)) for slots in SLOTS])
+def scripted(caption: str, scenarios: Mapping[str, Scenario], seeds: int) -> list[Counts]:
+    measured = []
+    heading(
+        f"{caption}, {seeds} searches a cell.", ["scenario", *(f"{n} slot{'s' * (n > 1)}" for n in SLOTS)]
+    )
+    for name, scenario in scenarios.items():
+        measured += (cells := [count_findings(scenario, slots, range(seeds)) for slots in SLOTS])
         row(name, *map(cell, cells))
+    return measured
+
+
+def with_pruning(given: argparse.Namespace) -> list[Counts]:
+    measured = scripted("With pruning", WITH_PRUNING, given.seeds)
+    share = sum(counts.pruned for counts in measured) / sum(counts.evaluations for counts in measured)
+    real = count_findings(replace(REAL_EFFECT, prunes=True), 8, range(given.planted_seeds))
+    print(f"\n{share:.0%} of the evaluations were pruned. With a real effect, on 8 slots: {cell(real)}.")
+    return measured
+
+
+def without_pruning(given: argparse.Namespace) -> list[Counts]:
+    measured = scripted("Without pruning", SCENARIOS, given.seeds)
     heading(f"With `gp`, {given.gp_seeds} searches a cell.", ["scenario", "8 slots"])
     for name, scenario in WITH_GP.items():
         measured.append(counts := count_findings(scenario, 8, range(given.gp_seeds)))
@@ -57,6 +81,13 @@ def main() -> None:
         with patch():
             row(name, slots, cell(count_findings(scenario, slots, range(given.planted_seeds))))
     row("no bias, and a real effect", 8, cell(count_findings(REAL_EFFECT, 8, range(given.planted_seeds))))
+    return measured
+
+
+def main() -> None:
+    given = parse()
+    print("Percentage of searches with `helps` at any look (placebo beaten, neutral beaten).")
+    measured = ([] if given.only_pruning else without_pruning(given)) + with_pruning(given)
     if any(counts.helps > LIMIT * counts.searches for counts in measured):
         sys.exit(f"A rate of false `helps` is above {LIMIT:.0%}.")
 

@@ -12,7 +12,7 @@ from trialfleet_broker.interface import Claim
 from trialfleet_broker.local import LocalBroker
 from trialfleet_broker.redis import RedisBroker
 from trialfleet_core.errors import Fault
-from trialfleet_core.protocol.messages import AttemptMessage, Report, TaskMessage
+from trialfleet_core.protocol.messages import Answer, AttemptMessage, LiveRecord, Report, TaskMessage, Update
 from trialfleet_workers.runtime.blobs import BlobCache
 from trialfleet_workers.runtime.runner import Runner
 
@@ -59,6 +59,18 @@ def test_a_report_comes_again_until_it_is_forgotten_and_outlasts_a_halt(broker):
     assert list(broker.receive(SCOPE, 0).values()) == [REPORT]
     broker.forget(SCOPE, list(broker.receive(SCOPE, 0)), [], [])
     assert broker.receive(SCOPE, 0) == {}
+
+
+def test_updates_come_before_their_report_and_an_answer_reaches_one_attempt_until_it_is_closed(broker):
+    update = Update(FIRST.attempt, 3, [LiveRecord(0, "step", {"step": 4, "a\udc80": None})])
+    broker.publish_update(FIRST, update)
+    assert claims(broker)[0] is Claim.OFFERED
+    broker.publish(FIRST, REPORT)
+    assert list(broker.receive(SCOPE, 0).values()) == [update, REPORT]
+    broker.answer(SCOPE, {FIRST.attempt: Answer(4, True)})
+    assert (broker.answer_to(FIRST), broker.answer_to(SECOND)) == (Answer(4, True), None)
+    broker.forget(SCOPE, [], [FIRST.attempt], [])
+    assert broker.answer_to(FIRST) is None
 
 
 def test_a_stop_reaches_attempts_up_to_its_number_even_forgotten_ones(broker):

@@ -2,7 +2,7 @@
 
 import pytest
 
-from support.false_findings import REAL_EFFECT, SCENARIOS, count_findings
+from support.false_findings import REAL_EFFECT, SCENARIOS, WITH_PRUNING, count_findings
 from support.planted_biases import PLANTED
 
 
@@ -18,6 +18,13 @@ def test_helps_is_rare_when_evidence_cannot_help():
         # Otherwise there would be nothing to find: the arms must be compared, and on different picks.
         assert counts.comparisons >= 10 * counts.searches
         assert counts.control_evaluations >= 15 * counts.searches or name == "good prior"
+
+
+def test_helps_is_rare_with_pruning_too():
+    cells = [count_findings(scenario, 8, range(2)) for scenario in WITH_PRUNING.values()]
+    assert sum(counts.helps for counts in cells) <= 0.05 * sum(counts.searches for counts in cells)
+    assert sum(counts.pruned for counts in cells) >= 10 * len(cells)
+    assert all(counts.comparisons >= 10 * counts.searches for counts in cells)
 
 
 @pytest.mark.parametrize("bias", ["ties counted as wins", "control picks started first"])

@@ -43,11 +43,18 @@ class _ScriptedSearch(VirtualSearch):
             [item for name in view[part] for item in json.loads(task.derived[name])]
             for part in ("evidence", "taken")
         )
-        known = sorted((_ROWS[one["option"]], one["metrics"].get("score", _FAILED)) for one in evidence)
+        known = sorted((_ROWS[one["option"]], _last_score(one)) for one in evidence)
         guess = _guess(self._rule, known, task.args["seed"])
         guess[[_ROWS[option] for option in taken]] = -np.inf
         self._rankings[task.key] = np.argsort(-guess)
         return {"blobs": {"forecast": task.key}, "covers": {}}
+
+
+def _last_score(seen):
+    """A pruned or running evaluation has only its steps."""
+    return (seen["steps"][-1] if seen["status"] in ("pruned", "running") else seen["metrics"]).get(
+        "score", _FAILED
+    )
 
 
 def _guess(rule, known, seed):
@@ -97,6 +104,7 @@ class Scenario:
     controls: int = 30
     task_seconds: float = 0.2
     """What a forecast or an allocation takes with an odd seed. With an even one it takes no time."""
+    prunes: bool = False
 
 
 def _clustered(one):
@@ -120,6 +128,7 @@ SCENARIOS = {
     "clusters by the evidence": Scenario("evidence", _clustered, sample=2),
 }
 WITH_GP = {name: replace(SCENARIOS[name], rule="gp") for name in ("frozen noise", "drift in time")}
+WITH_PRUNING = {name: replace(scenario, prunes=True) for name, scenario in SCENARIOS.items()}
 REAL_EFFECT = Scenario("means", _clustered)
 
 
@@ -133,12 +142,17 @@ class Counts:
     neutral: int = 0
     comparisons: int = 0
     control_evaluations: int = 0
+    evaluations: int = 0
+    pruned: int = 0
 
 
 def count_findings(scenario, slots, seeds):
     counts = Counts()
     for seed in seeds:
-        verdict, beaten = _search(scenario, slots, seed)
+        findings, beaten = _search(scenario, slots, seed)
+        verdict = findings["verdict"]
+        counts.evaluations += findings["evaluations"]
+        counts.pruned += findings["outcomes"]["pruned"]
         counts.searches += 1
         counts.helps += len(beaten) == 2 or verdict["result"] == "helps"
         counts.placebo += "placebo" in beaten
@@ -149,17 +163,25 @@ def count_findings(scenario, slots, seeds):
 
 
 @cache
-def _study(sample, controls):
+def _study(sample, controls, prunes):
     return planned(
         options={"grid": {"x": list(range(SIDE)), "y": list(range(SIDE))}},
         design={"kind": "async", "sample": sample, "controls": controls},
         forecaster={"kind": "gp"},
+        prune={"grace": 2} if prunes else None,
     )
 
 
+def _steps(score, random):
+    """Ten steps that come nearer and nearer to the score. A failure ends at any step, or has none."""
+    last, score = (random.randrange(10), random.gauss(0, 1)) if score is None else (10, score)
+    start = random.choice([-1, 0, 0, 1])
+    return [{"step": step, "score": score + start * (10 - step) / 10} for step in range(1, last + 1)]
+
+
 def _search(scenario, slots, seed):
-    """Return the last verdict, and the controls that were beaten at any look."""
-    random, study = Random(f"{seed} {slots}"), _study(scenario.sample, scenario.controls)
+    """Return the findings, and the controls that were beaten at any look."""
+    random, study = Random(f"{seed} {slots}"), _study(scenario.sample, scenario.controls, scenario.prunes)
     clusters, started = [random.gauss(0, 1) for _ in range(SIDE)], set()
 
     def evaluate(task, now):
@@ -167,7 +189,8 @@ def _search(scenario, slots, seed):
         x, y = task.args["params"]["x"], task.args["params"]["y"]
         score = scenario.score(Measurement(x, y, now, random.gauss(0, 1), clusters[x]))
         seconds = 2 * math.exp(-score if scenario.good_ones_are_quick else random.gauss(0, 0.8))
-        return {"status": "failed", "metrics": {}} if score is None else ok(score), seconds
+        value = {"status": "failed", "metrics": {}} if score is None else ok(score)
+        return value | ({"steps": _steps(score, random)} if scenario.prunes else {}), seconds
 
     study = replace(study, plan=study.plan.model_copy(update={"seed": 100 * seed + slots}))
     watcher = _Watcher(started)
@@ -175,7 +198,7 @@ def _search(scenario, slots, seed):
         search = VirtualSearch if scenario.rule == "gp" else partial(_ScriptedSearch, scenario.rule)
         run = search(study, evaluate, slots, scenario.task_seconds * (seed % 2)).run(watcher.look)
     verdict = run.findings["verdict"]
-    return verdict, watcher.beaten | {
+    return run.findings, watcher.beaten | {
         row["against"] for row in verdict["comparisons"] if row["decided"] == "helps"
     }
 

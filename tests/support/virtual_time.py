@@ -10,8 +10,10 @@ from support.playing import Played, run_task
 from trialfleet.scheduler.pacing import Pacing
 from trialfleet_core.designs.registry import design_of
 from trialfleet_core.digests import encode
+from trialfleet_core.protocol.lane import Reached
 from trialfleet_core.protocol.machine import Protocol
 from trialfleet_core.protocol.receipts import Receipt
+from trialfleet_core.protocol.steps import at_rungs
 from trialfleet_core.protocol.tasks import Result
 from trialfleet_workers.runtime.blobs import BlobCache
 from trialfleet_workers.runtime.runner import Runner
@@ -23,11 +25,14 @@ class Timed:
     value: dict
     started: float
     ended: float
+    reached: Reached | None = None
+    """If set, this is the moment at which the task reaches a rung, and not its end."""
 
 
 class VirtualSearch:
     """`evaluate(task, now)` gives an evaluation's value and its seconds. Other tasks take `task_seconds`.
 
+    The value's steps are spread over those seconds by their numbers, and a pruned evaluation ends at once.
     The test can change `config` between steps, as a user would, and `restart()` as a crash would.
     """
 
@@ -73,6 +78,8 @@ class VirtualSearch:
         for entry in due.entries:
             self._pacing.committed(entry.phase, self.now)
             self.receipts.append(Receipt(len(self.receipts), None, **vars(entry), epoch=1, at="", hash=""))
+        for key in protocol.pruned:
+            self._stop(protocol.pruned[key])
         running = {timed.task.key for _, _, timed in self._running}
         for task in (task for task in due.tasks if task.key not in running):
             (self._queue.append if task.job.action == "evaluate" else self._start)(task)
@@ -94,12 +101,28 @@ class VirtualSearch:
             value, seconds = self.guide(task), self._task_seconds
         timed = Timed(task, value, self.now, self.now + seconds)
         heapq.heappush(self._running, (timed.ended, next(self._order), timed))
+        if self.plan.prune and (steps := value.get("steps")):
+            for at in at_rungs(steps, self.plan.metrics[0], self.plan.prune):
+                moment = self.now + seconds * at.step / steps[-1]["step"]
+                rung = Timed(task, value, self.now, moment, Reached(task.key, *at))
+                heapq.heappush(self._running, (moment, next(self._order), rung))
+
+    def _stop(self, stop):
+        [timed] = [one for _, _, one in self._running if one.task.key == stop.key and not one.reached]
+        steps = [one for one in timed.value["steps"] if one["step"] <= stop.step]
+        timed.value, timed.ended = {"status": "pruned", "metrics": {}, "steps": steps}, self.now
+        self._running = [entry for entry in self._running if entry[-1].task.key != stop.key]
+        self._running.append((self.now, next(self._order), timed))
+        heapq.heapify(self._running)
 
     def _end_next_tasks(self):
         assert self._running, "the search waits, and nothing is running"
         self.now = self._running[0][0]
         while self._running and self._running[0][0] == self.now:
             timed = heapq.heappop(self._running)[-1]
+            if timed.reached:
+                self.protocol.reached(timed.reached)
+                continue
             if timed.task.job.action == "evaluate":
                 self._busy -= 1
                 self.evaluated.append(timed)

@@ -5,6 +5,7 @@ import math
 from trialfleet.planning.describing import describe_cost, describe_space
 from trialfleet.planning.earlier import Flags
 from trialfleet.planning.inheritance import Inherited, inherit
+from trialfleet.planning.pruning import check_prune, describe_prune
 from trialfleet.planning.searching import SpacePlanner
 from trialfleet.results.text import Block, count, values
 from trialfleet_core.designs.asynchronous.comparisons import COMPARED_PICKS, CONTROL_ARMS
@@ -103,6 +104,7 @@ class AsyncPlanner(SpacePlanner):
         return cost(plan.arms[0].forecaster) * forecasts + measuring
 
     def check(self, plan: Plan, estimate: Usage) -> None:
+        self.warnings += check_prune(plan)
         keys = plan.design
         if (
             not (keys.evaluations or keys.patience or keys.minutes or keys.stop_at is not None)
@@ -163,6 +165,7 @@ class AsyncPlanner(SpacePlanner):
             ("forecaster", plan.arms[0].forecaster.kind),
             ("at once", f"at most {parallel:,}" if parallel else "as many as there are slots"),
             ("controls", controls),
+            *describe_prune(plan),
             (
                 "ends",
                 ", or ".join(end for end in ends if isinstance(end, str))

@@ -1,14 +1,17 @@
 """Reading `[memory]`: a file, a data frame, an Optuna study, or runs in the ledger."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from trialfleet.planning.earlier import EarlierRuns
 from trialfleet.planning.optuna_trials import stored_study, trials_table
 from trialfleet_core.errors import BadInput
+from trialfleet_core.protocol.evidence import steps_shown
 from trialfleet_core.protocol.outcomes import Observation, Outcome
 from trialfleet_core.space.space import Space
+from trialfleet_core.study.prune import Prune
 from trialfleet_core.study.spec import EarlierResults, Metric
 from trialfleet_core.tables.frames import table_of
 from trialfleet_core.tables.reader import Table, read_table
@@ -34,6 +37,7 @@ def read_memory(
     earlier: EarlierRuns,
     partial: bool,
     warnings: list[str],
+    prune: Prune | None = None,
 ) -> list[Observation]:
     """With `partial`, a result may lack some of the metrics."""
     names, found = [metric.name for metric in metrics], []
@@ -47,6 +51,7 @@ def read_memory(
                 outcome = Outcome.measured(outcome.metrics, known or names, outcome.notes)
                 if outcome.status != "ok":
                     raise BadInput(f"[memory] runs: in {run}, {outcome.reason}")
+            outcome = replace(outcome, steps=steps_shown(one.outcome, metrics[0], prune))
             found.append(
                 Observation(
                     space.option(dict(one.option.params), f"[memory] run {run}", strict=False), outcome

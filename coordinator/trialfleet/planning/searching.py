@@ -74,5 +74,7 @@ class SpacePlanner(DesignPlanner):
     def _earlier_results(self, source: EarlierResults) -> bytes:
         metrics = list(self.study.metrics.values())
         partial = self.takes_partial_results or len(guiding(metrics)) < len(metrics)
-        found = read_memory(source, self.folder, self.space, metrics, self.earlier, partial, self.warnings)
+        found = read_memory(
+            source, self.folder, self.space, metrics, self.earlier, partial, self.warnings, self.study.prune
+        )
         return encode([one.to_json() for one in found])

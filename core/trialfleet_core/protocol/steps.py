@@ -71,6 +71,8 @@ class StepLog:
             for name, value in values.items()
             if isinstance(name, str) and name not in known and (number := _number(value)) is not _NO_NUMBER
         }
+        if len(known) + len(new) <= MAX_STEP_VALUES and max(map(len, new), default=0) <= _MAX_NAME:
+            return new
         others = (name for name in new if name not in self._metrics and len(name) <= _MAX_NAME)
         kept = {*self._metrics, *islice(others, max(MAX_STEP_VALUES + 1 - len(known), 0))}
         return {name: number for name, number in new.items() if name in kept}
@@ -81,6 +83,8 @@ _NO_NUMBER = object()
 
 def _number(value: object) -> object:
     """A finite `int` or `float`, `None` for any other number, and `_NO_NUMBER` for anything else."""
+    if type(value) is float:  # the checks below are slow, and a program may print a million steps
+        return value if math.isfinite(value) else None
     if isinstance(value, bool) or not isinstance(value, float | int | Real):
         return _NO_NUMBER
     if isinstance(value, int) and abs(value) <= MAX_STEP:
@@ -128,8 +132,16 @@ class AttemptSteps:
 
 
 def curve(steps: Iterable[Step], metric: Metric) -> Iterator[tuple[float, float | None]]:
-    """Each step that has the metric, with its value. `None` is a value that was not finite."""
-    return ((one[STEP], one[metric.name]) for one in steps if metric.name in one)
+    """Each step that has the metric, with its value. `None` is a value that was not finite.
+
+    If the metric is reduced to its lowest or highest value, each step has the one so far.
+    """
+    choose, value = {"min": min, "max": max}.get(metric.reduce or ""), None
+    for one in steps:
+        if metric.name in one:
+            both = [known for known in (value, one[metric.name]) if known is not None]
+            value = choose(both) if choose and both else one[metric.name]
+            yield one[STEP], value
 
 
 def score(value: float | None, metric: Metric) -> float:

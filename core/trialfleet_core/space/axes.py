@@ -83,7 +83,10 @@ def locate(column: Column, values: Sequence[Value]) -> tuple[Numbers, Numbers]:
         codes = level_codes(column)
         numbers = np.array([codes.get(spelling(value), np.nan) for value in values], dtype=np.float64)
         return numbers, (numbers + 0.5) / len(column.levels)
-    numbers = np.clip([float(value) if is_number(value) else np.nan for value in values], span.min, span.max)
+    if set(map(type, values)) != {float}:  # the thousands of levels of drawn options need no check each
+        values = [float(value) if is_number(value) else np.nan for value in values]
+    numbers = np.array(values, np.float64)
+    numbers = np.clip(np.where(np.isfinite(numbers), numbers, np.nan), span.min, span.max)
     if count is not None and not span.log:
         return numbers, ((numbers - span.min) / (span.step or 1) + 0.5) / count
     low, high = _ends(span)

@@ -14,6 +14,7 @@ from trialfleet_workers.allocators.incumbents import Incumbents
 from trialfleet_workers.allocators.region import UndominatedRegion
 from trialfleet_workers.allocators.variance import PosteriorVariance
 from trialfleet_workers.forecasters.evidence import metric_table
+from trialfleet_workers.forecasters.unfinished import with_stand_ins
 from trialfleet_workers.plugins.interfaces import AllocateRequest
 
 MAX_CONDITIONED = 24
@@ -35,6 +36,7 @@ class Ranker:
     """Ranks the rows of one request. `by_key` is every row in tie-break order, which every sort preserves."""
 
     def __init__(self, request: AllocateRequest, by_key: Rows) -> None:
+        request = with_stand_ins(request)
         self._request, self._by_key = request, by_key
         self._measured = measured = metric_table(request.evidence, request.metrics)
         quantiles = request.forecast.quantiles[by_key]

@@ -21,7 +21,7 @@ from trialfleet_workers.runtime.views import TaskView, options_digest, read_view
 
 def _evidence(view: TaskView) -> tuple[list[Observation], list[Observation]]:
     """The finished observations and the others, since a plug-in may take any that is not ok for a failure."""
-    finished, unfinished = [], []
+    finished, unfinished = list[Observation](), list[Observation]()
     for one in view.evidence():
         (unfinished if one.outcome.status in ("pruned", "running") else finished).append(one)
     return finished, unfinished

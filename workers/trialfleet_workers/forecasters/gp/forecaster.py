@@ -2,6 +2,7 @@
 
 from trialfleet_core.protocol.forecasts import Forecast
 from trialfleet_workers.forecasters.random import flat_forecast
+from trialfleet_workers.forecasters.unfinished import with_stand_ins
 from trialfleet_workers.plugins.context import Context
 from trialfleet_workers.plugins.interfaces import Forecaster, ForecastRequest
 
@@ -28,7 +29,7 @@ class GaussianProcess(GaussianProcessV1):
     earlier_versions = (GaussianProcessV1,)
 
     def forecast(self, request: ForecastRequest, context: Context) -> Forecast:
-        if not request.evidence:
+        if not (request := with_stand_ins(request)).evidence:
             return flat_forecast(request)
         from trialfleet_workers.forecasters.gp.ensemble import ensemble_forecast
 

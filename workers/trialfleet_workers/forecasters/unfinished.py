@@ -1,0 +1,60 @@
+"""Stand-in results for pruned and running evaluations, for the built-in forecaster and allocator."""
+
+import math
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import replace
+from statistics import median
+from typing import TypeVar
+
+from trialfleet_core.protocol.evidence import by_id
+from trialfleet_core.protocol.outcomes import Observation, Outcome
+from trialfleet_core.protocol.steps import STEP
+from trialfleet_core.study.spec import Metric
+from trialfleet_workers.plugins.interfaces import AllocateRequest, ForecastRequest
+
+Request = TypeVar("Request", ForecastRequest, AllocateRequest)
+
+
+def with_stand_ins(request: Request) -> Request:
+    """The request with each unfinished evaluation in its evidence, as a success that has the first metric.
+
+    Its value is its last one. It is not credited with the gain that others made afterwards: they were the
+    better ones, and an option that would be pruned again gives no result, however well it might have ended.
+    If others got worse afterwards, as they do by overfitting, it is charged their median loss.
+    """
+    if not request.unfinished:
+        return request
+    metric, stand_ins = request.metrics[0], []
+    losses = _later_losses(request.evidence, metric)
+    last = [(one, one.outcome.steps[-1]) for one in request.unfinished if one.outcome.steps]
+    values = {
+        index: _worse_by(step[metric.name], losses.get(step[STEP], 0), metric)
+        for index, (_, step) in enumerate(last)
+        if step[metric.name] is not None
+    }
+    measured = (one.outcome.metrics.get(metric.name) for one in request.evidence)
+    known = [*values.values(), *(value for value in measured if value is not None)]
+    if not known:
+        return request
+    worst = min(known, key=metric.score)  # for those whose last value was not finite
+    for index, (one, _) in enumerate(last):
+        stand_ins.append(Observation(one.option, Outcome("ok", {metric.name: values.get(index, worst)})))
+    return replace(request, evidence=by_id([*request.evidence, *stand_ins]), unfinished=())
+
+
+def _later_losses(evidence: Sequence[Observation], metric: Metric) -> dict[float, float]:
+    """For each rung, the median by which finished evaluations ended worse than they were there, or 0."""
+    losses = defaultdict(list)
+    for outcome in (one.outcome for one in evidence if metric.name in one.outcome.metrics):
+        final = metric.score(outcome.metrics[metric.name])
+        for step in outcome.steps:
+            if step[metric.name] is not None:
+                losses[step[STEP]].append(metric.score(step[metric.name]) - final)
+    return {rung: max(median(found), 0) for rung, found in losses.items()}
+
+
+def _worse_by(value: float, loss: float, metric: Metric) -> float:
+    direction = -metric.sign if metric.target is None else 1 if value >= metric.target else -1
+    worse = value + direction * loss
+    return worse if math.isfinite(worse) else value
