@@ -183,7 +183,8 @@ class Region:
 
         def least(index: int) -> Numbers:
             coefficients = system.matrix[:, index, None]
-            return np.minimum(coefficients * lows[index], coefficients * highs[index])
+            terms: Numbers = np.minimum(coefficients * lows[index], coefficients * highs[index])
+            return terms
 
         # This is the slack if each variable that has not had its turn takes its most favourable value.
         values: Numbers = given.copy()
