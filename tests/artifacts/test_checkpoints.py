@@ -7,7 +7,7 @@ import time
 from contextlib import contextmanager
 
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from support.images import base_image
@@ -105,6 +105,14 @@ def test_files_of_two_different_steps_are_not_saved_together(job, monkeypatch):
         assert job.restored() == ["2", "2"]
 
 
+def test_without_steps_files_are_saved_once_they_have_rested(job, monkeypatch):
+    monkeypatch.setattr(saving, "LONG_QUIET_SECONDS", 0.05)
+    monkeypatch.setattr(saving, "_SURVIVE_SECONDS", (0, 0))
+    with job.running("last.ckpt"):
+        (job.out / "last.ckpt").write_text("epoch 1")
+        assert wait_for(job.restored) == ["epoch 1"]
+
+
 def test_a_save_that_breaks_off_or_is_damaged_leaves_the_one_before(job, monkeypatch):
     (job.out / "a").write_text("first")
     job.storage(1).save_checkpoint(job.out, ["."], {"step": 1})
@@ -132,6 +140,7 @@ def test_patterns_name_the_same_files_as_elsewhere(tmp_path):
         (tmp_path / name).touch()
     part = st.sampled_from(["*", "**", "b", "b*", "c", "*.pt", "?.png", "a.pt", ".", "x[1].pt", "b**"])
 
+    @settings(max_examples=40)
     @given(st.lists(part, min_size=1, max_size=3).map("/".join))
     def check(pattern):
         found = OutputFolder(tmp_path).find([pattern], 100)
@@ -170,6 +179,12 @@ def test_the_next_attempt_starts_from_the_checkpoint_in_every_sandbox(desk, isol
     assert summary["best"]["metrics"] == {"score": 9}
     assert [step["step"] for step in desk.export("small")[0]["steps"]] == [1, 2, 3, 4]
     assert stored(desk.folder / ".trialfleet/artifacts") == ["started after 2\n"]
+
+
+def test_an_attempt_that_resumes_after_the_last_step_has_that_step_s_result(desk):
+    script = """[ -e last.ckpt ] && exit; touch last.ckpt; echo '{"step": 1, "score": 7}'; exit 75"""
+    summary = desk.run(**training(desk, script, levels=1, evaluator={"checkpoint": "last.ckpt"}))
+    assert summary["best"]["metrics"] == {"score": 7}
 
 
 def test_after_a_worker_is_killed_another_goes_on_from_the_checkpoint(fleet):

@@ -75,6 +75,27 @@ def test_a_changed_study_inherits_files_and_each_run_keeps_its_own_best(desk):
     assert stored(store_of(desk)) == sorted([*files_of(4), "model 6"])
     desk.call("artifacts", first["run"], "--best", "-o", "first")
     assert stored(desk.folder / "first") == files_of(4)
+    desk.call("delete", first["run"], "--yes")
+    assert stored(store_of(desk)) == ["model 6"]
+
+
+def test_a_pruned_evaluation_keeps_what_it_saves_in_its_grace(desk):
+    script = """
+    trap 'printf "pruned $1" > model.pt; exit' TERM
+    echo "{\\"step\\": 1, \\"score\\": $1}"
+    while [ $1 = 1 ]; do sleep 0.05; done
+    echo "{\\"step\\": 2, \\"score\\": $1}"
+    """
+    design = ASYNC | {"parallel": 1, "sample": 0, "first": [{"x": 2}, {"x": 1}]}
+    tables = training(desk, script, levels=2, design=design, evaluator={"timeout": 60}, prune={"grace": 1})
+    assert desk.run(**tables)["outcomes"]["pruned"] == 1
+    assert stored(store_of(desk)) == ["pruned 1"]
+
+
+def test_links_to_one_file_cannot_store_more_than_the_disk_limit(desk):
+    script = "truncate -s 6M a.pt; ln -s a.pt b.pt; echo '{\"score\": 1}'"
+    desk.run(**training(desk, script, levels=1, evaluator={"disk": "10MB", "artifacts": "*.pt"}))
+    assert [file["name"] for file in desk.export("small")[0]["artifacts"]] == ["a.pt"]
 
 
 def test_a_finalist_keeps_its_files_although_others_looked_better(desk):

@@ -21,8 +21,8 @@ def rows(desk):
         return {t.name: ledger.db.read(sa.select(sa.func.count()).select_from(t))[0][0] for t in tables}
 
 
-def test_deleting_keeps_what_another_run_inherited_and_then_leaves_nothing(desk, ledger_url):
-    desk.set(ledger=ledger_url)
+def test_deleting_keeps_what_another_run_inherited_and_then_leaves_nothing(desk, postgres):
+    desk.set(ledger=postgres.new_database())
     tables = training(desk, artifacts={"store": "models"})
     first = desk.run(**tables)
     tables |= {"options": {"grid": {"x": [1, 2, 3, 4, 5]}}, "design": ASYNC | {"evaluations": 5}}
@@ -30,7 +30,8 @@ def test_deleting_keeps_what_another_run_inherited_and_then_leaves_nothing(desk,
     assert "add --yes" in desk.call("delete", first["run"], code=2).err
 
     desk.call("delete", first["run"], "--yes")
-    assert [run["run"] for run in desk.call("status", "--json").json["runs"]] == [second["run"]]
+    [left] = desk.call("status", "--json").json["runs"]
+    assert (left["run"], left["artifact_bytes"]) == (second["run"], 5 * 13)
     assert "10 files" in desk.call("verify", "small", "--recompute").out
     assert desk.export("small") == lines and desk.run(**tables)["run"] == second["run"]
     assert "which has been deleted" in desk.call("logs", "small").out

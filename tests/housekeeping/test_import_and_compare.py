@@ -19,8 +19,8 @@ def bundle_of(desk, name="run.zip"):
     return desk.folder / name
 
 
-def test_an_imported_run_reads_as_it_did_where_it_was_made(desk, colleague, ledger_url):
-    colleague.set(ledger=ledger_url)
+def test_an_imported_run_reads_as_it_did_where_it_was_made(desk, colleague, postgres):
+    colleague.set(ledger=postgres.new_database())
     summary, bundle = desk.run(design=ASYNC), bundle_of(desk)
     assert "is not in the chain" in colleague.call("import", bundle, "--head", "0" * 64, code=1).err
     assert "finished with 6 evaluations" in colleague.call("import", bundle, "--head", summary["head"]).out
@@ -56,24 +56,25 @@ def test_an_import_neither_replaces_nor_displaces_the_user_s_own_run(desk, colle
     assert colleague.call("status", "small", "--json").json == own
 
 
-@pytest.mark.parametrize(
-    ("member", "change"),
-    [
-        ("results.jsonl", lambda line: line | {"body": line["body"].replace("ok", "failed")}),
-        ("attempts.jsonl", lambda line: line | {"sent_at": "soon"}),
-        ("attempts.jsonl", lambda line: line | {"number": 1}),
-        ("bundle.json", lambda line: line | {"run": "../" + line["run"]}),
-    ],
-)
-def test_a_damaged_bundle_is_refused_and_leaves_no_ledger(desk, colleague, member, change):
+DAMAGE = [
+    ("results.jsonl", lambda line: line | {"body": line["body"].replace("ok", "failed")}),
+    ("attempts.jsonl", lambda line: line | {"sent_at": "soon"}),
+    ("attempts.jsonl", lambda line: line | {"number": 1}),
+    ("bundle.json", lambda line: line | {"run": "../" + line["run"]}),
+]
+
+
+def test_a_damaged_bundle_is_refused_and_leaves_no_ledger(desk, colleague):
     desk.run(design=ASYNC)
-    with zipfile.ZipFile(bundle_of(desk)) as good, zipfile.ZipFile(desk.folder / "bad.zip", "w") as bad:
-        for name in good.namelist():
-            lines = good.read(name).splitlines()
-            changed = name == member and "\n".join(json.dumps(change(json.loads(one))) for one in lines)
-            bad.writestr(name, changed or good.read(name))
-    assert "bad.zip" in colleague.call("import", desk.folder / "bad.zip", code=1).err
-    assert not list(colleague.folder.iterdir())
+    bundle = bundle_of(desk)
+    for member, change in DAMAGE:
+        with zipfile.ZipFile(bundle) as good, zipfile.ZipFile(desk.folder / "bad.zip", "w") as bad:
+            for name in good.namelist():
+                lines = good.read(name).splitlines()
+                changed = name == member and "\n".join(json.dumps(change(json.loads(one))) for one in lines)
+                bad.writestr(name, changed or good.read(name))
+        assert "bad.zip" in colleague.call("import", desk.folder / "bad.zip", code=1).err
+        assert not list(colleague.folder.iterdir())
 
 
 def test_compare_shows_runs_side_by_side_and_what_differs(desk):

@@ -1,6 +1,6 @@
 """Deleting runs, and giving back the space that they took."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 
@@ -10,7 +10,7 @@ from trialfleet.ledger.records import RunRow
 from trialfleet.ledger.store import Ledger
 from trialfleet.results.artifacts import path_of
 from trialfleet.results.history import History
-from trialfleet.results.retention import sweep, uses_store
+from trialfleet.results.retention import apply_retention, sweep, uses_store
 from trialfleet_core.errors import Unreachable
 from trialfleet_workers.artifacts.store import Store
 
@@ -50,6 +50,9 @@ def delete_runs(ledger: Ledger, rows: Sequence[RunRow]) -> Freed:
         except Unreachable as error:
             again = "; the next `delete` tries again" * bool(folders)
             freed.warnings.append(f"files of {run} were not removed: {error}{again}")
+    surplus = _remove_surplus(ledger, {row.name for row in rows})
+    freed.artifact_bytes += surplus
+    freed.shared_bytes = max(freed.shared_bytes - surplus, 0)
     try:
         ledger.db.reclaim_space()
     except Unreachable as error:
@@ -59,6 +62,14 @@ def delete_runs(ledger: Ledger, rows: Sequence[RunRow]) -> Freed:
     if size is not None:
         freed.ledger_bytes = max(size - (ledger.db.file_bytes() or 0), 0)
     return freed
+
+
+def _remove_surplus(ledger: Ledger, names: Iterable[str]) -> int:
+    """Remove inherited files that were among the best only of a deleted run, and return their size."""
+    limited = (
+        row for name in names for row in ledger.runs(name) if row.config.get("artifacts", {}).get("keep")
+    )
+    return sum(folder.bytes for row in limited for folder in apply_retention(ledger, row.id))
 
 
 def _remove_files(ledger: Ledger, address: str, run: str, folders: Sequence[Folder]) -> None:

@@ -1,5 +1,6 @@
 """A short description of each run, cheap enough to list many."""
 
+from collections import Counter
 from collections.abc import Sequence
 from contextlib import suppress
 
@@ -16,7 +17,7 @@ _FIELDS = ("name", "state", "reason", "evaluations", "planned", "owner")
 
 def run_overviews(ledger: Ledger, rows: Sequence[RunRow]) -> list[Json]:
     """The runs of `status --json`."""
-    artifacts = kept_bytes(ledger)
+    artifacts = _artifact_bytes(ledger)
     return [
         {
             "run": row.id,
@@ -24,11 +25,21 @@ def run_overviews(ledger: Ledger, rows: Sequence[RunRow]) -> list[Json]:
             "waiting": row.held_up,
             "created": row.created_at,
             "best": _best(ledger, row),
-            "bytes": _ledger_bytes(ledger, row) + artifacts.get(row.id, 0),
-            "artifact_bytes": artifacts.get(row.id, 0),
+            "bytes": _ledger_bytes(ledger, row) + artifacts[row.id],
+            "artifact_bytes": artifacts[row.id],
         }
         for row in rows
     ]
+
+
+def _artifact_bytes(ledger: Ledger) -> Counter[str]:
+    """Files that a deleted run made, and that are still needed, count for the newest run of its study."""
+    sizes: Counter[str] = Counter()
+    every = ledger.runs() if (by_maker := kept_bytes(ledger)) else []
+    ids, newest = {row.id for row in every}, {row.name: row.id for row in every}
+    for run, size in by_maker.items():
+        sizes[run if run in ids else newest.get(run.rpartition("-")[0], run)] += size
+    return sizes
 
 
 def _best(ledger: Ledger, row: RunRow) -> Json | None:

@@ -62,10 +62,15 @@ class Checkpointer:
         """`state` is called from that thread, and gives what the next attempt gets beside the files."""
         self._error: str | None = None
         """Why the last try saved nothing, if the cause was not the program's."""
-        self._storage, self._output, self._patterns = storage, OutputFolder(folder), patterns
+        self._storage, self._output, self._patterns = (
+            storage,
+            OutputFolder(folder, storage.max_bytes),
+            patterns,
+        )
         self._scratch, self._state, self._stop = scratch, state, stop
         self._steps = 0
-        self._step_times: deque[float] = deque(maxlen=3)
+        self._step_times: deque[float] = deque([time.time()], maxlen=3)
+        """When the program started, and then when its last steps came."""
         self._ended = False
         self._changed = threading.Condition()
         self._saved = self._find().files
@@ -89,13 +94,11 @@ class Checkpointer:
             self._step_times.append(time.time())
             self._changed.notify()
 
-    def why_nothing_is_saved(self) -> str | None:
+    def problem(self) -> str | None:
         """A cause that the user can remove, if there is one."""
-        if not self._steps:
-            return "none was saved, because the program reported no step"
-        if not (self._error or self._saved or self._find().files):
-            return f'none was saved, because no file matches "{self._patterns[0]}"'
-        return self._error
+        if (found := self._find()).left_out:
+            return found.left_out[0]
+        return self._error if self._saved or found.files else f'no file matches "{self._patterns[0]}"'
 
     def _find(self) -> Found:
         return self._output.find(self._patterns, MAX_FILES)
@@ -110,7 +113,8 @@ class Checkpointer:
 
     def _save_after_steps(self) -> None:
         saved_at = 0
-        while self._wait(None, saved_at):
+        # A program that reports no steps has its files saved whenever they have changed and then rested.
+        while self._wait(None if self._steps else LONG_QUIET_SECONDS, saved_at):
             began, steps = time.monotonic(), self._steps
             try:
                 saved_at, self._error = self._save(), None
@@ -126,7 +130,7 @@ class Checkpointer:
     def _save(self) -> int:
         """Return the number of steps that the checkpoint covers."""
         found = self._find()
-        if not found.files or found.files == self._saved:
+        if found.over_limit or not found.files or found.files == self._saved:
             raise _Busy
         written = [version.modified_ns / 1e9 for version in found.files.values()]
         quiet_seconds = abs(time.time() - max(written))
@@ -155,8 +159,8 @@ class Checkpointer:
         Files that were not written in the last two steps are not part of every checkpoint.
         """
         with self._changed:
-            since = self._step_times[0] if len(self._step_times) == self._step_times.maxlen else 0
-        if not (complete or since):
+            since = self._step_times[-3] if self._steps >= 3 else 0
+        if not self._steps or not (complete or since):
             return LONG_QUIET_SECONDS
         spread = max(written) - min((when for when in written if when > since), default=max(written))
         return min(max(spread, _POLL_SECONDS / 2), LONG_QUIET_SECONDS)

@@ -11,7 +11,10 @@ from typing import BinaryIO, NamedTuple, Self
 from trialfleet_core.protocol.trees import matches
 
 MAX_BYTES = 2**40
-"""The most that one set of files may total. A sparse file can be far larger than the disk."""
+"""The most that one set of files may total, unless the program's disk has a lower limit.
+
+A sparse file can be far larger than the disk that it is on.
+"""
 _MAX_DEPTH = 64
 
 
@@ -34,12 +37,14 @@ class Found:
     """The patterns that name no file."""
     left_out: list[str] = field(default_factory=list)
     """A sentence for each file that a pattern names and that cannot be kept."""
+    over_limit: bool = False
 
 
 class OutputFolder:
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, max_bytes: int = MAX_BYTES) -> None:
         """`path` itself is trusted, and nothing under it is."""
         self._root = path.parent.resolve() / path.name
+        self._max_bytes = max_bytes
 
     def find(self, patterns: Sequence[str], most: int) -> Found:
         found, total = Found(), 0
@@ -59,8 +64,9 @@ class OutputFolder:
                 except OSError as error:
                     found.left_out.append(f'"{name}" was left out: {error.strerror or error}')
                     continue
-                if len(found.files) == most or (total := total + version.bytes) > MAX_BYTES:
-                    limits = f"{most:,} files and {MAX_BYTES >> 40} TB"
+                if len(found.files) == most or (total := total + version.bytes) > self._max_bytes:
+                    limits = f"{most:,} files and {self._max_bytes >> 20:,} MB"
+                    found.over_limit = True
                     found.left_out.insert(
                         0, f'"{name}" and any after it were left out: the limit is {limits}'
                     )

@@ -21,7 +21,7 @@ from trialfleet_core.protocol.artifacts import MAX_ARTIFACTS, Artifact, Artifact
 from trialfleet_core.protocol.plan import Record
 from trialfleet_core.study.pinned import MAX_FILES
 from trialfleet_workers.artifacts import store as stores
-from trialfleet_workers.artifacts.output_folder import OutputFolder
+from trialfleet_workers.artifacts.output_folder import MAX_BYTES, OutputFolder
 from trialfleet_workers.artifacts.store import CHECKPOINTS, Store, checked, pieces_of, short, write_file
 
 T = TypeVar("T")
@@ -46,6 +46,8 @@ class Storage:
     ) -> None:
         self.artifacts: Artifacts | None = None
         """What `keep_artifacts` stored. It is recorded with the task's result."""
+        self.max_bytes = MAX_BYTES
+        """The most that the artifacts, or one checkpoint, may total."""
         self._store, self._ledger, self._stop = Store(address), ledger, stop
         self._run = stores.run_path(ledger, run)
         self._task = f"{self._run}/{CHECKPOINTS}/{short(key)}"
@@ -70,7 +72,7 @@ class Storage:
 
     def keep_artifacts(self, folder: Path, patterns: Sequence[str]) -> list[str]:
         """Store files that no program is writing any more. Return a sentence on each that is not there."""
-        output, identifier, sent = OutputFolder(folder), os.urandom(32).hex(), set[str]()
+        output, identifier, sent = OutputFolder(folder, self.max_bytes), os.urandom(32).hex(), set[str]()
         found = output.find(patterns, MAX_ARTIFACTS)
         upload = partial(self._upload, output, found.files, f"{self._run}/{short(identifier)}", sent)
         if found.files:
@@ -82,12 +84,13 @@ class Storage:
     def save_checkpoint(self, folder: Path, patterns: Sequence[str], state: Json | None = None) -> bool:
         """Replace the task's checkpoint by files that no program is writing, and `state`.
 
-        If no file matches, return false. The earlier checkpoint stays then, and after `Unreachable`.
+        Return false if no file matches, or too many do. The earlier checkpoint stays then, and after
+        `Unreachable`.
         """
-        output, path = OutputFolder(folder), f"{self._task}/{self._attempt}"
-        files = self._upload(output, output.find(patterns, MAX_FILES).files, path, self._saved_digests)
-        if not files:
+        output, path = OutputFolder(folder, self.max_bytes), f"{self._task}/{self._attempt}"
+        if (found := output.find(patterns, MAX_FILES)).over_limit or not found.files:
             return False
+        files = self._upload(output, found.files, path, self._saved_digests)
         self._saves += 1
         listing = _Checkpoint(files=files, state=state or {}).encode()
         self._store.put(f"{path}/{self._saves}.json", [listing], len(listing))

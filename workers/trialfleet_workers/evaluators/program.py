@@ -135,6 +135,8 @@ class ProgramEvaluator(Program, Evaluator):
             live.add(stream, lines)
             reader.read(stream, lines)
 
+        if context.storage and self.limits.disk_bytes:
+            context.storage.max_bytes = self.limits.disk_bytes
         with (
             LiveOutput(context, [*self.passed_variables, *context.secrets]) as live,
             checkpointed(self.checkpoint, workspace.work, reader, context) as resumed,
@@ -211,6 +213,8 @@ class ProgramEvaluator(Program, Evaluator):
             reply, problem = flattened(self.reply(result, request)), None
         except InvalidReply as error:
             reply, problem = {}, error
+        # A program that resumes after its last step has nothing left to report.
+        reply |= {name: value for name, value in reader.resumed_values.items() if reply.get(name) is None}
         values = reader.steps.applied_to(reply)
         if self.metrics_file:
             if (in_file := metrics_file.read(out, self.metrics_file, reader.steps)) is None:

@@ -39,14 +39,19 @@ def checkpointed(
     if saved := storage.restore_checkpoint(out):
         resumed = Resumed(saved["step"], saved["seconds"])
         context.observed["resumed_at_step"] = resumed.step
-        for name, values in json.loads(saved["reduced"]).items():
+        reduced, reader.resumed_values = json.loads(saved["values"])
+        for name, values in reduced.items():
             reductions[name].values = values
     began, last_step = time.monotonic(), resumed.step
 
     def state() -> Json:
+        reduced = {name: dict(reduction.values) for name, reduction in reductions.items()}
+        last = {
+            k: v for k, v in (reader.resumed_values or reader.last_values).items() if type(v) in (int, float)
+        }
         # As text, because a value may be NaN, which canonical JSON does not allow.
-        reduced = json.dumps({name: dict(reduction.values) for name, reduction in reductions.items()})
-        return {"step": last_step, "seconds": resumed.seconds + time.monotonic() - began, "reduced": reduced}
+        values = json.dumps([reduced, last])
+        return {"step": last_step, "seconds": resumed.seconds + time.monotonic() - began, "values": values}
 
     def at_step(step: float) -> None:
         nonlocal last_step
@@ -63,5 +68,5 @@ def checkpointed(
             storage.save_checkpoint(out, patterns, state())
         raise
     finally:
-        if note := checkpointer.why_nothing_is_saved():
+        if note := checkpointer.problem():
             context.observed["checkpoint"] = note

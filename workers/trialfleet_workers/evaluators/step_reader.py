@@ -33,6 +33,8 @@ class StepReader:
         """What the `patterns` of the metrics that have a `reduce` have matched in each stream."""
         self.last_values: Json = {}
         """Those of the latest step."""
+        self.resumed_values: Json = {}
+        """Those of the step at which the checkpoint was saved, until this attempt reports one."""
         self.decode: Callable[[str, Json], Json] = lambda stream, line: line
         """Gives the values in a step line."""
         self.listeners: list[Callable[[float], None]] = []
@@ -52,11 +54,11 @@ class StepReader:
                 groups = {name: as_number(text) for name, text in found.groupdict().items() if text}
                 step, value = groups.pop(STEP, None), groups.pop("value", None)
                 if isinstance(step, float) and value is not None:
-                    self._add(step, groups | {self._metric: value})
+                    self._add(int(step) if step.is_integer() else step, groups | {self._metric: value})
 
     def _add(self, step: float, values: Json) -> None:
         self.steps.add(values)
-        self.last_values = values
+        self.last_values, self.resumed_values = values, {}
         safe = {self._masked(name): value for name, value in values.items()} if self._masked else values
         self._context.report_step(step, safe)
         for listener in self.listeners:
