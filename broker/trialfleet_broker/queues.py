@@ -40,8 +40,10 @@ def define_tasks(app: Celery, handle: Callable[[AttemptMessage], str]) -> None:
         return handle(AttemptMessage.decode(text))
 
     for pool in POOLS:
-        keys = {"shared": False, "lazy": False, "typing": False, "resultrepr_maxsize": _MAX_RESULT_SHOWN}
-        app.task(name=f"trialfleet.{pool}", **keys)(task)
+        name = f"trialfleet.{pool}"
+        app.task(name=name, shared=False, lazy=False, typing=False, resultrepr_maxsize=_MAX_RESULT_SHOWN)(
+            task
+        )
 
 
 def enqueue(app: Celery, messages: Iterable[tuple[str, AttemptMessage]], prefix: str = "") -> None:

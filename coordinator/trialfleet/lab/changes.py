@@ -189,7 +189,7 @@ class SheetChanges:
         if outcome and (option := self._edited_option(row, one)):
             self._replace(row, one, outcome, *option)
         else:
-            self.changes.append(RowChange(now.key, outcome and outcome.to_json(), correct=True))
+            self.changes.append(RowChange(now.key, outcome.to_json() if outcome else None, correct=True))
 
     def _answer_of_other_run(self, row: Row, one: Measurement) -> None:
         """A sheet that was on the bench when the study changed can have rows that did not carry over."""
