@@ -103,3 +103,5 @@ def test_a_run_shows_itself_as_a_frame_a_line_a_page_and_a_plot(here, capsys):
     assert "Which parameters matter" in (here.folder / "plot.html").read_text()
     with pytest.raises(BadInput, match='did you mean "parameters"'):
         run.plot("parameter")
+    with pytest.raises(BadInput, match='too few results of the kind that the plot "pareto"'):
+        run.plot("pareto")

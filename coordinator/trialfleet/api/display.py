@@ -64,6 +64,8 @@ class Plot:
             raise BadInput(f'{history.row.id} has no plot "{name!s:.60}"{suggestion(str(name), known)}')
         self._names = names or tuple(name for name in known if name in ("search", "progress", "lineage"))
         self._run, self._page = history.row.id, render(history, only=self._names)
+        for name in (name for name in self._names if f'<section id="{name}"' not in self._page):
+            raise BadInput(f'{self._run} has too few results of the kind that the plot "{name}" needs')
 
     def save(self, path: str | os.PathLike[str]) -> None:
         if Path(path).suffix.lower() not in (".html", ".htm"):

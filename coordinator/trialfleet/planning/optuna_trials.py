@@ -66,6 +66,7 @@ def trials_table(study: Any, metrics: Sequence[Metric], warnings: list[str]) -> 
     names = study.metric_names or range(len(directions))
     by_name = set(names) <= {metric.name for metric in metrics}
     headings = [f"values_{name if by_name else index}" for index, name in enumerate(names)]
+    headings = headings if by_name or len(headings) > 1 else ["value"]
     ours = [next(one for one in metrics if one.name == name) for name in names] if by_name else metrics
     for metric, direction in zip(ours, directions, strict=False):
         if metric.goal and not direction.name.lower().startswith(metric.goal):
