@@ -84,6 +84,14 @@ def test_a_pruned_evaluation_is_no_failure_and_is_inherited_and_remembered(desk)
     assert sorted(one["steps"][0]["score"] for one in asked["unfinished"]) == [1.2, 2.2]
 
 
+def test_a_table_that_had_no_effect_is_pointed_out_and_another_pattern_keeps_no_result(desk):
+    def run(pattern):
+        return desk.call("run", desk.study(**study(desk, 5) | {"prune": {"grace": 9, "pattern": pattern}}))
+
+    assert "it needs score at step 9 or later, and one ended with" in run("(?P<step>a)(?P<value>b)").out
+    assert "the evaluator has changed: prune.pattern" in run("(?P<step>a)(?P<value>c)").err
+
+
 def test_the_rounds_design_exports_steps_too(desk):
     tables = study(desk) | {"options": {"grid": {"x": [5]}}, "prune": None}
     summary = desk.run(**tables | {"design": {"sample": 1, "rounds": 0, "arms": ["memory"]}})

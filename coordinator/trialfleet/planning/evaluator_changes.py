@@ -53,7 +53,9 @@ class EvaluatorChange:
             new.settings.get("command", ())
         ):
             new = new.model_copy(update={"settings": {**new.settings, "command": command}})
-        return list(plugin_changes("evaluator", old, new, self.read))
+        # The pattern can give the result, so another pattern may measure something else.
+        patterns = {plan.prune.pattern for plan in (self.old, self.new) if plan.prune and plan.prune.pattern}
+        return [*plugin_changes("evaluator", old, new, self.read), *["prune.pattern"] * (len(patterns) > 1)]
 
     def _essential(self, evaluator: Binding) -> Binding:
         settings = {key: value for key, value in evaluator.settings.items() if key not in _SANDBOX_KEYS}

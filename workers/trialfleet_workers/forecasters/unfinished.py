@@ -27,18 +27,18 @@ def with_stand_ins(request: Request) -> Request:
         return request
     metric, stand_ins = request.metrics[0], []
     losses = _later_losses(request.evidence, metric)
-    last = [(one, one.outcome.steps[-1]) for one in request.unfinished if one.outcome.steps]
     values = {
         index: _worse_by(step[metric.name], losses.get(step[STEP], 0), metric)
-        for index, (_, step) in enumerate(last)
+        for index, one in enumerate(request.unfinished)
+        for step in one.outcome.steps[-1:]
         if step[metric.name] is not None
     }
     measured = (one.outcome.metrics.get(metric.name) for one in request.evidence)
     known = [*values.values(), *(value for value in measured if value is not None)]
     if not known:
         return request
-    worst = min(known, key=metric.score)  # for those whose last value was not finite
-    for index, (one, _) in enumerate(last):
+    worst = min(known, key=metric.score)  # for those that have no last value, or one that was not finite
+    for index, one in enumerate(request.unfinished):
         stand_ins.append(Observation(one.option, Outcome("ok", {metric.name: values.get(index, worst)})))
     return replace(request, evidence=by_id([*request.evidence, *stand_ins]), unfinished=())
 

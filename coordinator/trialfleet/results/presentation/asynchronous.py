@@ -1,5 +1,6 @@
 """The presentation of the async design."""
 
+import json
 import shlex
 from collections import Counter
 
@@ -10,6 +11,7 @@ from trialfleet_core.designs.asynchronous.comparisons import is_corrected_member
 from trialfleet_core.designs.asynchronous.picks import Pick
 from trialfleet_core.designs.findings import best_seen
 from trialfleet_core.digests import Json
+from trialfleet_core.protocol.steps import at_rungs
 from trialfleet_core.space.axes import bound_reached
 from trialfleet_core.stats.betting import THRESHOLD
 from trialfleet_core.study.spec import objectives
@@ -127,6 +129,8 @@ class AsyncPresentation(Presentation):
             if verdict["result"] in _VERDICTS
             else self._undecided(verdict)
         )
+        if self.summary["outcomes"].get("pruned"):
+            sentences.append("Picks that were pruned are compared at early steps.")
         if len(objectives(self.plan.metrics)) > 1:
             first = self.plan.metrics[0].name
             sentences.append(
@@ -164,6 +168,7 @@ class AsyncPresentation(Presentation):
         if sources := Counter(run for one in self.history.picks if (run := one.inherited_from)):
             runs = ", ".join(sources) if len(sources) <= 3 else count(len(sources), "earlier run")
             lines.append(f"Inherited {count(sources.total(), 'evaluation')} from {runs}.")
+        lines += self._nothing_to_prune()
         amended = Counter(one.amended for one in self.history.picks if one.amended and one.outcome)
         if amended:
             lines.append(f"Amended rows: {', '.join(f'{n:,} {how}' for how, n in sorted(amended.items()))}.")
@@ -183,6 +188,20 @@ class AsyncPresentation(Presentation):
         else:
             lines.append(f"Next: trialfleet logs {name} --failed")
         return [Block("\n".join(lines))]
+
+    def _nothing_to_prune(self) -> list[str]:
+        """A misnamed metric or a wrong pattern would otherwise turn pruning off unnoticed."""
+        prune, metric = self.plan.prune, self.plan.metrics[0]
+        own = [one.outcome for one in self.history.picks if one.outcome and not one.inherited_from]
+        if not (prune and any(one.status == "ok" for one in own)):
+            return []
+        if any(at_rungs(one.steps, metric, prune) for one in own):
+            return []
+        last = next((one.steps[-1] for one in own if one.steps), None)
+        found = f"one ended with {json.dumps(last):.200}" if last else "none reported a step"
+        return [
+            f"[prune] had no effect: it needs {metric.name} at step {prune.grace:,} or later, and {found}."
+        ]
 
     def _why_finished(self) -> str:
         design, metric = self.plan.design, self.plan.metrics[0]
