@@ -39,11 +39,21 @@ MARKS = {
     ],
     "timeout": ["TIMEOUT", "timed out", "failed: time-out"],
     None: ["PRUNED", "running", "WAITING", "SCHEDULED", "not measured yet", "not finished", "CANCELLED by 7"],
-    "ok": ["", "-", "keep", "discard", "COMPLETE", "FINISHED", "TERMINATED", "done, no errors"],
+    "ok": [
+        "",
+        "-",
+        "keep",
+        "discard",
+        "COMPLETE",
+        "FINISHED",
+        "TERMINATED",
+        "done, no errors",
+        "ok (not pruned)",
+    ],
 }
 
 
-@pytest.mark.parametrize("heading", ["status", "State", "run_status"])
+@pytest.mark.parametrize("heading", ["status", "State", "Sample status (lab)", "train/state"])
 def test_a_rows_status_comes_before_its_number(desk, heading):
     for expected, words in MARKS.items():
         for word in words:
@@ -56,6 +66,8 @@ def test_an_unknown_status_is_warned_of_and_other_states_are_not_statuses(desk):
     assert memory(desk, "x,y,status\n1,5,ok\n2,0,spilled\n")[2] == {"y": 0}
     assert desk.warned('"spilled", which is not a known status')
     assert len(memory(desk, "x,y,state,random_state\n1,5,solid,1\n2,0,liquid,2\n")) == 2 and not desk.warnings
+    desk.read("x,state,y\n1,running,5\n2,stopped,0\n")
+    assert not desk.warnings
     state = Column("state", "category", ("killed", "running"))
     assert memory(desk, "state,y\nrunning,5\nkilled,0\n", state) == {"running": {"y": 5}, "killed": {"y": 0}}
 

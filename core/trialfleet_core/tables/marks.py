@@ -13,7 +13,7 @@ Mark = Literal["ok", "failed", "timeout", "pruned", "unmeasured"]
 _WORDS: dict[Mark, str] = {
     "timeout": "time ?out|timed ?out|time limit|deadline ?(exceeded)?",
     "failed": "fail(ed|ure|s)?|crash(ed)?|[a-z]*error(ed)?|err|exception|killed|oom ?(killed)?|memout|"
-    "out of memory|abort(ed)?|broken|invalid|diverged|unsuccessful|not ok|segfault",
+    "out of memory|abort(ed)?|broken|invalid|diverged|(un|not )successful|not ok|segfault",
     "pruned": "pruned?|early ?stop(ped)?|stopped",
     "unmeasured": "(not|never|to be) (yet |been )*(measured|run|done|tested|started|evaluated|finished|"
     "completed?|analy[sz]ed|determined)|not yet|un(measured|tested|finished)|incomplete|n ?m|tb[adc]|to ?do|"
@@ -23,10 +23,9 @@ _WORDS: dict[Mark, str] = {
     "ok": "ok|success(ful)?|succeeded|completed?|finished|done|terminated|keep|kept|discard(ed)?|"
     "pass(ed)?|valid|measured|good",
 }
-_PATTERNS = {mark: re.compile(rf"(?<!\bno )(?<!without )\b(?:{words})\b") for mark, words in _WORDS.items()}
-_STATUS_NAME = re.compile(
-    r"((run|trial|job|task|exit|result|experiment|reaction)[ _.-]?)?(status|state)|outcome"
-)
+_NOT_NEGATED = r"(?<!\bno )(?<!\bnot )(?<!without )"
+_PATTERNS = {mark: re.compile(rf"{_NOT_NEGATED}\b(?:{words})\b") for mark, words in _WORDS.items()}
+_STATUS_NAME = re.compile(r".*status(\W.*)?|(.*[\W_]|run|trial|job)?state|outcome")
 
 
 def mark_of(text: str) -> Mark | None:
@@ -49,6 +48,8 @@ def status_columns(table: Table, others: Collection[str]) -> list[str]:
 
 
 def marks_failures(table: Table, name: str) -> bool:
-    """Whether a column is a status by its name, and some row of it did not succeed."""
-    bad = ("failed", "timeout", "pruned")
-    return is_status_column(table, name) and any(mark_of(text) in bad for text in table.cells(name).texts)
+    """Whether a parameter is really a status. A pump's "state" of running or stopped is not one."""
+    if not is_status_column(table, name):
+        return False
+    marks = set(map(mark_of, table.cells(name).texts))
+    return bool(marks & {"failed", "timeout", "pruned"}) and ("ok" in marks or fold(name) == "status")
