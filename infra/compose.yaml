@@ -80,12 +80,23 @@ services:
     <<: *worker
     command: [worker, --pool, evaluate, --concurrency, "1"]
 
+  dashboard:
+    <<: *trialfleet
+    command: [dashboard, --address, 0.0.0.0, --port, "8484"]
+    environment:
+      <<: *broker
+      TRIALFLEET_LEDGER: postgresql://trialfleet:${POSTGRES_PASSWORD:?run make fleet}@postgres/trialfleet
+      TRIALFLEET_DASHBOARD_AUTH: trialfleet:${DASHBOARD_PASSWORD:?run make fleet}
+    networks: [broker, ledger]
+    ports: ["127.0.0.1:${DASHBOARD_PORT:-8484}:8484"]
+
   flower:
     <<: *trialfleet
     command: [flower, --address, 0.0.0.0]
     environment:
       <<: *broker
       TRIALFLEET_FLOWER_AUTH: trialfleet:${FLOWER_PASSWORD:?run make fleet}
+      TRIALFLEET_DASHBOARD_URL: http://127.0.0.1:${DASHBOARD_PORT:-8484}
     ports: ["127.0.0.1:${FLOWER_PORT:-5555}:5555"]
 
 # Podman routes between bridge networks unless both are isolated.

@@ -21,7 +21,7 @@ ENV = INFRA / ".env"
 BIN = Path(sys.executable).parent
 PROJECT = os.environ.get("COMPOSE_PROJECT_NAME", "trialfleet")
 POOLS = ("forecast", "allocate", "evaluate")
-PORTS = {"redis": 16379, "postgres": 15432, "flower": 5555}
+PORTS = {"redis": 16379, "postgres": 15432, "dashboard": 8484, "flower": 5555}
 MAX_WORKERS = 256
 DRAIN_SECONDS = 600
 START_SECONDS = 300
@@ -33,21 +33,23 @@ export TRIALFLEET_LEDGER="postgresql://trialfleet:${POSTGRES_PASSWORD}@127.0.0.1
 READY = """
 The fleet is ready, with {workers} in the evaluate pool.
 
-  Submit:  . infra/.env && .venv/bin/trialfleet submit study.toml
-           (`.venv/bin/trialfleet init` writes a study to try)
-  Flower:  http://127.0.0.1:{port}, as trialfleet, with FLOWER_PASSWORD from infra/.env
-  Resize:  make scale N=8
-  Stop:    make fleet-down"""
+  Submit:     . infra/.env && .venv/bin/trialfleet submit study.toml
+              (`.venv/bin/trialfleet init` writes a study to try)
+  Dashboard:  http://127.0.0.1:{dashboard}, as trialfleet, with DASHBOARD_PASSWORD from infra/.env
+  Flower:     http://127.0.0.1:{flower}, as trialfleet, with FLOWER_PASSWORD from infra/.env
+  Resize:     make scale N=8
+  Stop:       make fleet-down"""
 
 
 def up(workers: int | None) -> None:
     if not ENV.exists():
         write_env()
+    add_missing_settings()
     check_ports()
     save_setting("FLEET_IMAGE", build())
     workers = int(setting("EVALUATE_WORKERS")) if workers is None else workers
     resize(workers)
-    print(READY.format(workers=workers, port=setting("FLOWER_PORT")))
+    print(READY.format(workers=workers, dashboard=setting("DASHBOARD_PORT"), flower=setting("FLOWER_PORT")))
 
 
 def scale(workers: int | None) -> None:
@@ -55,6 +57,7 @@ def scale(workers: int | None) -> None:
         sys.exit("error: say how many evaluations to run at once, as in: make scale N=8")
     if not (ENV.exists() and containers("redis")):
         sys.exit("error: the fleet is not running; start it with: make fleet")
+    add_missing_settings()
     resize(workers, "--no-recreate", "evaluate")
     print(f"The evaluate pool has {workers}.")
 
@@ -64,9 +67,7 @@ def down() -> None:
     if not ENV.exists():
         return print("No fleet has been started from this folder.")
     stop_and_remove([name for pool in POOLS for name in containers(pool)])
-    stop_and_remove(
-        containers("coordinator") + containers("flower") + containers("redis") + containers("postgres")
-    )
+    stop_and_remove([name for service in ("coordinator", *PORTS) for name in containers(service)])
     for network in podman("network", "ls", "--quiet", "--filter", label("project", PROJECT)).split():
         podman("network", "rm", network)
     return print(f"The fleet is down. Its ledger stays in the volume {PROJECT}_ledger.")
@@ -82,6 +83,14 @@ def write_env() -> None:
     lines = [f"{name.upper()}_PASSWORD={secrets.token_hex(24)}" for name in PORTS]
     lines += [f"{name.upper()}_PORT={port}" for name, port in PORTS.items()]
     write_secret(ENV, "\n".join([*lines, "EVALUATE_WORKERS=2", URLS]))
+
+
+def add_missing_settings() -> None:
+    """The .env of an earlier release has none for the dashboard."""
+    defaults = {"DASHBOARD_PASSWORD": secrets.token_hex(24), "DASHBOARD_PORT": PORTS["dashboard"]}
+    for name, value in defaults.items():
+        if not setting(name):
+            save_setting(name, value)
 
 
 def setting(name: str) -> str:
@@ -141,15 +150,18 @@ def first_missing_service(workers: int) -> str | None:
             return pool
     if not fleet["coordinators"]:
         return "coordinator"
-    return None if flower_answers() else "flower"
+    if status_of("dashboard", "/") is None:
+        return "dashboard"
+    return None if status_of("flower", "/healthcheck") == 200 else "flower"
 
 
-def flower_answers() -> bool:
+def status_of(service: str, path: str) -> int | None:
     """A published port may accept connections before anything listens behind it."""
-    with suppress(OSError), closing(HTTPConnection(LOOPBACK, int(setting("FLOWER_PORT")), timeout=5)) as web:
-        web.request("GET", "/healthcheck")
-        return web.getresponse().status == 200
-    return False
+    port = int(setting(f"{service.upper()}_PORT"))
+    with suppress(OSError), closing(HTTPConnection(LOOPBACK, port, timeout=5)) as web:
+        web.request("GET", path)
+        return web.getresponse().status
+    return None
 
 
 def stop_and_remove(names: list[str]) -> None:

@@ -16,7 +16,7 @@ from support.servers import wait_for
 pytestmark = pytest.mark.timeout(1800)
 
 PROJECT = f"trialfleet-check-{os.getpid()}"
-SERVICES = {"redis", "postgres", "coordinator", "forecast", "allocate", "evaluate", "flower"}
+SERVICES = {"redis", "postgres", "coordinator", "forecast", "allocate", "evaluate", "dashboard", "flower"}
 CONNECT = "import socket, sys; socket.create_connection((sys.argv[1], int(sys.argv[2])), 3)"
 FETCH = """
 import base64, sys, urllib.request
@@ -121,7 +121,7 @@ def test_nothing_runs_as_root_or_with_a_password_on_its_command_line(site):
         assert not any(secret in row for row in rows for secret in site.secrets.values())
 
 
-def test_only_the_coordinator_can_reach_the_database(site):
+def test_workers_and_flower_cannot_reach_the_database(site):
     containers = site.containers()
     [network] = containers["postgres_1"]["NetworkSettings"]["Networks"].values()
     for host in ("postgres", network["IPAddress"]):
@@ -176,6 +176,13 @@ def test_flower_wants_its_login_and_lists_each_pools_tasks(site):
     tasks = json.loads(site.run(*fetch, f"trialfleet:{site.secrets['FLOWER_PASSWORD']}").stdout)
     pools = {task["name"].removeprefix("trialfleet.") for task in tasks.values()}
     assert pools == {"forecast", "allocate", "evaluate"}
+
+
+def test_the_dashboard_wants_its_login_and_lists_the_run(site):
+    fetch = [sys.executable, "-c", FETCH, "http://127.0.0.1:8484/api/runs"]
+    assert "401" in site.run(*fetch, "trialfleet:wrong", check=False).stderr
+    [run] = json.loads(site.run(*fetch, f"trialfleet:{site.secrets['DASHBOARD_PASSWORD']}").stdout)
+    assert run["state"] == "finished"
 
 
 def test_make_fleet_again_restarts_only_what_a_new_release_changes(site):

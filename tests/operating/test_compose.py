@@ -15,7 +15,7 @@ SERVICES = COMPOSE["services"]
 
 
 @pytest.mark.parametrize("name", ["forecast", "allocate", "evaluate", "flower"])
-def test_only_the_coordinator_has_a_way_to_the_database(name):
+def test_workers_and_flower_have_no_way_to_the_database(name):
     assert not set(SERVICES[name]["networks"]) & set(SERVICES["postgres"]["networks"])
     assert not re.search("POSTGRES|LEDGER", str(SERVICES[name]))
     assert all(network["driver_opts"]["isolate"] == "true" for network in COMPOSE["networks"].values())
@@ -23,7 +23,7 @@ def test_only_the_coordinator_has_a_way_to_the_database(name):
 
 def test_ports_are_published_on_loopback_alone():
     ports = [port for service in SERVICES.values() for port in service.get("ports", ())]
-    assert len(ports) == 3
+    assert len(ports) == 4
     assert all(port.startswith("127.0.0.1:") for port in ports)
 
 

@@ -14,7 +14,7 @@ import pytest
 from operating.web import ask
 from support.desk import Process
 from support.servers import free_port, wait_for
-from trialfleet.fleet.local_fleet import LocalFleet, private_broker
+from trialfleet.fleet.local_fleet import LocalFleet, WebPorts, private_broker
 from trialfleet.fleet.services import Service
 from trialfleet.fleet.settings import Settings, folder_defaults
 from trialfleet_core.errors import TrialfleetError
@@ -29,7 +29,8 @@ def desk(desk):
 
 def start(desk, *flags):
     """By the installed script, which unlike `python -m` does not import from the user's folder."""
-    command = [Path(sys.executable).with_name("trialfleet"), "up", "--workers=1", "--lease-seconds=2", *flags]
+    command = [Path(sys.executable).with_name("trialfleet"), "up", "--workers=1", "--lease-seconds=2"]
+    command += ["--dashboard-port=0", *flags]
     desk.processes.append(up := Process(list(map(str, command)), desk.folder, desk.env, "up"))
 
     def ready():
@@ -97,6 +98,10 @@ def test_a_run_outlasts_its_fleet_and_no_process_does(desk):
     seeds = [seed for seed, _ in desk.starts()]
     assert [seeds.count(seed) for seed in seeds[:3]] == [1, 1, 2]
 
+    dashboard = int(re.search(r"Dashboard: http://127.0.0.1:(\d+)", up.paths[0].read_text())[1])
+    assert ask(dashboard, f"/api/runs/{run}").json["state"] == "finished"
+    wait_for(lambda: "evaluate-" in ask(dashboard, "/fleet").text, "the dashboard to list the workers")
+
     def pools_seen():
         tasks = ask(port, "/api/tasks").json.values()
         return {(task["name"], task["worker"].partition("-")[0]) for task in tasks if task["name"]}
@@ -122,7 +127,7 @@ def test_a_run_outlasts_its_fleet_and_no_process_does(desk):
 
 def test_sigterm_while_starting_leaves_nothing(desk):
     up = desk.start("up", "--flower-port", 0)
-    wait_for(lambda: len(psutil.Process(up.pid).children()) == 6, "every part to be started")
+    wait_for(lambda: len(psutil.Process(up.pid).children()) == 7, "every part to be started")
     processes = family(up)
     up.signal(signal.SIGTERM)
     assert "error" not in up.finish(0).err
@@ -162,7 +167,7 @@ def test_a_service_that_keeps_dying_ends_the_fleet_unless_it_is_flower():
             fleet._services["coordinator"] = Service("coordinator", ["false"], os.environ, print)
 
     said = []
-    fleet = LocalFleet(Settings.given(broker=private_broker()), 0, [], say)
+    fleet = LocalFleet(Settings.given(broker=private_broker()), WebPorts(0, 0), [], say)
     fleet._services["flower"] = Service("flower", ["false"], os.environ, print)
     with pytest.raises(TrialfleetError, match="coordinator exited with code 1, and keeps dying"):
         fleet.keep_alive()

@@ -1,4 +1,4 @@
-"""Asking Flower over HTTP."""
+"""Asking Flower or the dashboard over HTTP."""
 
 import base64
 import http.client
@@ -18,12 +18,12 @@ class Answer:
         return json.loads(self.text)
 
 
-def ask(port, path, method="GET", login=None, address="127.0.0.1", **headers):
+def ask(port, path, method="GET", login=None, address="127.0.0.1", body=None, **headers):
     if login:
         headers["Authorization"] = "Basic " + base64.b64encode(login.encode()).decode()
     connection = http.client.HTTPConnection(address, port, timeout=60)
     try:
-        connection.request(method, path, headers=headers)
+        connection.request(method, path, body, headers)
         response = connection.getresponse()
         return Answer(response.status, dict(response.headers), response.read().decode())
     finally:

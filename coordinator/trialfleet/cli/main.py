@@ -28,6 +28,7 @@ COMMANDS = {
     "cancel": "runs",
     "resume": "runs",
     "logs": "logs",
+    "dashboard": "dashboard",
     "report": "report",
     "compare": "housekeeping",
     "export": "export",

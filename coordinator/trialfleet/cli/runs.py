@@ -2,6 +2,7 @@
 
 import json
 import signal
+from contextlib import nullcontext
 from typing import TYPE_CHECKING, Annotated
 
 import typer
@@ -18,6 +19,7 @@ from trialfleet.cli.arguments import (
     StudyPath,
     Workers,
 )
+from trialfleet.cli.dashboard import dashboard_beside
 from trialfleet.cli.gpus import Gpus, gpus_and_slots
 from trialfleet.cli.notices import NOT_STORED, NotifyUrl, noticed
 from trialfleet.cli.studies import planned_study
@@ -45,6 +47,9 @@ def run(
     broker: BrokerUrl = None,
     lease_seconds: LeaseSeconds = None,
     notify: NotifyUrl = None,
+    dashboard: Annotated[
+        bool, typer.Option("--dashboard", help="Serve the dashboard while it runs.")
+    ] = False,
 ) -> None:
     """Run a study, or continue it, and print what it found.
 
@@ -66,9 +71,10 @@ def run(
         row = running.submit(store, planned, say)
         with noticed(notifier, store, row.id):
             if row.state == "finished":
-                say(f"{row.id} is already finished.")
+                say(f"{row.id} is already finished." + " `trialfleet dashboard` shows it." * dashboard)
             else:
-                row = drive_here(store, remote, row.id, settings, workers, gpus)
+                with dashboard_beside(settings, row.id) if dashboard else nullcontext():
+                    row = drive_here(store, remote, row.id, settings, workers, gpus)
             show_and_exit(store, row, as_json)
 
 

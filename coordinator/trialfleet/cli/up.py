@@ -8,9 +8,11 @@ from typing import Annotated
 import typer
 
 from trialfleet.cli.arguments import LeaseSeconds, LedgerUrl
-from trialfleet.cli.flower import PORT
+from trialfleet.cli.dashboard import PORT as DASHBOARD_PORT
+from trialfleet.cli.flower import PORT as FLOWER_PORT
 from trialfleet.cli.gpus import Gpus, gpus_and_slots
 from trialfleet.cli.terminal import Exit, say, show
+from trialfleet_core.errors import BadInput
 
 
 def up(
@@ -20,17 +22,22 @@ def up(
     ] = None,
     gpus: Gpus = None,
     flower_port: Annotated[
-        int | None, typer.Option(min=0, max=65535, help=f"Default: {PORT}, or another if that is in use.")
+        int | None,
+        typer.Option(min=0, max=65535, help=f"Default: {FLOWER_PORT}, or another if that is in use."),
+    ] = None,
+    dashboard_port: Annotated[
+        int | None,
+        typer.Option(min=0, max=65535, help=f"Default: {DASHBOARD_PORT}, or another if that is in use."),
     ] = None,
     ledger: LedgerUrl = None,
     lease_seconds: LeaseSeconds = None,
 ) -> None:
-    """Run a whole fleet here: a private Redis, a coordinator, the three pools and Flower.
+    """Run a whole fleet here: a private Redis, a coordinator, the three pools, the dashboard and Flower.
 
     Other terminals in this folder can submit to it with no settings. Ctrl-C stops it; its runs continue
     when it is started again.
     """
-    from trialfleet.fleet.local_fleet import LocalFleet, find_redis, private_broker
+    from trialfleet.fleet.local_fleet import LocalFleet, WebPorts, find_redis, private_broker
     from trialfleet.fleet.settings import Settings, default_slots, folder_defaults
     from trialfleet.results.text import count
     from trialfleet_broker.urls import masked
@@ -39,13 +46,19 @@ def up(
     redis, slots, signals = find_redis(), workers or default_slots(), _stop_requests()
     settings = Settings.given(ledger, private_broker(), lease_seconds)
     with folder_defaults(settings):
-        port = _flower_port(flower_port)
+        ports = WebPorts(
+            _port("the dashboard", "--dashboard-port", dashboard_port, DASHBOARD_PORT),
+            _port("Flower", "--flower-port", flower_port, FLOWER_PORT),
+        )
+        if ports.dashboard == ports.flower:
+            raise BadInput(f"the dashboard and Flower cannot both use port {ports.flower}")
         if os.environ.get("TRIALFLEET_BROKER"):
             say("warning: this fleet has its own Redis; unset TRIALFLEET_BROKER in the terminals that use it")
-        fleet = LocalFleet(settings, port, signals, say)
+        fleet = LocalFleet(settings, ports, signals, say)
         with fleet.started(redis, slots, devices):
             if not signals:
-                show(f"Flower: http://127.0.0.1:{port}\nLedger: {masked(settings.ledger)}")
+                show(f"Dashboard: http://127.0.0.1:{ports.dashboard}")
+                show(f"Flower: http://127.0.0.1:{ports.flower}\nLedger: {masked(settings.ledger)}")
                 show(f"Fleet ready, with {count(slots, 'slot')} for evaluations. Ctrl-C stops it.")
                 show("In another terminal in this folder: trialfleet submit study.toml")
                 sys.stdout.flush()
@@ -62,13 +75,13 @@ def _stop_requests() -> list[int]:
     return received
 
 
-def _flower_port(given: int | None) -> int:
+def _port(service: str, flag: str, given: int | None, default: int) -> int:
     from trialfleet.fleet.ports import LOOPBACK, free_port, listen_error
 
     try:
-        return free_port(PORT if given is None else given)
+        return free_port(default if given is None else given)
     except OSError as error:
         if given is not None:
-            raise listen_error(LOOPBACK, given, "--flower-port", error) from None
-        say(f"warning: port {PORT} is in use, so Flower uses another")
+            raise listen_error(LOOPBACK, given, flag, error) from None
+        say(f"warning: port {default} is in use, so {service} uses another")
         return free_port()

@@ -13,8 +13,8 @@ def check_access(service: str, address: str, auth: str | None) -> None:
         raise BadInput(f"--auth or {variable} must be USER:PASSWORD, both in ASCII and not empty")
     if auth is None and not is_loopback(address):
         raise BadInput(
-            f'{service} on "{address}" could be reached from other machines, so it needs a login; '
-            f"set {variable} or --auth to USER:PASSWORD"
+            f'{service.capitalize()} on "{address}" could be reached from other machines, so it needs '
+            f"a login; set {variable} or --auth to USER:PASSWORD"
         )
 
 

@@ -9,6 +9,7 @@ import time
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
+from typing import NamedTuple
 from urllib.parse import urlsplit
 
 from trialfleet.fleet.ports import LOOPBACK, accepts, free_port
@@ -24,7 +25,7 @@ GRACE_SECONDS = 5
 
 _POLL_SECONDS = 0.1
 _REDIS_FILE = HOME / "redis.conf"
-_ROUTINE_LINES = re.compile(r"(Worker|Coordinator|Flower) ready\b|worker: Warm shutdown|$")
+_ROUTINE_LINES = re.compile(r"(Worker|Coordinator|Dashboard|Flower) ready\b|worker: Warm shutdown|$")
 
 
 def find_redis() -> str:
@@ -40,12 +41,19 @@ def private_broker() -> str:
     return f"redis://:{secrets.token_hex(24)}@{LOOPBACK}:{free_port()}/0"
 
 
+class WebPorts(NamedTuple):
+    """Each is named after its service. The fleet can do without these services."""
+
+    dashboard: int
+    flower: int
+
+
 class LocalFleet:
     def __init__(
-        self, settings: Settings, flower_port: int, signals: Sequence[int], say: Callable[[str], None]
+        self, settings: Settings, ports: WebPorts, signals: Sequence[int], say: Callable[[str], None]
     ) -> None:
         """Each stop signal is appended to `signals`. The first stops the fleet, and the second kills it."""
-        self._settings, self._flower_port, self._signals, self._say = settings, flower_port, signals, say
+        self._settings, self._ports, self._signals, self._say = settings, ports, signals, say
         self._url = settings.require_broker()
         self._services: dict[str, Service] = {}
         self._redis_log: deque[str] = deque(maxlen=5)
@@ -59,7 +67,7 @@ class LocalFleet:
             self._start_redis(redis)
             self._start_services(slots, gpus)
             broker = RedisBroker(self._url)
-            self._await(lambda: _all_joined(broker) and accepts(self._flower_port))
+            self._await(lambda: _all_joined(broker) and all(map(accepts, self._ports)))
             yield
         finally:
             self._stop()
@@ -76,7 +84,7 @@ class LocalFleet:
         if not service.keeps_dying:
             self._say(f"warning: {death}; starting it again")
             service.start()
-        elif service.name == "flower":
+        elif service.name in WebPorts._fields:
             self._say(f"warning: {death}, and keeps dying; the fleet goes on without it")
             del self._services[service.name]
         else:
@@ -96,7 +104,10 @@ class LocalFleet:
             size = slots if pool == "evaluate" else min(slots, default_slots())
             devices = [f"--gpus={','.join(gpus)}"] if gpus and pool == "evaluate" else []
             self._start(pool, ["worker", "--pool", pool, "--concurrency", str(size), *devices])
-        self._start("flower", ["flower", "--port", str(self._flower_port)])
+        dashboard, flower = map(str, self._ports)
+        self._start("dashboard", ["dashboard", "--port", dashboard], TRIALFLEET_LEDGER=self._settings.ledger)
+        address = self._settings.dashboard_url or f"http://{LOOPBACK}:{dashboard}"
+        self._start("flower", ["flower", "--port", flower], TRIALFLEET_DASHBOARD_URL=address)
 
     def _start(self, name: str, arguments: list[str], **extra: str) -> None:
         """URLs hold passwords, so they are passed in the environment, which other users cannot read."""
@@ -128,7 +139,7 @@ class LocalFleet:
 
     def _stop(self) -> None:
         """Stop the workers, then the coordinator, which records their last results, and then Redis."""
-        for stage in (("flower", *POOLS), ("coordinator",), ("redis",)):
+        for stage in ((*WebPorts._fields, *POOLS), ("coordinator",), ("redis",)):
             self._end([self._services[name] for name in stage if name in self._services])
         _REDIS_FILE.unlink(missing_ok=True)
 

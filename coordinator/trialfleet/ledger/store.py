@@ -226,11 +226,6 @@ class Ledger:
                 found[key] = Result(key, body, hashed, None, source or run, run in tested)
         return list(found.values())
 
-    def reused(self, run: str) -> dict[str, int]:
-        """How many results the run took from each other run."""
-        query = sa.select(results.c.source, sa.func.count()).where(results.c.run == run)
-        return dict(self.db.read(query.where(results.c.source.is_not(None)).group_by(results.c.source)))
-
     def live_records(self, run: str, after: int = 0, name: str | None = None) -> list[LiveRow]:
         """Those whose id is above `after`, in order. Steps are here only while their task has no result."""
         if self.db.format < live_records.info["since"]:
@@ -239,6 +234,15 @@ class Ledger:
         query = sa.select(*(rows[field] for field in LiveRow._fields)).where(rows.run == run, rows.id > after)
         query = query if name is None else query.where(rows.name == name)
         return [LiveRow(*row) for row in self.db.read(query.order_by(rows.id))]
+
+    def last_live_records(self, run: str, key: str, name: str, most: int) -> list[LiveRow]:
+        """The newest of one task, in order."""
+        if self.db.format < live_records.info["since"]:
+            return []
+        rows = live_records.c
+        query = sa.select(*(rows[field] for field in LiveRow._fields))
+        query = query.where(rows.run == run, rows.key == key, rows.name == name)
+        return [LiveRow(*row) for row in self.db.read(query.order_by(rows.id.desc()).limit(most))][::-1]
 
     def live_counts(self, run: str) -> dict[int, int]:
         """How many records each attempt has sent, up to the last that is still here."""

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from itertools import cycle
 
-from trialfleet.report.evaluations import EvaluationTable, Rows
+from trialfleet.report.evaluations import IN_PROGRESS, EvaluationTable, Rows
 from trialfleet.report.options import OptionTable
 from trialfleet.report.panels import Link
 from trialfleet.report.text import clipped
@@ -21,9 +21,10 @@ from trialfleet_core.study.spec import Metric
 
 # Mid-tones, which show on a light page and on a dark one.
 BLUE, ORANGE, GREY, GREEN = "#2b74d9", "#e08214", "#8a9099", "#14997a"
-PINK, RED, BROWN, VIOLET = "#c65ba6", "#d6504a", "#9a6a44", "#7d62d9"
-FURTHER = (GREEN, PINK, VIOLET, "#b59a10", RED, "#2fa8c9", BROWN)
+PINK, RED, BROWN = "#c65ba6", "#d6504a", "#9a6a44"
+FURTHER = (GREEN, PINK, "#7d62d9", "#b59a10", RED, "#2fa8c9", BROWN)
 _STANDARD = {"memory": BLUE, "placebo": ORANGE, "neutral": GREY}
+STATUS_COLOURS = {"ok": BLUE, "pruned": "#b08be0", "failed": RED, IN_PROGRESS: ORANGE}
 ROWS_IN_REPORT = 500
 
 

@@ -11,6 +11,7 @@ from trialfleet.report.columns import Column
 from trialfleet.report.scales import Numbers
 from trialfleet.report.text import clipped
 from trialfleet.results.presentation.interface import Presentation
+from trialfleet_core.designs.asynchronous.picks import Pick
 from trialfleet_core.designs.evolve.candidates import Candidate
 from trialfleet_core.protocol.evaluations import Evaluation
 from trialfleet_core.study.spec import Metric, objectives
@@ -63,7 +64,7 @@ class EvaluationTable:
     def _status_without_outcome(self, one: Evaluation) -> str:
         if one.key in self.open_attempts:
             return IN_PROGRESS
-        if getattr(one, "withdrawn", False):
+        if isinstance(one, Pick) and one.withdrawn:
             return "skipped"
         return "waiting" if one.key and self._history.row.state != State.FINISHED else "not measured"
 

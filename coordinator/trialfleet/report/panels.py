@@ -17,6 +17,7 @@ from matplotlib.backends.backend_svg import FigureCanvasSVG
 from matplotlib.collections import Collection, LineCollection, PolyCollection
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
+from matplotlib.markers import MarkerStyle
 from numpy.typing import ArrayLike
 
 from trialfleet.report.scales import Numbers, Scale
@@ -24,6 +25,7 @@ from trialfleet.results.text import printable
 from trialfleet_core.digests import Json
 
 _INCHES = {"box": (5, 3.2), "square": (3.6, 3.2), "banner": (8, 3), "strip": (10, 1.2)}
+_DOT = MarkerStyle("_", capstyle="round")
 _LONG_DECIMALS = re.compile(r"(\.\d\d)\d+")
 
 
@@ -88,10 +90,9 @@ class Panel:
         self.line(xs, ys, colour, width, faint=True)
 
     def dots(self, x: ArrayLike, y: ArrayLike, colour: str, size: float = 5, alpha: float = 1) -> None:
-        dots = Line2D(
-            self._x.place(x), self._y.place(y), linestyle="", color=colour, marker="o", markersize=size
-        )
-        dots.set(markerfacecolor=colour, markeredgewidth=0, alpha=alpha)
+        """A dot is a very short stroke with round ends, so it stays round however the picture stretches."""
+        dots = Line2D(self._x.place(x), self._y.place(y), linestyle="", marker=_DOT, markersize=0.02)
+        dots.set(markeredgecolor=colour, markeredgewidth=1.5 * size, alpha=alpha)
         self._add(dots)
 
     def outlines(self, x: ArrayLike, y: ArrayLike, colour: str, size: float, marker: str) -> None:

@@ -46,9 +46,12 @@ def templates(*packages: str) -> Environment:
 
 
 def rendered(
-    section: ReportSection, run: ReportData, selection: Selection = EVERYTHING, *packages: str
+    section: ReportSection,
+    run: ReportData,
+    selection: Selection = EVERYTHING,
+    environment: Environment | None = None,
 ) -> Markup:
-    template = templates(*packages).get_template(f"{section.name}.html")
+    template = (environment or templates()).get_template(f"{section.name}.html")
     return Markup(template.render(section.content, run=run, selection=selection))
 
 

@@ -43,9 +43,12 @@ class Scale:
 
     @classmethod
     def without_worst(cls, values: Numbers, sign: int, keep: Numbers) -> Self:
-        """A scale for `keep` and all but the worst tenth of `values`, so that outliers do not flatten it."""
+        """A scale for `keep` and `values`, less their worst tenth if those would flatten the rest."""
         ordered = np.sort(sign * values)
-        return cls.around(np.append(keep, sign * ordered[len(ordered) // 10 :]))
+        most, every = (cls.around(np.append(keep, sign * ordered[n:])) for n in (len(ordered) // 10, 0))
+        return (
+            every if every.log == most.log and every.high - every.low < 1.6 * (most.high - most.low) else most
+        )
 
     def count_beyond(self, values: Numbers) -> int:
         low, high = self.ends

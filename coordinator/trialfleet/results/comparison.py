@@ -10,7 +10,7 @@ from trialfleet_core.protocol.evaluations import Evaluation
 
 def compare_runs(histories: Sequence[History]) -> Json:
     """What `compare --json` prints: each run's summary, and its best after the evaluations that all made."""
-    searches = [_search(history) for history in histories]
+    searches = [search_of(history) for history in histories]
     common = min(map(len, searches))
     runs = [
         history.summary()
@@ -21,7 +21,7 @@ def compare_runs(histories: Sequence[History]) -> Json:
     return {"runs": runs, "common_evaluations": common}
 
 
-def _search(history: History) -> list[Evaluation]:
+def search_of(history: History) -> list[Evaluation]:
     """In the order of picking. The replicates of a run in rounds advance together."""
     search = (one for one in history.evaluations if one.phase == "evaluate")
     return sorted(search, key=lambda one: one.round or 0)

@@ -2,6 +2,7 @@
 
 import json
 import math
+from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
@@ -43,8 +44,6 @@ class Source(Protocol):
     def results(self, run: str) -> list[tuple[Result, int]]: ...
 
     def attempts(self, run: str) -> list[Attempt]: ...
-
-    def reused(self, run: str) -> dict[str, int]: ...
 
 
 @dataclass(frozen=True)
@@ -227,6 +226,6 @@ class History:
             "verdict": verdict,
             "failure_causes": failure_causes(self.picks) if has_failures else [],
             "head": row.head,
-            "reused": self.source.reused(row.id),
+            "reused": dict(Counter(result.source for result in self.results.values() if result.source)),
             **accounts(self.attempts, self.results.values()),
         }

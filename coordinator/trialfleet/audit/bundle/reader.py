@@ -3,7 +3,6 @@
 import io
 import json
 import struct
-from collections import Counter
 from collections.abc import Callable, Collection, Iterator
 from contextlib import closing, contextmanager
 from dataclasses import fields
@@ -125,9 +124,6 @@ class _Bundle:
             yield from checked(self._archive.pieces(ARTIFACTS + file.digest), file)
         except Corrupt as error:
             raise Corrupt(f'the artifact "{file.name}" {error}') from None
-
-    def reused(self, run: str) -> dict[str, int]:
-        return Counter(result.source for result, _ in self._results if result.source)
 
 
 def _receipt(line: bytes) -> Receipt:

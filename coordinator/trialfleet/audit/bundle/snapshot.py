@@ -34,6 +34,3 @@ class Snapshot:
 
     def attempts(self, run: str) -> list[Attempt]:
         return self._history.attempts
-
-    def reused(self, run: str) -> dict[str, int]:
-        return self._history.source.reused(run)

@@ -55,6 +55,7 @@ def _section(run: ReportData, verdict: Answer) -> ReportSection:
         "facts": run.shown.best_facts(best) if best else {},
         "sentences": sentences,
         "measurements": _measurements(run, best),
+        "verdict": verdict,
         "replies": [_baseline(run, versus), verdict, _cost(run)],
     }
     return ReportSection("answer", "The answer", content)

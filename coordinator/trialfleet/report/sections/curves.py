@@ -5,7 +5,16 @@ from itertools import chain
 
 import numpy as np
 
-from trialfleet.report.data import BLUE, GREEN, GREY, ORANGE, PINK, RED, ReportData, ReportSection, direction
+from trialfleet.report.data import (
+    BLUE,
+    GREEN,
+    GREY,
+    RED,
+    STATUS_COLOURS,
+    ReportData,
+    ReportSection,
+    direction,
+)
 from trialfleet.report.evaluations import IN_PROGRESS, Rows
 from trialfleet.report.panels import Panel, Picture
 from trialfleet.report.scales import Numbers, Scale, evenly_spaced, thinned
@@ -16,10 +25,10 @@ _CURVES_OF_A_KIND = 60
 _POINTS = 60
 _NAMES_DRAWN = 3
 _KINDS = {
-    "completed": (BLUE, 1.25, 0.45),
-    "pruned": (ORANGE, 1.25, 0.6),
+    "completed": (BLUE, 1.25, 0.6),
+    "pruned": (STATUS_COLOURS["pruned"], 1.25, 0.7),
     "failed": (RED, 1.25, 0.6),
-    IN_PROGRESS: (PINK, 2, 0.95),
+    IN_PROGRESS: (STATUS_COLOURS[IN_PROGRESS], 2, 0.95),
     "the best": (GREEN, 2.75, 1),
 }
 

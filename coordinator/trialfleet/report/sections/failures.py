@@ -1,5 +1,7 @@
 """Failures grouped by cause: evaluations that did not succeed, and attempts that gave no result."""
 
+from collections.abc import Collection
+
 import numpy as np
 
 from trialfleet.ledger.records import Attempt, AttemptState
@@ -42,12 +44,13 @@ def section(run: ReportData) -> ReportSection | None:
     return ReportSection("failures", "Failures", content)
 
 
-def errors_of(attempt: Attempt) -> list[tuple[str, str]]:
-    """The kind and message of each different error of an attempt, however many of its tasks had it."""
+def errors_of(attempt: Attempt, keys: Collection[str] | None = None) -> list[tuple[str, str]]:
+    """The kind and message of each different error of an attempt, or of its tasks with these keys."""
     if attempt.state is AttemptState.LOST:
         said = (error.message for error in attempt.task_errors)
         return [("lost", next(said, "its worker or the broker went silent"))]
     if not attempt.task_errors:
         return []
     names = {FaultKind.TRANSIENT: "transient"}
-    return list(dict.fromkeys((names.get(e.kind, e.kind.value), e.message) for e in attempt.task_errors))
+    errors = (error for error in attempt.task_errors if keys is None or error.key in keys)
+    return list(dict.fromkeys((names.get(one.kind, one.kind.value), one.message) for one in errors))

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from trialfleet.report.columns import Column, short_forms
-from trialfleet.report.data import BLUE, GREY, RED, ReportData, ReportSection
+from trialfleet.report.data import BLUE, GREY, RED, STATUS_COLOURS, ReportData, ReportSection
 from trialfleet.report.evaluations import Mask, Rows
 from trialfleet.report.panels import Panel
 from trialfleet.report.scales import Numbers, Scale, evenly_spaced, thinned
@@ -51,10 +51,13 @@ def section(run: ReportData, selection: Selection = EVERYTHING) -> ReportSection
     axes = [_axis(column, at, drawable) for column, at in zip(columns, places.tolist(), strict=True)]
     leading = np.zeros(len(table), bool)
     contenders = table.best_first[(table.feasible & table.contends & drawable)[table.best_first]]
-    leading[contenders[: min(max(len(contenders) // 10, 1), _LINES_OF_A_KIND)]] = True
+    leading[
+        contenders[: min(max(len(contenders) // 10, min(len(contenders) // 3, 5), 1), _LINES_OF_A_KIND)]
+    ] = True
     kinds = {
         "failed": (table.failed, RED, 0.3),
-        "others": (~leading & ~table.failed, GREY, 0.4),
+        "pruned": (table.pruned, STATUS_COLOURS["pruned"], 0.3),
+        "others": (~leading & table.succeeded, GREY, 0.5),
         "the best": (leading, BLUE, 0.85),
     }
     panel, colours, drawn = Panel(Scale(0, 1), Scale(0, 1), "banner"), {}, 0

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from trialfleet.report.data import BROWN, GREEN, PINK, RED, VIOLET, ReportData, ReportSection, axis_name
+from trialfleet.report.data import BROWN, GREEN, PINK, STATUS_COLOURS, ReportData, ReportSection, axis_name
 from trialfleet.report.evaluations import Mask, quantities
 from trialfleet.report.panels import Panel
 from trialfleet.report.scales import Numbers, Scale, thinned
@@ -47,8 +47,8 @@ def section(run: ReportData) -> ReportSection | None:
     kinds |= {"pruned": table.searched & table.pruned, "failed": table.searched & table.failed}
     colours = {
         kind: colour
-        for kind, colour in (colours | {"pruned": VIOLET, "failed": RED}).items()
-        if kinds[kind].any()
+        for kind, colour in (colours | STATUS_COLOURS).items()
+        if kind in kinds and kinds[kind].any()
     }
     heights = np.where(known, trace.values, y.ends[run.primary.sign < 0])
     total, drawn = int(table.searched.sum()), 0

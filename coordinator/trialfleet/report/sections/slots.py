@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from trialfleet.ledger.records import Attempt, AttemptState
-from trialfleet.report.data import BLUE, BROWN, GREY, ORANGE, PINK, RED, ReportData, ReportSection
+from trialfleet.report.data import BROWN, GREY, STATUS_COLOURS, ReportData, ReportSection
 from trialfleet.report.evaluations import IN_PROGRESS
 from trialfleet.report.panels import Link, Panel
 from trialfleet.report.scales import Numbers, Scale
@@ -17,13 +17,13 @@ from trialfleet.results.text import count, duration, time_unit
 _ATTEMPTS_DRAWN = 400
 _LANES_NAMED = 12
 _PICKING, _NO_RESULT = "choosing what to measure", "no result"
-_COLOURS = {"ok": BLUE, "pruned": ORANGE, "failed": RED, _NO_RESULT: BROWN, IN_PROGRESS: PINK, _PICKING: GREY}
+_COLOURS = STATUS_COLOURS | {_NO_RESULT: BROWN, _PICKING: GREY}
 
 
 @dataclass(frozen=True)
 class Bar:
     lanes: tuple[bool, str, bool]
-    """Which group of lanes it is drawn in: whether it is still open, its worker, and whether it picks."""
+    """Its group of lanes: whether its worker is unknown, its worker, and whether it picks."""
     span: tuple[float, float]
     kind: str
     link: Link
@@ -38,7 +38,8 @@ def section(run: ReportData) -> ReportSection | None:
     ]
     if not shown:
         return None
-    bars = [_bar(run, attempt) for attempt in shown]
+    hosts = {one.host for one in shown if one.host}
+    bars = [_bar(run, attempt, "embedded" if hosts == {"embedded"} else "") for attempt in shown]
     spans, skipped = without_pauses(np.array([bar.span for bar in bars]))
     lanes, names = _in_lanes(bars, spans)
     unit, length = time_unit(spans.max())
@@ -58,7 +59,8 @@ def section(run: ReportData) -> ReportSection | None:
     return ReportSection("slots", "Slots", {"picture": picture, "colours": colours, "skipped": skipped})
 
 
-def _bar(run: ReportData, attempt: Attempt) -> Bar:
+def _bar(run: ReportData, attempt: Attempt, likely_host: str) -> Bar:
+    """An open attempt has no host yet, and is drawn on `likely_host`."""
     is_open, row = attempt.host is None, run.table.row_of_key.get(attempt.tasks[0])
     start = attempt.sent_at if is_open else attempt.started_at or 0
     end = max(time.time() if is_open else attempt.ended_at or 0, start)
@@ -69,10 +71,11 @@ def _bar(run: ReportData, attempt: Attempt) -> Bar:
         kind = _PICKING if picks else "ok"
     else:
         kind = "failed" if run.table.failed[row] else "pruned" if run.table.pruned[row] else "ok"
+    host = attempt.host or likely_host
     took = duration(end - start) + f" for {len(attempt.tasks):,} tasks" * (len(attempt.tasks) > 1)
     link = Link("", None, attempt.phase, 0) if row is None else run.links([row])[0]
     label = f"{link.label}\n{took} on {attempt.host}" if attempt.host else f"{link.label}\nsent {took} ago"
-    return Bar((is_open, attempt.host or "", picks), (start, end), kind, replace(link, label=label))
+    return Bar((not host, host, picks), (start, end), kind, replace(link, label=label))
 
 
 def _in_lanes(bars: Sequence[Bar], spans: Numbers) -> tuple[Numbers, list[tuple[int, str]]]:
@@ -86,8 +89,8 @@ def _in_lanes(bars: Sequence[Bar], spans: Numbers) -> tuple[Numbers, list[tuple[
             lane = next((n for n, at in enumerate(free_at) if at <= spans[place, 0]), len(free_at))
             free_at[lane : lane + 1] = [spans[place, 1]]
             lanes[place] = first + lane
-        is_open, host, picks = group
-        name = "unreported" if is_open else "picking" if picks and host == "embedded" else host
+        _, host, picks = group
+        name = ("picking" if picks else "evaluating") if host == "embedded" else host or "unreported"
         names.append((first, name if len(name) <= 14 else f"{name[:13]}…"))
         first += len(free_at)
     return lanes, names
