@@ -11,10 +11,13 @@ from lab.conftest import GRID
 from trialfleet.lab.measurements import ManualRun
 from trialfleet.lab.sheets import read_sheet
 from trialfleet.lab.telling import submit, tell
+from trialfleet.ledger import schema
 from trialfleet.ledger.store import Ledger
 from trialfleet_core.designs.asynchronous.comparisons import Comparisons
+from trialfleet_core.digests import digest, encode
 from trialfleet_core.errors import TrialfleetError
 from trialfleet_core.protocol.machine import Protocol
+from trialfleet_core.protocol.receipts import Entry, chain
 
 OWN = {"id": "", "ligand": "XPhos", "base": "KOAc", "celsius": 75}
 
@@ -343,6 +346,33 @@ def test_sheets_wait_for_a_coordinator_and_the_first_of_two_answers_stands(lab):
     lab.desk.call("resume", "small", code=3)
     assert lab.yields == [1, 2, 4] and len(lab.ask()) == 4
     lab.audit()
+
+
+def test_a_sheet_that_comes_as_the_run_concludes_is_not_lost(lab, monkeypatch):
+    lab.run()
+    with Ledger(lab.desk.env["TRIALFLEET_LEDGER"]) as ledger:
+        tell(ledger, "small", [OWN | {"yield": 2}])
+    take, first = Protocol.tell, []
+
+    def too_late_for_the_first_owner(protocol, sheet):
+        first.append(protocol)
+        return protocol is not first[0] and take(protocol, sheet)
+
+    monkeypatch.setattr(Protocol, "tell", too_late_for_the_first_owner)
+    lab.desk.call("finish", "small")
+    assert (lab.status["state"], lab.yields) == ("finished", [2])
+
+
+def test_only_a_lab_run_can_have_a_sheet_after_its_verdict(desk):
+    desk.run(design={"rounds": 0})
+    with desk.history("small") as history, history.source.db.writing() as connection:
+        last = history.receipts[-1]
+        given, made = encode({"after": [last.output], "tasks": []}), encode({"results": [], "rows": []})
+        added = chain(Entry("tell", None, 0, digest(given), digest(made)), last, last.epoch, last.at)
+        history.source.store(connection, {added.input: given, added.output: made})
+        connection.execute(schema.receipts.insert(), {"run": history.row.id, **added.to_json()})
+        connection.execute(schema.runs.update().values(head=added.hash, state="paused"))
+    assert "which this run does not take" in desk.call("verify", "small", code=1).err
 
 
 def test_any_campaign_exports_what_was_last_told_and_recomputes(lab):

@@ -36,7 +36,7 @@ _OPTIONS = {
 
 _TASK_PAGE = """{% extends "task.html" %}{% block navbar %}
 {% module Template("navbar.html", active_tab="tasks") %}
-{% if run %}<p class="app-content pt-3 pb-0 mb-0 flex-grow-0">Run {{ run }}:
+{% if run %}<p style="margin: 1rem 2.5rem 0">Run {{ run }}:
 {% if dashboard %}<a href="{{ dashboard }}/runs/{{ url_escape(run, False) }}/">open in the dashboard</a>
 {% if task.state == "FAILURE" %}or
 <a href="{{ dashboard }}/runs/{{ url_escape(run, False) }}/failures">see all its failures</a>{% end %}
