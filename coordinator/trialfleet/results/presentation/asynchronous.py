@@ -46,7 +46,9 @@ class AsyncPresentation(Presentation):
     def best_sentences(self) -> list[str]:
         own = self._bound_sentences() + super().best_sentences()
         outside = self._outside_sentences()
-        return self._memory_sentences() + outside + (own if self.summary["best"] or not outside else [])
+        sentences = outside + (own if self.summary["best"] or not outside else [])
+        end = len(sentences) - ("versus_baseline" in (self.summary["best"] or {}))
+        return [*sentences[:end], *self._memory_sentences(), *sentences[end:]]
 
     def _outside_sentences(self) -> list[str]:
         """A row that a person ran outside the space cannot be the best, but must not go unmentioned."""
