@@ -34,7 +34,7 @@ def exchange(path, data):
         return response.read()
 
 
-def echo(method, path, body):
+def echo(method, path, body, exchange):
     return 200, [method, path, body]
 
 

@@ -19,7 +19,7 @@ def through_gateway(
     """The program is asked only for the metrics that the gateway does not count."""
     own = replace(request, metrics=[name for name in request.metrics if name not in METRICS])
     with serving(context, request.seed, private=call.sealed) as gateway:
-        outcome = measure(replace(call, sockets=gateway.sockets), own, gateway.context)
+        outcome = measure(gateway.attach(call), own, gateway.context)
     if outcome.status != "ok":
         return outcome
     return Outcome.measured(

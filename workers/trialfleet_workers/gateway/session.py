@@ -1,5 +1,7 @@
 """The gateway for one execution of a program: it checks, makes and records each model or tool call."""
 
+import secrets
+import socket
 import threading
 from collections import Counter
 from collections.abc import Collection, Iterator
@@ -12,13 +14,16 @@ from trialfleet_core.digests import Json, derive_seed, digest, encode
 from trialfleet_core.errors import Fault, FaultKind, suggestion
 from trialfleet_core.protocol.usage import Usage
 from trialfleet_workers.gateway.caps import CapTracker
+from trialfleet_workers.gateway.events import as_events
 from trialfleet_workers.gateway.recording import RecordedCalls, ReplayContext, calls_of_earlier_attempt
 from trialfleet_workers.gateway.requests import RefusedRequest, chat_parameters
-from trialfleet_workers.gateway.server import listening
+from trialfleet_workers.gateway.server import AddListener, Exchange, listening
 from trialfleet_workers.gateway.settings import GatewaySettings
 from trialfleet_workers.models.calls import CallLog
 from trialfleet_workers.models.settings import ModelSettings
 from trialfleet_workers.plugins.context import Context
+from trialfleet_workers.programs.program import Invocation
+from trialfleet_workers.sandboxes.interface import Port
 from trialfleet_workers.sandboxes.workspace import socket_path
 
 SOCKET_VARIABLE = "TRIALFLEET_GATEWAY"
@@ -28,7 +33,7 @@ MAX_RECORDED_TOOL_BYTES = 64 * 2**20
 
 @contextmanager
 def serving(context: Context, seed: int, private: bool = False) -> Iterator["Gateway"]:
-    """Serve the gateway that `context.data` describes. Run the program with its `sockets` and `context`.
+    """Serve the gateway that `context.data` describes. Run the program with its `attach` and `context`.
 
     A fault of a server or a tool stops the program, and is raised whatever the program printed.
     Leaving the block waits for model calls in progress, because a program that timed out waiting for a
@@ -41,7 +46,7 @@ def serving(context: Context, seed: int, private: bool = False) -> Iterator["Gat
     ):
         gateway = Gateway(context, seed, path, calls, gateway_log)
         try:
-            with listening(path, gateway.answer, gateway.forward_stop):
+            with listening(path, gateway.answer, gateway.forward_stop) as gateway.add_listener:
                 try:
                     yield gateway
                 finally:
@@ -56,10 +61,15 @@ def serving(context: Context, seed: int, private: bool = False) -> Iterator["Gat
 
 
 class Gateway:
+    add_listener: AddListener
+
     def __init__(self, context: Context, seed: int, path: Path, calls: CallLog, gateway_log: CallLog) -> None:
         self.sockets = {SOCKET_VARIABLE: path}
         self.context = replace(context, stop=threading.Event())
         self.fault: Fault | None = None
+        self.capped: str | None = None
+        """The cap at which a call was last refused, in words."""
+        self._key = f"trialfleet-{secrets.token_hex(16)}"
         self.earlier = calls_of_earlier_attempt(context)
         self._task_context, self._seed, self._calls, self._gateway_log = context, seed, calls, gateway_log
         self._settings = GatewaySettings.parse(context.data["gateway"]["settings"])
@@ -76,14 +86,30 @@ class Gateway:
         counts = {"tokens": spent.tokens, "model_calls": spent.model_calls, "tool_calls": self._tool_calls}
         return {**counts, "usd": float(spent.usd)}
 
+    def attach(self, invocation: Invocation) -> Invocation:
+        """The same invocation, with the gateway on a Unix socket and on a loopback port."""
+        sockets = {**invocation.sockets, **self.sockets}
+        return replace(invocation, sockets=sockets, port=Port(self._serve, self._variables))
+
+    def _serve(self, listener: socket.socket, shared: bool) -> None:
+        self.add_listener(listener, self._key if shared else None)
+
+    def _variables(self, address: str) -> dict[str, str]:
+        """Anthropic's clients add "/v1" to their address, and OpenAI's do not."""
+        addresses = {"OPENAI_BASE_URL": f"{address}/v1", "ANTHROPIC_BASE_URL": address}
+        return addresses | {"OPENAI_API_KEY": self._key, "ANTHROPIC_API_KEY": self._key}
+
     def forward_stop(self) -> None:
         if self._task_context.stop.is_set():
             self.context.stop.set()
 
-    def answer(self, method: str, path: str, body: Json) -> tuple[int, Any]:
+    def answer(self, method: str, path: str, body: Json, exchange: Exchange | None = None) -> tuple[int, Any]:
         try:
             self._require_open()
-            return self._route(method, path, body)
+            status, reply = self._route(method, path, body)
+            if exchange and status == 200 and body.get("stream") and "choices" in reply:
+                exchange.send_events(as_events(reply, body.get("stream_options")))
+            return status, reply
         except RefusedRequest:
             raise
         except Fault as fault:
@@ -197,7 +223,8 @@ class Gateway:
 
     def _refuse_over_cap(self, request: Json, cap: str) -> Json:
         """The refusal is recorded, because `replay` could not tell which parallel call reached the cap."""
-        message = f"this call could pass the cap of {getattr(self._settings, cap)} in [gateway] {cap}"
+        self.capped = f"the cap of {getattr(self._settings, cap)} in [gateway] {cap}"
+        message = f"this call could pass {self.capped}"
         refusal = RefusedRequest(402, "cap_reached", message)
         record = {"cap": cap, "digest": digest(encode(request)), "status": 402, "reply": refusal.body}
         with self._lock:

@@ -6,7 +6,7 @@ import re
 import signal
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 from threading import Event
@@ -26,7 +26,7 @@ from trialfleet_workers.programs import unpinned
 from trialfleet_workers.programs.confinement import Confinement
 from trialfleet_workers.programs.local_paths import LocalPaths, absolute
 from trialfleet_workers.programs.results import ProgramResult
-from trialfleet_workers.sandboxes.interface import Cause, Launch
+from trialfleet_workers.sandboxes.interface import Cause, Launch, Port
 from trialfleet_workers.sandboxes.interpreters import interpreter_for, is_in_virtualenv
 from trialfleet_workers.sandboxes.launcher import WORK
 from trialfleet_workers.sandboxes.output import MAX_LINE_BYTES, Mask, Output
@@ -75,6 +75,7 @@ class Invocation:
     """Called with "stdout" or "stderr" and whole lines of that stream, as they arrive."""
     terminate: Event = field(default_factory=Event)
     terminal: bool = False
+    port: Port | None = None
     """See `Launch`."""
 
 
@@ -213,6 +214,7 @@ class Program(Confinement, Plugin):
             terminate=invocation.terminate,
             terminal=invocation.terminal,
             cwd=paths.cwd,
+            port=invocation.port and self._unless_configured(invocation.port),
         )
         try:
             ending = self.sandbox.run(launch)
@@ -223,6 +225,17 @@ class Program(Confinement, Plugin):
         return ProgramResult(
             ending, launch.limits, launch.stdout, launch.stderr, mask, invocation.sealed, folder
         )
+
+    def _unless_configured(self, port: Port) -> Port:
+        """If `env` names OPENAI_API_KEY, for example, none of the port's OPENAI_ variables is set."""
+        given = {*self.passed_variables, *self.literal_variables}
+
+        def variables(address: str) -> dict[str, str]:
+            offered = port.variables(address)
+            providers = tuple(name.partition("_")[0] for name in given.intersection(offered))
+            return {name: value for name, value in offered.items() if not name.startswith(providers)}
+
+        return replace(port, variables=variables)
 
     def _warnings(self, manifest: Manifest, paths: LocalPaths, pinning: Pinning) -> Iterator[str]:
         place = f"[{pinning.place}]"

@@ -3,7 +3,6 @@
 import os
 import posixpath
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 from typing import Any
 
 from trialfleet_core.designs.evolve.decisions import Decision, Ruling
@@ -53,7 +52,7 @@ class CommandProposer(Program, Proposer):
         from trialfleet_workers.gateway.session import serving  # imports Tornado, which is slow
 
         with serving(context, request.seed) as gateway:
-            return self._draft(replace(call, sockets=gateway.sockets), gateway.context)
+            return self._draft(gateway.attach(call), gateway.context)
 
     def _draft(self, call: Invocation, context: Context) -> Draft:
         with self.run_and_keep_workspace(call, context) as (result, workspace):

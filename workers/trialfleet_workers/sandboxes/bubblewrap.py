@@ -21,6 +21,7 @@ from trialfleet_workers.sandboxes.interface import (
 )
 from trialfleet_workers.sandboxes.interpreters import Interpreter, interpreter_for
 from trialfleet_workers.sandboxes.output import Output
+from trialfleet_workers.sandboxes.ports import open_port
 from trialfleet_workers.sandboxes.supervisor_client import supervise
 from trialfleet_workers.sandboxes.supervisor_messages import ProcessSpec
 from trialfleet_workers.sandboxes.workspace import scratch_workspace
@@ -56,12 +57,14 @@ class Bubblewrap(Sandbox):
         if not (bwrap := shutil.which("bwrap")):
             raise Unavailable("Bubblewrap is not installed", "install it (apt-get install bubblewrap)")
         python, limits = interpreter_for(launch.command[0]), launch.limits
-        inside = [*_privileges(launch), *_variables(launch), "/bin/sh", *launcher.shell_arguments(launch)]
+        port, variables = open_port(launch, private_network=not launch.network)
+        shell = ["/bin/sh", *launcher.shell_arguments(launch, port)]
+        inside = [*_privileges(launch), *_variables(launch), *shell]
         if os.geteuid() == 0:
             launcher.chown_to_nobody(launch)
         spec = ProcessSpec(
             [bwrap, *_namespaces(launch), *_file_system(launch, python), "--", *inside],
-            _environment(launch, python),
+            _environment(launch, python) | variables,
             "/",
             limits.seconds,
             uses_launcher=True,
@@ -70,6 +73,7 @@ class Bubblewrap(Sandbox):
             memory_bytes=limits.memory_bytes,
             processes=None if limits.processes else DEFAULT_PROCESSES,
             cpus=limits.cpus,
+            port=port,
         )
         report = supervise(spec, launch, sandbox_output := Output())
         launcher.require_start("Bubblewrap", report, sandbox_output, _NAMESPACES_REMEDY, FaultKind.FATAL)

@@ -1,7 +1,8 @@
 """The interface that every sandbox implements."""
 
+import socket
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import StrEnum
 from pathlib import Path
@@ -26,6 +27,16 @@ class Limits:
     disk_bytes: int | None = None
     processes: int | None = None
     cpus: float | None = None
+
+
+@dataclass(frozen=True)
+class Port:
+    """A server in the worker that the program reaches on a loopback port, even without a network."""
+
+    serve: Callable[[socket.socket, bool], None]
+    """Takes over a listening socket. The flag says whether other programs of the machine can reach it."""
+    variables: Callable[[str], dict[str, str]]
+    """Gives the program's variables from the server's address. They must appear on no command line."""
 
 
 @dataclass(frozen=True)
@@ -58,6 +69,7 @@ class Launch:
     """Whether standard output is a terminal, to which programs write each line at once."""
     cwd: str | None = None
     """A folder to start in instead of the workspace. Only `process` isolation is given one."""
+    port: Port | None = None
 
 
 class Cause(StrEnum):

@@ -24,12 +24,15 @@ NOBODY = 65534
 DESCRIPTORS = 4
 
 _NAME = "trialfleet-launcher"
-_SCRIPT = 'exec >&6 2>&6 6>&-; echo started; (exec "$@" <&3 >&4 2>&5 3<&- 4>&- 5>&-); echo "ended $?"'
+_START = "exec >&6 2>&6 6>&-; echo started; "
+_AWAIT_PORT = "(read -r line) <&1 || exit; "
+_RUN = '(exec "$@" <&3 >&4 2>&5 3<&- 4>&- 5>&-); echo "ended $?"'
 _REPORT = re.compile(r"started\n(.*)ended (\d+)\n", re.DOTALL)
 
 
-def shell_arguments(launch: Launch) -> list[str]:
-    return ["-c", _SCRIPT, _NAME, *launch.command]
+def shell_arguments(launch: Launch, port: int | None) -> list[str]:
+    """With a `port`, the program is not started until the supervisor has opened it."""
+    return ["-c", _START + (_AWAIT_PORT if port else "") + _RUN, _NAME, *launch.command]
 
 
 def environment(launch: Launch) -> dict[str, str]:
@@ -74,6 +77,11 @@ def require_start(
     sandbox: str, report: ProcessReport, sandbox_output: Output, remedy: str, kind: FaultKind
 ) -> None:
     """Raise unless the sandbox started. The message may quote its output, since no program has run yet."""
+    if report.port_errno:
+        raise Unavailable(
+            f"{sandbox} could not open the gateway's port: {os.strerror(report.port_errno)}",
+            "let the worker call setns, or set network = true",
+        )
     if report.launcher:
         return
     if report.limit:

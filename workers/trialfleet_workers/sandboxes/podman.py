@@ -28,6 +28,7 @@ from trialfleet_workers.sandboxes.interface import (
     Sandbox,
 )
 from trialfleet_workers.sandboxes.output import Output
+from trialfleet_workers.sandboxes.ports import open_port
 from trialfleet_workers.sandboxes.supervisor_client import supervise
 from trialfleet_workers.sandboxes.supervisor_messages import ProcessSpec
 from trialfleet_workers.sandboxes.workspace import scratch_workspace
@@ -82,13 +83,15 @@ def _run_container(launch: Launch, root: Sequence[str]) -> Ending:
         launcher.chown_to_nobody(launch)
     name = f"trialfleet-{uuid.uuid4().hex}"
     flags = [*_confinement(launch, host), *_limits(limits, host), *_mounts_and_environment(launch)]
+    port, variables = open_port(launch, private_network=not launch.network)
+    flags += [f"--env={variable}" for variable in variables]
     inspect = [[podman, "inspect", "--format={{.State.OOMKilled}}", name]] if limits.memory_bytes else []
     # conmon writes this file in the client's folder after an out-of-memory kill. On cgroup v1 nothing else
     # records the kill.
     oom_file = launch.workspace.root / "oom"
     spec = ProcessSpec(
-        [podman, "run", f"--name={name}", *flags, *root, *launcher.shell_arguments(launch)],
-        dict(os.environ),
+        [podman, "run", f"--name={name}", *flags, *root, *launcher.shell_arguments(launch, port)],
+        dict(os.environ) | variables,
         str(launch.workspace.root),
         limits.seconds,
         uses_launcher=True,
@@ -96,6 +99,7 @@ def _run_container(launch: Launch, root: Sequence[str]) -> Ending:
         disk_bytes=limits.disk_bytes or DEFAULT_DISK_BYTES,
         oom_file=str(oom_file) if limits.memory_bytes else None,
         cleanup=[*inspect, containers.remove_command(podman, name)],
+        port=port,
     )
     report = supervise(spec, launch, sandbox_output := Output())
     # Exit code 125 is an error of Podman itself, such as a busy database, and may be temporary. An error of

@@ -7,6 +7,7 @@ import sys
 from trialfleet_core.errors import Fault
 from trialfleet_workers.sandboxes.faults import Unavailable, cannot_start
 from trialfleet_workers.sandboxes.interface import Cause, Ending, Launch, Sandbox
+from trialfleet_workers.sandboxes.ports import open_port
 from trialfleet_workers.sandboxes.supervisor_client import supervise
 from trialfleet_workers.sandboxes.supervisor_messages import ProcessSpec
 
@@ -23,9 +24,10 @@ class Process(Sandbox):
             raise Unavailable(
                 "memory, cpus and max_processes need Linux", "remove them, or use a Linux worker"
             )
+        _, variables = open_port(launch, private_network=False)
         spec = ProcessSpec(
             launch.command,
-            _environment(launch),
+            _environment(launch) | variables,
             _folder(launch),
             folder=str(launch.workspace.root),
             **vars(limits),

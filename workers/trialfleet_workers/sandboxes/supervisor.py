@@ -20,6 +20,7 @@ from contextlib import suppress
 
 from trialfleet_workers.sandboxes import resource_usage
 from trialfleet_workers.sandboxes.monitor import POLL_SECONDS, ResourceMonitor, signal_all
+from trialfleet_workers.sandboxes.namespace_listener import send_listener
 from trialfleet_workers.sandboxes.supervisor_messages import (
     START_SECONDS,
     TERMINATE,
@@ -96,10 +97,13 @@ class SupervisedProcess:
         )
 
     def _wait_for_end(self) -> None:
-        must_terminate = False
-        while self.report.limit is None:
+        must_terminate, port = False, self.spec.port
+        while self.report.limit is None and self.report.port_errno is None:
             due = min(self._deadline, self.monitor.due)
             message = self._await_worker(due - time.monotonic())
+            if port is not None and self.launcher_pid is not None and self.report.launcher.endswith("\n"):
+                self._open_port(self.launcher_pid, port)
+                port = None
             self._reap()
             now = time.monotonic()
             self.report.seconds = (self.last_message_at if self._ending else now) - self.started_at
@@ -114,6 +118,13 @@ class SupervisedProcess:
                 self.report.limit = "time"
             elif now >= self.monitor.due:
                 self.report.limit = self.monitor.poll(now)
+
+    def _open_port(self, launcher_pid: int, port: int) -> None:
+        self.report.port_errno = send_listener(launcher_pid, port, self.control) or None
+        if self.report.port_errno is None:
+            with suppress(OSError):
+                self.launcher.sendall(b"\n")
+            self.started_at = time.monotonic()
 
     def _terminate(self) -> None:
         """Wait until the program has ended, its grace is over, it exceeds a limit, or the worker cancels."""

@@ -177,7 +177,7 @@ def _read_until_report(supervisor: _Supervisor, launch: Launch, pipes: dict[int,
             selector.register(stream, selectors.EVENT_READ)
         while (ready := selector.select(_STOP_POLL_SECONDS if waiting else 0)) or waiting:
             for key, _ in ready:
-                chunk = _read(key.fd)
+                chunk = _read(key.fd) if key.fd in pipes else _receive(control, launch)
                 if key.fd in pipes:
                     pipes[key.fd].feed(chunk)
                 else:
@@ -197,6 +197,16 @@ def _read_until_report(supervisor: _Supervisor, launch: Launch, pipes: dict[int,
     for output in pipes.values():
         output.close()
     return received.split(b"\n")[:-1]
+
+
+def _receive(control: socket.socket, launch: Launch) -> bytes:
+    """Read from the supervisor, which may send a socket that listens inside the sandbox."""
+    chunk, descriptors, _, _ = socket.recv_fds(control, _CHUNK_BYTES, 1)
+    for descriptor in descriptors:
+        assert launch.port
+        os.set_inheritable(descriptor, False)
+        launch.port.serve(socket.socket(fileno=descriptor), False)
+    return chunk
 
 
 def _read(descriptor: int) -> bytes:

@@ -30,6 +30,8 @@ class ProcessSpec:
     cleanup: Sequence[Sequence[str]] = ()
     """Commands that remove the sandbox. They are run however the program ends."""
     grace_seconds: float = 0
+    port: int | None = None
+    """A loopback port to open in the sandbox's own network, while the launcher waits for a line."""
 
 
 @dataclass
@@ -41,6 +43,8 @@ class ProcessReport:
     """The `Cause` value of the limit that the program exceeded, or "terminated"."""
     errno: int | None = None
     """Why `argv` could not be executed."""
+    port_errno: int | None = None
+    """Why `port` could not be opened."""
     launcher: str = ""
     """What the launcher script printed."""
     cleanup_output: list[str] = field(default_factory=list)
@@ -49,7 +53,7 @@ class ProcessReport:
     @property
     def interrupted(self) -> bool:
         """Whether the supervisor was told to stop before the program had ended."""
-        return self.status is None and self.limit is None and self.errno is None
+        return self.status is None and self.limit is None and not (self.errno or self.port_errno)
 
 
 def run_cleanup(spec: ProcessSpec) -> list[str]:
