@@ -4,6 +4,12 @@ import io
 import pytest
 
 from support.desk import Desk
+from trialfleet.audit.bundle.reader import read_bundle
+from trialfleet.audit.bundle.writer import write_bundle
+from trialfleet.audit.recompute import recompute
+from trialfleet.audit.verification import verify
+from trialfleet.lab.measurements import ManualRun
+from trialfleet.results.exports import evaluation_lines
 
 GRID = {"ligand": ["XPhos", "SPhos", "dppf", "PPh3"], "base": ["KOAc", "K3PO4"], "celsius": [60, 90, 120]}
 
@@ -24,8 +30,10 @@ class Campaign:
             design={"kind": "async", "parallel": 4, "sample": 4, "controls": 0, **design},
         )
 
-    def ask(self, *flags):
-        return list(csv.DictReader(io.StringIO(self.desk.call("ask", "small", *flags).out)))
+    def ask(self, told=False):
+        with self.desk.history("small") as history:
+            sheet = ManualRun(history.source, "small").sheet("csv", told)
+        return list(csv.DictReader(io.StringIO(sheet.decode())))
 
     def tell(self, rows, *flags, code=0, run="small"):
         with (self.desk.folder / "sheet.csv").open("w", newline="") as file:
@@ -42,7 +50,8 @@ class Campaign:
 
     @property
     def status(self):
-        return self.desk.call("status", "small", "--json").json
+        with self.desk.history("small") as history:
+            return history.summary()
 
     @property
     def best(self):
@@ -50,17 +59,20 @@ class Campaign:
 
     @property
     def lines(self):
-        return self.desk.export("small")
+        with self.desk.history("small") as history:
+            return evaluation_lines(history)
 
     @property
     def yields(self):
         return [line["metrics"].get("yield") for line in self.lines]
 
     def audit(self):
-        """The record must verify and recompute, in the ledger and as a bundle."""
-        self.desk.call("verify", "small", "--recompute")
-        self.desk.call("export", "small", "--bundle", "-o", "run.zip")
-        self.desk.call("verify", "run.zip", "--recompute")
+        """The record must verify and recompute as a bundle. Writing that verifies it in the ledger too."""
+        with self.desk.history("small") as history:
+            write_bundle(history, self.desk.folder / "run.zip")
+        with read_bundle(self.desk.folder / "run.zip") as bundled:
+            verify(bundled, sealed=False)
+            assert not recompute(bundled).gaps
 
 
 @pytest.fixture

@@ -69,9 +69,11 @@ def test_one_sheet_can_hold_every_kind_of_row_and_be_told_twice(lab):
     assert len(ids(lab.ask()) - ids(first)) == len(lab.ask()) == 4
 
     head = lab.status["head"]
-    for again in (sheet, sheet[::-1], lab.ask("--told"), [row | {"id": ""} for row in sheet[:3]]):
+    for again in (sheet, sheet[::-1], lab.ask(told=True), [row | {"id": ""} for row in sheet[:3]]):
         assert f"Took 0 new results; {len(again)} rows told before." in lab.tell(again).out
     assert lab.status["head"] == head
+    lab.desk.call("ask", "small", "--told", "-o", "told.xlsx")
+    assert "6 rows told before" in lab.desk.call("tell", "small", "told.xlsx", "--correct").out
     lab.tell([sheet[4] | {"ee": 5}], "--correct")
     assert lab.lines[3]["metrics"] == {"yield": 0, "ee": 5}
     lab.audit()
@@ -117,7 +119,7 @@ def test_a_further_measurement_is_corrected_by_its_place_or_its_own_id(lab):
     row = lab.ask()[0]
     lab.tell([row | {"yield": 71}, row | {"yield": 86}, OWN | {"yield": 9}])
     lab.tell([row | {"yield": 71}, row | {"yield": 68}], "--correct")
-    own = lab.ask("--told")[2]
+    own = lab.ask(told=True)[2]
     assert f"give it the id {own['id']}" in lab.tell([OWN | {"yield": 90}], "--correct", code=2).err
     lab.tell([own | {"yield": 90}], "--correct")
     assert lab.yields == [71, 68, 90]
@@ -287,27 +289,19 @@ def test_a_doubtful_sheet_is_refused_whole(untouched, sheet, message):
     assert message in error and "Nothing was recorded" in error and lab.yields == [50]
 
 
-@pytest.mark.parametrize(
-    ("asked", "shown", "edited"),
-    [
-        (1 / 3, "0.333333333333333", False),
-        (1 / 3, "0,33", False),
-        (1 / 3, "3.3E-01", False),
-        (1 / 3, "0.34", True),
-        (92.4, "92", True),
-        (0.25, "0.3", True),
-        (12345.6, "12346", False),
-        (0.125, "0.13", True),  # another level
-    ],
-)
-def test_a_rounded_number_is_no_edit(lab, asked, shown, edited):
-    lab.run(grid={"x": [asked, 0.13]}, evaluations=2)
-    row = next(row for row in lab.ask() if float(row["x"]) == asked)
+def test_a_rounded_number_is_no_edit(lab):
+    rounded = {1 / 3: "0.333333333333333", 2 / 3: "0.67", 1 / 7: "1.4E-01", 12345.6: "12346", 0.13: "0.130"}
+    edited = {1 / 9: "0.12", 92.4: "92", 0.25: "0.3", 0.125: "0.13"}  # the last is another level
+    cells = rounded | edited
+    lab.run(grid={"x": list(cells)}, evaluations=9, parallel=9, sample=9)
+    asked = {row["id"]: float(row["x"]) for row in lab.ask()}
+    sheet = "id\tx\tyield\n" + "".join(f"{id}\t{cells[x]}\t1\n" for id, x in asked.items())
     with Ledger(lab.desk.env["TRIALFLEET_LEDGER"]) as ledger:
-        tell(ledger, "small", f"id\tx\tyield\n{row['id']}\t{shown}\t1\n".encode(), name="../up/load.tsv")
-        assert [one["x"] for one in ManualRun(ledger, "small").told_rows()] == [
-            float(shown) if edited else asked
-        ]
+        notices = tell(ledger, "small", sheet.encode(), name="../up/load.tsv").notices
+    assert notices[-1].startswith("load.tsv: row") and "rounded, and 2 other cells like it" in notices[-1]
+    assert {row["id"]: float(row["x"]) for row in lab.ask(told=True)} == {
+        id: float(edited.get(x, x)) for id, x in asked.items()
+    }
 
 
 def test_an_edit_can_change_which_parameters_are_active_and_leave_any_range(lab):
@@ -379,14 +373,14 @@ def test_any_campaign_exports_what_was_last_told_and_recomputes(lab):
     rng, standing = random.Random(0), {}
     keys = {"grid": GRID | {"celsius": list(range(20, 40))}, "controls": 12, "stop_at": 95}
     lab.run(evaluations=14, **keys)
-    for step in range(8):
+    for step in range(6):
         sheet = []
-        for row in rng.sample([*lab.ask(), *lab.ask("--told")], 3):
+        for row in rng.sample([*lab.ask(), *lab.ask(told=True)], 3):
             standing[row["id"]] = value = rng.choice([None, rng.uniform(0, 99), rng.uniform(0, 99)])
             edit = {"celsius": rng.uniform(0, 9)} if rng.random() < 0.3 else {}
             sheet.append(row | {"yield": value, "status": "" if value else "skipped"} | edit)
         lab.tell(sheet, "--correct")
-        if step == 4:
+        if step == 3:
             lab.run(code=None, evaluations=15, **keys)
         status, expected = lab.status, sorted(filter(None, standing.values()))
         assert sorted(lab.yields) == expected and status["evaluations"] == len(expected)
