@@ -1,6 +1,6 @@
 """What a large artifact costs in RAM and time, beside an empty one, and beside fsspec's own copy of it.
 
-PYTHONPATH=tests python -m benchmarks.artifacts [--megabytes N]
+PYTHONPATH=tests python -m benchmarks.artifacts [--megabytes N] [--store folder|s3]
 """
 
 import argparse
@@ -9,6 +9,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from contextlib import ExitStack
 from pathlib import Path
 
 from support.desk import Desk
@@ -16,7 +17,7 @@ from support.seaweedfs import BUCKET, S3Server
 
 # The program saves a checkpoint, asks for another attempt, and then leaves the restored file as its artifact.
 PROGRAM = """
-[ -e model.pt ] || { yes | head -c $1 > model.pt; echo '{"step": 1, "score": 1}'; sleep 1; exit 75; }
+[ -e model.pt ] || { yes | head -c $1 > model.pt; exit 75; }
 echo '{"score": 1}'
 """
 PEER = """
@@ -59,23 +60,28 @@ def costs(store, size):
             evaluator=evaluator | {"artifacts": ["model.pt"], "checkpoint": ["model.pt"]},
             artifacts={"store": store},
         )
-        found = {name: measured(desk, "-m", "trialfleet", *command) for name, command in COMMANDS.items()}
+        for name, command in COMMANDS.items():
+            yield name, *measured(desk, "-m", "trialfleet", *command)
         assert (desk.folder / "best/model.pt").stat().st_size == size
-        return found | {"fsspec, put and get": measured(desk, "-c", PEER, "best/model.pt", f"{store}/peer")}
+        yield "fsspec, put and get", *measured(desk, "-c", PEER, "best/model.pt", f"{store}/peer")
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--megabytes", type=int, default=1000)
-    size, server = parser.parse_args().megabytes * 10**6, S3Server()
-    os.environ |= server.env
+    parser.add_argument("--store", choices=["folder", "s3"], action="append")
+    arguments = parser.parse_args()
     print("| store | command | MB with 1 byte | MB with the file | added | seconds |\n" + "| --- " * 6 + "|")
-    with server:
-        for name, store in (("folder", "store"), ("S3", f"s3://{BUCKET}/bench")):
-            small, large = costs(store, 1), costs(store, size)
-            for command, (seconds, peak) in large.items():
-                base = small[command][1]
-                print(f"| {name} | {command} | {base:.0f} | {peak:.0f} | {peak - base:.0f} | {seconds:.1f} |")
+    for name in arguments.store or ["folder", "s3"]:
+        with ExitStack() as stack:
+            if name == "s3":
+                os.environ |= (server := S3Server()).env
+                stack.enter_context(server)
+            store = f"s3://{BUCKET}/bench" if name == "s3" else "store"
+            small = {command: peak for command, _, peak in costs(store, 1)}
+            for command, seconds, peak in costs(store, arguments.megabytes * 10**6):
+                figures = f"{small[command]:.0f} | {peak:.0f} | {peak - small[command]:.0f} | {seconds:.1f}"
+                print(f"| {name} | {command} | {figures} |", flush=True)
 
 
 if __name__ == "__main__":
