@@ -2,13 +2,14 @@
 
 import argparse
 
-from benchmarks.overhead import busy, growth, long_runs, scaling, throughput
+from benchmarks.overhead import busy, dashboard, growth, long_runs, scaling, throughput
 from benchmarks.overhead.rig import rig
 
 TABLES = (
     *(growth.arylation, throughput.throughput, throughput.alone, growth.options, growth.length),
     *(long_runs.one_pick, long_runs.many_picks, long_runs.storage),
     *(busy.busy, busy.busy_shared, busy.busy_embedded),
+    dashboard.dashboard,
     *(scaling.slots, scaling.fairness, scaling.many_runs, scaling.pinned, scaling.waiting),
 )
 BY_NAME = {table.__name__: table for table in TABLES}

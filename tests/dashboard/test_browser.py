@@ -83,7 +83,18 @@ def test_every_view_has_an_address_fits_a_phone_and_keeps_text_as_text(page, des
     visit(page, "/runs/trained")
     views = page.locator(".tabs a").evaluate_all("all => all.map(one => one.href)")
     assert [view.rpartition("/")[2] for view in views] == [
-        *("", "evaluations", "curves", "parameters", "pareto", "verdict", "timeline", "failures", "record")
+        *(
+            "",
+            "evaluations",
+            "curves",
+            "parameters",
+            "pareto",
+            "verdict",
+            "forecasts",
+            "timeline",
+            "failures",
+            "record",
+        )
     ]
     page.set_viewport_size({"width": 340, "height": 700})
     for path in (*views, "/", "/fleet", "/compare?run=trained&run=other"):

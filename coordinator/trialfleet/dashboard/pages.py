@@ -3,7 +3,7 @@
 import time
 from collections import Counter
 from collections.abc import Callable
-from functools import cache
+from functools import cache, partial
 from urllib.parse import parse_qsl, quote
 
 from markupsafe import Markup
@@ -31,6 +31,7 @@ PAGE_SECONDS = 1.3
 _REFRESH_SECONDS = 0.4
 """How much of that it waits for a run's newest records, if it has older ones."""
 _AGE_SECONDS = 10
+_PRELOAD_SECONDS, _LARGE_RUN = 600, 10_000
 _RUNS_ON_A_PAGE = 100
 
 
@@ -74,7 +75,11 @@ def view_body(
 
 
 def preload(followed: FollowedRun) -> None:
-    view_body(followed, ("", EVERYTHING), lambda run: render_view(VIEWS[""], run, EVERYTHING), seconds=600)
+    """Read a run, and if it is large, draw its views, before anybody asks."""
+    if (run := followed.recent(_PRELOAD_SECONDS)) and len(run.table) > _LARGE_RUN:
+        for view in views_of(run):
+            draw = partial(render_view, view, selection=EVERYTHING)
+            view_body(followed, (view.name, EVERYTHING), draw, _PRELOAD_SECONDS)
 
 
 class RunPage(Handler):

@@ -133,7 +133,12 @@ class Runs:
             else:
                 run = ReportData(History(self.ledger(), row))
             found = Summarised(version_of(row), run.summary, run.primary.name)
-        except (Corrupt, BadInput) as error:
+        except (
+            Corrupt,
+            BadInput,
+            LookupError,
+            ValueError,
+        ) as error:  # one damaged run must not hide the rest
             found = Summarised(version_of(row), {"run": row.id, "state": row.state, "error": str(error)})
         self._summaries[row.id] = found
         return found

@@ -44,7 +44,10 @@ VIEWS = {
         ),
         View("pareto", "Pareto front", ("pareto", "evaluations"), lambda run: "pareto" in run.summary),
         View("changes", "Changes", ("changes",), lambda run: run.plan.evolve),
-        View("verdict", "Verdict", ("verdict", "evidence", "arms", "calibration", "cards")),
+        View("verdict", "Verdict", ("verdict", "evidence", "arms")),
+        View(
+            "forecasts", "Forecasts", ("calibration", "cards"), lambda run: "forecaster" in run.shown.roles()
+        ),
         View("timeline", "Timeline", ("slots", "timeline")),
         View("failures", "Failures", ("failures",)),
         View("record", "Record", ("record",)),

@@ -12,6 +12,7 @@ from trialfleet_core.protocol.evaluations import Evaluation
 from trialfleet_core.protocol.outcomes import WALL_SECONDS
 from trialfleet_core.protocol.plan import Plan
 from trialfleet_core.space.options import fold
+from trialfleet_core.study.spec import objectives
 
 OTHER_VALUES = "other_values"
 _PLACE = ("phase", "replicate", "round", "arm", "option")
@@ -34,7 +35,7 @@ def evaluation_lines(history: History, after: int = 0) -> list[Json]:
     if design.paced or history.plan.evaluator.settings.get("artifacts"):
         for line, one in zip(lines, picks[after:], strict=True):
             line["artifacts"] = artifacts.listed() if (artifacts := history.artifacts(one)) else []
-    if "pareto" in history.findings:
+    if len(objectives(history.plan.metrics)) > 1:
         if design.paced and history.row.state in ACTIVE:
             return [line | {"pareto": None} for line in lines]
         front = {member["option"] for member in history.findings["pareto"]}

@@ -1,7 +1,7 @@
 // The server draws everything. This keeps the page current, and links its pictures to its table.
 "use strict";
 
-const POLL_MILLISECONDS = 2000, READING_MILLISECONDS = 300;
+const POLL_MILLISECONDS = 2000, READING_MILLISECONDS = 300, TIMEOUT_MILLISECONDS = 30000;
 const page = document.getElementById("page"), tip = document.getElementById("tip");
 let timer, shown, requests = 0, drag = null, dragEndedAt = 0;
 
@@ -60,7 +60,8 @@ async function refresh() {
   const request = ++requests;
   let text;
   try {
-    text = await (await fetch(location.origin + location.pathname + location.search)).text();
+    const address = location.origin + location.pathname + location.search;
+    text = await (await fetch(address, { signal: AbortSignal.timeout(TIMEOUT_MILLISECONDS) })).text();
   } catch {
     text = "";
   }
