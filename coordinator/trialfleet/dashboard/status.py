@@ -49,7 +49,7 @@ def progress_bar(row: RunRow, summary: Json | None, in_progress: int = 0) -> Bar
 def verdict_words(summary: Json) -> str:
     if not (verdict := summary["verdict"]):
         return "at the end"
-    return str(verdict["result"]) + " (exploratory)" * (
+    return str(verdict["result"]) + " (exploratory)" * bool(
         verdict["exploratory"] and verdict["result"] != "untested"
     )
 
@@ -77,7 +77,7 @@ def trouble(row: RunRow, run: ReportData | None) -> tuple[str, str] | None:
     if row.held_up:
         start = "; start one with `trialfleet up` or `trialfleet coordinator`, or use `trialfleet run`"
         return "Waiting", row.held_up + start * (row.owner is None and not row.ledger_error)
-    return run and _quiet(run)
+    return _quiet(run) if run else None
 
 
 def _quiet(run: ReportData) -> tuple[str, str] | None:

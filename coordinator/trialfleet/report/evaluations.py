@@ -145,7 +145,7 @@ class EvaluationTable:
     def searched(self) -> Mask:
         """The rows of the search itself that have an outcome."""
         of_search = np.array([one.phase == "evaluate" for one in self.rows], bool)
-        return of_search & (self.succeeded | self.failed | self.pruned)
+        return np.asarray(of_search & (self.succeeded | self.failed | self.pruned))
 
     @cached_property
     def contends(self) -> Mask:
@@ -160,7 +160,7 @@ class EvaluationTable:
     @cached_property
     def on_front(self) -> Mask:
         front = {member["option"] for member in self._shown.summary.get("pareto", ())}
-        return self.succeeded & np.array([one.option.id in front for one in self.rows], bool)
+        return np.asarray(self.succeeded & np.array([one.option.id in front for one in self.rows], bool))
 
     @cached_property
     def best_first(self) -> Rows:

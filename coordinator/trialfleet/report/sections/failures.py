@@ -10,6 +10,7 @@ from trialfleet.results.failures import group_failures
 from trialfleet_core.designs.evolve.candidates import candidates_in
 from trialfleet_core.designs.evolve.decisions import Decision
 from trialfleet_core.errors import FaultKind
+from trialfleet_core.space.options import Params
 
 LISTED_IN_REPORT, LISTED_LIVE = 5000, 300
 _OUTPUTS_SHOWN = 300
@@ -23,7 +24,9 @@ def section(run: ReportData) -> ReportSection | None:
         (outcome.status, outcome.reason or "no reason was recorded", table.params[row])
         for row, outcome in zip(rows, outcomes, strict=True)
     )
-    task_errors = [(*error, {}) for attempt in run.history.attempts for error in errors_of(attempt)]
+    task_errors: list[tuple[str, str, Params]] = [
+        (*error, {}) for attempt in run.history.attempts for error in errors_of(attempt)
+    ]
     if not (run.summary["evaluations"] or task_errors):
         return None
     crashes = sum(

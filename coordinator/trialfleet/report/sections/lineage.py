@@ -91,7 +91,7 @@ def _candidates(run: ReportData, lineage: Sequence[Candidate], named: bool) -> P
         panel.dots(own, scores[own], colour, 7 if len(own) < 40 else 4)
     linked = np.append(others, thinned(marked, _MARKS_DRAWN))
     rows = {id(one): row for row, one in enumerate(run.table.rows)}
-    panel.link(linked, scores[linked], run.links(rows[id(lineage[place - 1])] for place in linked))
+    panel.link(linked, scores[linked], run.links(rows[id(lineage[place - 1])] for place in linked.tolist()))
     note = f"{int(measured.sum()):,} of {count(len(lineage), 'candidate')} scored"
     if beyond := scale.count_beyond(scores):
         note += f"; {beyond:,} beyond the scale, drawn at its edge"
