@@ -48,7 +48,8 @@ def _picture(name: str, curves: dict[str, Numbers], colours: dict[str, str]) -> 
     # A run's first results are often far worse than the rest, and would flatten the lines.
     y = Scale.around(np.concatenate([best[len(best) // 10 :] for best in curves.values()]))
     panel = Panel(x, y, "banner")
-    for run, best in curves.items():
-        draw_best(panel, best, colours[run])
+    # A run that inherits from another begins with the same line, and dashes let both be seen.
+    for (run, best), stroke in zip(curves.items(), cycle(("-", "--", ":", "-."))):
+        draw_best(panel, best, colours[run], stroke)
         panel.dots([len(best)], best[-1:], colours[run], 7)
     return panel.picture("Best so far", "evaluations", name)

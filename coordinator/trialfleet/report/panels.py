@@ -172,6 +172,7 @@ def _inline(svg: str, prefix: str, links: Sequence[Link]) -> Markup:
         given |= dict(rule.split(": ") for rule in given.pop("style", "").split("; ") if rule)
         if (name := given.pop("id", None)) and element.tag == "path":
             given["id"] = ids.setdefault(name, f"m{prefix}-{len(ids)}")
+            given["vector-effect"] = "non-scaling-stroke"  # the page's style does not reach a marker's copies
         if element.tag == "a":
             _fill_link(element, links[int(given["href"].removeprefix("link:"))])
             continue

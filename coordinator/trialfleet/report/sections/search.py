@@ -72,7 +72,7 @@ def section(run: ReportData) -> ReportSection | None:
     return ReportSection("search", "Progress", content)
 
 
-def draw_best(panel: Panel, best: Numbers, colour: str) -> None:
+def draw_best(panel: Panel, best: Numbers, colour: str, stroke: str = "-") -> None:
     improved = np.isfinite(best) & (best != np.append(np.nan, best[:-1]))
     steps = np.append(thinned(improved, _STEPS_DRAWN), len(best) - 1)
-    panel.line(steps.repeat(2)[1:] + 1, best[steps].repeat(2)[:-1], colour, 2.25)
+    panel.line(steps.repeat(2)[1:] + 1, best[steps].repeat(2)[:-1], colour, 2.25, stroke=stroke)
