@@ -52,7 +52,6 @@ def measure(desk: Desk, design: str) -> dict[str, str]:
     )
     _run_to(desk, design, made + NEW)
     take(f"the same, with {NEW} new", partial(site.get, f"/api/runs/small/evaluations?after={made}"))
-    take("then the table", partial(site.page, "/runs/small/evaluations"))
     return found
 
 
