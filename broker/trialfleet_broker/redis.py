@@ -262,7 +262,10 @@ class RedisBroker(Broker):
     def answer_to(self, message: AttemptMessage) -> Answer | None:
         with self._server() as server:
             found = server.hget(_key(message.scope, "answers"), message.attempt)
-        return Answer(*json.loads(found)[:2]) if found else None
+        if not found:
+            return None
+        records, pruned, messages, *_ = json.loads(found)
+        return Answer(records, pruned, tuple(messages))
 
     def _add_report(self, message: AttemptMessage, fields: dict[str, bytes], *other_keys: str) -> None:
         reports, claims = _key(message.scope, "reports"), _key(message.scope, "claims")

@@ -16,6 +16,7 @@ from trialfleet.results.text import first_line
 if TYPE_CHECKING:
     from trialfleet.ledger.records import Attempt, LiveRow
     from trialfleet.results.history import History
+    from trialfleet_core.digests import Json
     from trialfleet_core.protocol.evaluations import Evaluation
 
 
@@ -29,7 +30,7 @@ def logs(
     ] = False,
     ledger: LedgerUrl = None,
 ) -> None:
-    """Show programs' output, cards, and attempts that failed."""
+    """Show programs' output, agents' conversations, cards, and attempts that failed."""
     streams = ("stdout", "stderr", "patch", *(("calls", "gateway") if calls else ()))
     chosen = _Chosen(failed, option, streams)
     with opened(run, ledger) as history:
@@ -38,6 +39,8 @@ def logs(
         for one in filter(chosen.has, [*history.evaluations, *history.repeats]):
             _evaluation(history, one, streams)
         if option is None:
+            if history.plan.evolve and not failed:
+                _conversations(history)
             _forecasts_and_proposals(history, streams, failed)
             _task_errors(history, history.attempts, streams)
     return None
@@ -64,6 +67,11 @@ def _follow(history: "History", chosen: _Chosen) -> None:
     try:
         for news in watch(history.ledger, history.row.id):
             history, row = news.history, news.history.row
+            for record in news.conversations if chosen.option is None and not chosen.failed else ():
+                if record.key:
+                    _agent_event(record.key[:12], record.body)
+                else:
+                    show(one_line(f"== steering message queued: {record.body['text']}"))
             for one, record in news.live:
                 if chosen.has(one):
                     _live_record(one, record, printed)
@@ -93,6 +101,22 @@ def _live_record(one: "Evaluation", record: "LiveRow", printed: dict[str, Counte
             lines[line] += 1
             if not _is_step(line):
                 show(f"   {name} {body['stream']} | {line}")
+
+
+def _conversations(history: "History") -> None:
+    from trialfleet.results.conversations import conversations
+
+    for one in conversations(history):
+        show(f"== {_place('conversation', None, None, one['arm'])}, candidate {one['candidate']}")
+        for event in one["events"]:
+            _agent_event(one["candidate"], event)
+
+
+def _agent_event(candidate: str, event: "Json") -> None:
+    from trialfleet_core.protocol.conversations import describe
+
+    for line in describe(event).splitlines():
+        show(f"   {candidate} | {line}")
 
 
 def _is_step(line: str) -> bool:

@@ -39,6 +39,8 @@ COMMANDS = {
     "replay": "replay",
     "ask": "lab",
     "tell": "lab",
+    "steer": "steering",
+    "answer": "steering",
     "approve": "evolve",
     "branch": "evolve",
     "up": "up",

@@ -6,6 +6,7 @@ from trialfleet.cli.blocks import show_blocks
 from trialfleet.cli.terminal import one_line, show
 from trialfleet.ledger.records import ACTIVE, RunRow
 from trialfleet.results.accounts import cost_sentences
+from trialfleet.results.conversations import agent_blocks
 from trialfleet.results.failures import failure_blocks, outcome_counts
 from trialfleet.results.history import History, Source
 from trialfleet.results.presentation.registry import presentation_of
@@ -29,7 +30,7 @@ def show_run(source: Source, row: RunRow, as_json: bool) -> None:
         show(f"{'Reason' if row.reason else 'Waiting'}: {cause}")
     if summary["evaluations"] or summary.get("memory_best"):
         show_blocks(shown.best_blocks())
-    show_blocks([*failure_blocks(summary), *shown.verdict_blocks()])
+    show_blocks([*failure_blocks(summary), *shown.verdict_blocks(), *agent_blocks(summary)])
     if sentences := cost_sentences(summary):
         show("\n" + "\n".join(sentences))
     if shown.finished:

@@ -20,6 +20,7 @@ from trialfleet.ledger.records import ACTIVE, TOLD, LedgerWrite, RunRow, State
 from trialfleet.ledger.schema import attempts, inbox, live_records, receipts, results, runs
 from trialfleet.ledger.store import Ledger, chunks
 from trialfleet_core.errors import TrialfleetError, Unreachable
+from trialfleet_core.protocol.conversations import ANSWER, STEER
 from trialfleet_core.protocol.messages import OUTPUT
 from trialfleet_core.protocol.steps import STEP
 
@@ -175,9 +176,11 @@ class FencedWriter:
         if changes.applied:
             connection.execute(sa.delete(inbox).where(inbox.c.id.in_(changes.applied)))
         if (state := changes.run.get("state")) == State.FINISHED:
-            connection.execute(sa.delete(inbox).where(inbox.c.run == run, inbox.c.kind != "sheet"))
+            connection.execute(
+                sa.delete(inbox).where(inbox.c.run == run, inbox.c.kind.not_in(["sheet", STEER]))
+            )
         if state is not None:
-            asked = sa.exists().where(inbox.c.run == run)
+            asked = sa.exists().where(inbox.c.run == run, inbox.c.kind.not_in([STEER, ANSWER]))
             if state == State.FAILED:  # results told by hand cannot fix a failed run, so they wait
                 asked = asked.where(inbox.c.kind.not_in(TOLD))
             connection.execute(

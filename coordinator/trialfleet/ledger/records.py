@@ -25,6 +25,7 @@ class State(StrEnum):
 
 
 ACTIVE = (State.QUEUED, State.RUNNING)
+ENDED = (State.FINISHED, State.CANCELLED, State.FAILED)
 IMPORTED = "it was imported from a bundle; to continue it, run its study file"
 _ROW_BYTES = 400
 """About what a row of digests and numbers takes, with its index."""
@@ -174,7 +175,7 @@ def read_attempts(rows: Iterable[Sequence[Any]]) -> list[Attempt]:
 class Request:
     """A message in a run's inbox, for the coordinator that owns the run.
 
-    Its kind is "cancel", "resume", or one of `TOLD`.
+    Its kind is "cancel", "resume", "steer", "answer", or one of `TOLD`.
     """
 
     id: int
@@ -183,7 +184,10 @@ class Request:
 
 
 class LiveRow(NamedTuple):
-    """Something that an attempt reported while it ran."""
+    """Something that an attempt reported while it ran.
+
+    A user's steering message or answer is kept as one too, with attempt 0 and the id of its request.
+    """
 
     attempt: int
     number: int

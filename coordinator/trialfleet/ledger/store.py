@@ -10,7 +10,7 @@ import sqlalchemy as sa
 
 from trialfleet.ledger.database import Database
 from trialfleet.ledger.disk import LedgerFull
-from trialfleet.ledger.records import ACTIVE, Attempt, LiveRow, Request, RunRow, State, read_attempts
+from trialfleet.ledger.records import ACTIVE, ENDED, Attempt, LiveRow, Request, RunRow, State, read_attempts
 from trialfleet.ledger.schema import (
     SafeText,
     attempts,
@@ -127,6 +127,18 @@ class Ledger:
             request = {"run": run, "kind": kind, "body": {**body, "halted": state not in ACTIVE}}
             connection.execute(sa.insert(inbox), request)
             return True
+
+        return self.db.write(work)
+
+    def leave_message(self, run: str, kind: str, body: Json) -> bool:
+        """Like `ask`, but a paused run stays paused. Return false if the run has ended."""
+        going_on = runs.c.state.not_in([state.value for state in ENDED])
+        lock = sa.update(runs).where(runs.c.id == run, going_on).values(state=runs.c.state)
+
+        def work(connection: sa.Connection) -> bool:
+            if accepted := connection.execute(lock).rowcount == 1:
+                connection.execute(sa.insert(inbox), {"run": run, "kind": kind, "body": body})
+            return accepted
 
         return self.db.write(work)
 

@@ -1,5 +1,6 @@
 """Turning a study into a plan: read its options, bind its plug-ins, pin its files. Nothing is recorded."""
 
+import os
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
@@ -31,6 +32,7 @@ from trialfleet_core.study.file import load_study
 from trialfleet_core.study.spec import StudySpec
 from trialfleet_core.versions import RULES
 from trialfleet_workers.programs.confinement import secret_variables
+from trialfleet_workers.runtime.spans import incoming_span
 
 _PLANNERS: dict[type[Design], type[DesignPlanner]] = {
     RoundsDesign: RoundsPlanner,
@@ -162,6 +164,8 @@ def _plan(
     of_evaluator = {key: study.evaluator[key] for key in CONTROLS if key in study.evaluator}
     keys: Json = {"budget": study.budget, "remembers": study.memory.runs if study.memory else ()}
     keys |= store_config(study, plan, folder, warnings)
+    if incoming_span(traceparent := os.environ.get("TRACEPARENT", "").strip())[0]:
+        keys["traceparent"] = traceparent
     config = RunConfig.parse({**of_evaluator, **keys, **planner.config()}, "evaluator")
     description = [
         planner.describe_options(plan),

@@ -103,6 +103,12 @@ def cost_sentences(summary: Json) -> list[str]:
             sentences.append(f"{opening}: at most {_describe(summary[kind])}. The budget counts this too.")
             for part in ("phase", "arm"):
                 sentences += _breakdown(f"{kind.capitalize()} by {part}", summary[f"{kind}_by_{part}"])
+    if unmetered := summary.get("unmetered"):
+        costs = " and ".join(f"{amount} {name}" for name, amount in unmetered["reported_cost"].items())
+        sentences.append(
+            f"Unmetered: the agent made {count(unmetered['proposals'], 'proposal')} with its own key, which "
+            f"no cap or budget limits. It reported {f'a cost of {costs}, unchecked' if costs else 'no cost'}."
+        )
     sentences += _reuse(summary)
     for asked, served in summary["models"].items():
         if len(served) > 1:

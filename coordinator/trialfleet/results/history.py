@@ -15,6 +15,7 @@ from trialfleet.ledger.artifact_folders import artifacts_in
 from trialfleet.ledger.records import ACTIVE, Attempt, RunRow, State
 from trialfleet.ledger.store import Ledger, chunks
 from trialfleet.results.accounts import accounts
+from trialfleet.results.conversations import with_agent_fields
 from trialfleet.results.failures import failure_causes, failure_count
 from trialfleet.results.memory import best_of_memory
 from trialfleet_core.designs.asynchronous.picks import InheritedPick
@@ -216,7 +217,7 @@ class History:
         verdict, has_failures = findings["verdict"], failure_count(findings) > 0
         if row.state != State.FINISHED:
             verdict = self.design.interim_verdict(verdict, active=row.state in ACTIVE)
-        return {
+        summary = {
             "run": row.id,
             "state": row.state,
             "reason": row.reason,
@@ -229,3 +230,4 @@ class History:
             "reused": dict(Counter(result.source for result in self.results.values() if result.source)),
             **accounts(self.attempts, self.results.values()),
         }
+        return with_agent_fields(summary, self) if self.plan.evolve else summary

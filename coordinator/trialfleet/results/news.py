@@ -8,6 +8,7 @@ from trialfleet.ledger.records import ACTIVE, Attempt, LiveRow
 from trialfleet.ledger.store import Ledger
 from trialfleet.results.following import Follower
 from trialfleet.results.history import History
+from trialfleet_core.protocol.conversations import AGENT, STEER
 from trialfleet_core.protocol.evaluations import Evaluation
 
 _POLL_SECONDS = 0.25
@@ -22,6 +23,8 @@ class News:
     """Steps and output of evaluations that were running."""
     ended: list[Evaluation]
     failed_attempts: list[Attempt]
+    conversations: list[LiveRow]
+    """Agents' events, and the user's steering messages."""
 
 
 def watch(ledger: Ledger, run: str) -> Iterator[News]:
@@ -38,7 +41,8 @@ def watch(ledger: Ledger, run: str) -> Iterator[News]:
             errors = [
                 one for one in history.attempts if one.task_errors and (one.number, one.state) not in failed
             ]
-            yield News(history, [(picks[row.key], row) for row in rows if row.key in picks], new, errors)
+            live = [(picks[row.key], row) for row in rows if row.key in picks]
+            yield News(history, live, new, errors, [row for row in rows if row.name in (AGENT, STEER)])
             ended.update(one.key for one in new)
             failed.update((one.number, one.state) for one in errors)
         if history.row.state not in ACTIVE:

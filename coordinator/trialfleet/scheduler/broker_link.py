@@ -76,7 +76,8 @@ class BrokerLink:
                 # Embedded workers die with their coordinator, and one of their tasks may have been the cause.
                 dispatch.give_up(attempt, Claim.LAPSED if self._workers_died else claim, now, changes)
             for attempt in self._in_flight:
-                if (withdrawing or dispatch.in_wrong_queue(attempt)) and self._in_flight.withdraw(attempt):
+                outdated = dispatch.in_wrong_queue(attempt) or dispatch.lacks_steering(attempt)
+                if (withdrawing or outdated) and self._in_flight.withdraw(attempt):
                     dispatch.give_up(attempt, Claim.OFFERED, now, changes)
             if stopping:
                 self._broker.stop(self._scope, dispatch.last_number)

@@ -59,6 +59,9 @@ class Dispatch:
         self.last_error = ""
         self.most_evaluations: int | None = None
         """A limit on the attempts at evaluations that are open at once, beside `config.concurrency`."""
+        self._steering: tuple[str, ...] = ()
+        self._steered_after = 0
+        """The last attempt that was opened before the newest steering message was known."""
         self._epoch = row.epoch
         self._earlier_attempt_of: dict[str, int] = {}
         """For each task that an earlier owner sent, the number of the open attempt that has it."""
@@ -76,6 +79,17 @@ class Dispatch:
     def in_wrong_queue(self, attempt: Attempt) -> bool:
         """Whether it was sent to a queue of evaluations that the run no longer names."""
         return attempt.queue != queue_name(attempt.queue.partition(".")[0], self.config.queue)
+
+    def steer(self, text: str) -> None:
+        self._steering, self._steered_after = (*self._steering, text), self.last_number
+
+    def lacks_steering(self, attempt: Attempt) -> bool:
+        """Whether it is a proposal that was sent without the newest steering message."""
+        return attempt.phase == "propose" and attempt.number <= self._steered_after
+
+    def _message_for(self, task: Task) -> TaskMessage:
+        message = self.retries.message_for(task)
+        return message._replace(steering=self._steering) if task.job.action == "propose" else message
 
     @property
     def has_unreported_attempts(self) -> bool:
@@ -151,7 +165,7 @@ class Dispatch:
             keys = [task.key for task in tasks]
             place = (tasks[0].phase, arm, queue, keys, self._epoch, after_seq, sent_at)
             changes.opened.append(attempt := Attempt(self.last_number, *place, reserved))
-            messages = [self.retries.message_for(task) for task in tasks]
+            messages = [self._message_for(task) for task in tasks]
             self.in_flight.add(attempt)
             self.committed += reserved
             self._unreported[attempt.number] = attempt
@@ -206,9 +220,7 @@ class Dispatch:
         blobs = RunBlobs(
             self._uploader.cache, lambda name: task.derived.get(name) or self._uploader.read(name)
         )
-        return TaskCall(
-            task.job, self.retries.message_for(task), blobs, Slot(Path(gettempdir()))
-        ).worst_case()
+        return TaskCall(task.job, self._message_for(task), blobs, Slot(Path(gettempdir()))).worst_case()
 
     def unreported(self, number: int) -> Attempt | None:
         """The attempt, if it may still be running."""

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from trialfleet.ledger.records import Attempt, LedgerWrite, LiveRow
 from trialfleet.ledger.store import Ledger
 from trialfleet.scheduler.dispatch import Dispatch
+from trialfleet.scheduler.steering import UserMessages
 from trialfleet_core.digests import Json, encode
 from trialfleet_core.protocol.lane import Reached
 from trialfleet_core.protocol.machine import Protocol
@@ -31,6 +32,7 @@ class LiveAttempts:
         """For each task, the highest rung that the protocol has been given."""
         self._told: dict[int, Answer] = {}
         self._with_output: set[str] = set()
+        self.messages = UserMessages(ledger, run, dispatch)
         for name in (STEP, OUTPUT):
             for row in ledger.live_records(run, name=name):
                 self._note(row)
@@ -44,6 +46,7 @@ class LiveAttempts:
         for number, record in enumerate(update.records[known - update.first :], known):
             row = LiveRow(attempt.number, number, attempt.tasks[record.task], record.name, record.body)
             self._note(row)
+            self.messages.note(row)
             if row.name not in (STEP, OUTPUT) or self._protocol.wants(row.key):
                 changes.live.append(row)
 
@@ -142,7 +145,8 @@ class LiveAttempts:
         for number in [number for number in self._counts if not self._dispatch.unreported(number)]:
             del self._counts[number]
             self._told.pop(number, None)
-        attempts = filter(None, map(self._dispatch.unreported, self._counts)) if self._plan.prune else ()
+        reporting = filter(None, map(self._dispatch.unreported, self._counts))
+        attempts = (one for one in reporting if self._plan.prune or one.phase == "propose")
         due = {attempt.number: answer for attempt in attempts if (answer := self._answer(attempt))}
         new = {number: answer for number, answer in due.items() if again or self._told.get(number) != answer}
         self._told |= new
@@ -153,4 +157,6 @@ class LiveAttempts:
         if protocol.judging(key):
             return None
         # An attempt that was taken for lost may still be running after another has given the result.
-        return Answer(self._counts[attempt.number], key in protocol.pruned or not protocol.wants(key))
+        unwanted = key in protocol.pruned or not protocol.wants(key)
+        messages = self.messages.for_attempt(attempt) if attempt.phase == "propose" else ()
+        return Answer(self._counts[attempt.number], unwanted, messages)

@@ -24,6 +24,7 @@ from trialfleet_broker.interface import Broker, Claim
 from trialfleet_core.designs.registry import design_of
 from trialfleet_core.digests import Json, encode
 from trialfleet_core.errors import Corrupt
+from trialfleet_core.protocol.conversations import ANSWER, STEER
 from trialfleet_core.protocol.lane import Sheet
 from trialfleet_core.protocol.machine import Protocol
 from trialfleet_core.protocol.messages import AttemptMessage, Report, Update, scope_of
@@ -32,6 +33,7 @@ from trialfleet_core.protocol.receipts import chain
 from trialfleet_core.protocol.tasks import Result, Task
 from trialfleet_workers.artifacts.store import CREDENTIAL_VARIABLES
 from trialfleet_workers.runtime.blobs import BlobCache
+from trialfleet_workers.runtime.spans import incoming_span
 
 TICK_SECONDS = 0.2
 """How often the loop reads the run's requests, its attempts' claims and the list of workers."""
@@ -171,6 +173,8 @@ class RunLoop:
                 self._manual[task.key] = task
             elif self._protocol.wants(task.key):
                 self._dispatch.add(task)
+        if any(task.job.action == "propose" for task in due.tasks):  # they must have all steering so far
+            self._live.messages.take(self._writer.ledger.requests(self._run), self._changes)
         if self._same_study and (keys := [task.key for task in due.tasks if task.job.action != "prepare"]):
             for result in self._writer.ledger.reusable(self._same_study, keys):
                 self._record_result(result)
@@ -208,8 +212,9 @@ class RunLoop:
         requests = self._writer.ledger.requests(self._run)
         if sheets := [request for request in requests if request.kind == "sheet"]:
             self._take_sheets(sheets)
+        self._live.messages.take(requests, self._changes)
         for request in requests:
-            if request.kind != "sheet" and request.id not in self._cancels:
+            if request.kind not in ("sheet", STEER, ANSWER) and request.id not in self._cancels:
                 self._apply(request)
         halt = self._halt
         withdrawing = halt is not None or self._protocol.draining
@@ -304,6 +309,7 @@ class RunLoop:
         waiting = f"stopping: {self._halt.reason}" if self._halt else self._link.waiting_reason
         if waiting is None:
             waiting = waiting_reason(self._run, self._dispatch, self._link.worker_problems)
+            waiting = waiting or self._live.messages.waiting_reason
             if self._protocol.idle and self._dispatch.waits_only_for_workers:
                 of_search = self._paced.seconds_left(now - self._started) if self._paced else math.inf
                 self.stalled = Stalled(
@@ -352,6 +358,14 @@ class RunLoop:
         if job.plugin.traits.stores_files:
             store = open_store(self._writer.ledger, self._dispatch.config.to_json())
             secrets = dict.fromkeys(CREDENTIAL_VARIABLES, False) | secrets
+        trace = incoming_span(self._writer.row.config.get("traceparent"))[0]
         return AttemptMessage(
-            *identity, self._lease_seconds, outgoing.messages, parents, secrets, live=True, store=store
+            *identity,
+            self._lease_seconds,
+            outgoing.messages,
+            parents,
+            secrets,
+            live=True,
+            store=store,
+            trace=trace,
         )

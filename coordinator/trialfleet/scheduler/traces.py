@@ -11,7 +11,7 @@ from trialfleet.ledger.records import LedgerWrite, RunRow, State
 from trialfleet_core.protocol.messages import scope_of
 from trialfleet_core.protocol.receipts import Receipt
 from trialfleet_core.protocol.tasks import Task
-from trialfleet_workers.runtime.spans import Attributes, Span, span_id, trace_id
+from trialfleet_workers.runtime.spans import Attributes, Span, incoming_span, span_id, trace_id
 from trialfleet_workers.runtime.tracing import span_exporter
 
 RESENT_SECONDS = 5
@@ -116,7 +116,7 @@ class RunTrace:
                 yield from self._end_phase(lane.waiting[0], replicate, lane.waiting[1], now)
             yield from self._end_round(replicate, lane)
         attributes = {"trialfleet.run": self.row.id, "trialfleet.state": state}
-        ids = (trace_id(self._scope), span_id(self._scope), None)
+        ids = (self._trace, span_id(self._scope), incoming_span(self.row.config.get("traceparent"))[1])
         error = state if state == State.FAILED else None
         yield Span(f"run {self.row.name}", *ids, self.row.created_at, now, attributes, error)
 
@@ -129,8 +129,12 @@ class RunTrace:
         ended: float,
         attributes: Attributes,
     ) -> Span:
-        ids = (trace_id(self._scope), span_id(self._scope, *position), span_id(self._scope, *parent))
+        ids = (self._trace, span_id(self._scope, *position), span_id(self._scope, *parent))
         return Span(name, *ids, started, ended, {"trialfleet.run": self.row.id, **attributes})
+
+    @property
+    def _trace(self) -> str:
+        return incoming_span(self.row.config.get("traceparent"))[0] or trace_id(self._scope)
 
     @property
     def _scope(self) -> str:

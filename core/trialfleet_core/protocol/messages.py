@@ -34,6 +34,8 @@ class TaskMessage(NamedTuple):
     """How many earlier attempts at it gave an invalid reply, or had their program killed."""
     earlier: str | None = None
     """The digest of the model calls that its last failed attempt recorded."""
+    steering: tuple[str, ...] = ()
+    """For a proposal, the user's steering messages so far."""
 
 
 OUTPUT = "output"
@@ -75,6 +77,8 @@ class AttemptMessage:
     """Whether the coordinator reads updates, which one of the first release does not."""
     store: str | None = None
     """The address of the artifact store, if the job's plug-in stores files."""
+    trace: str | None = None
+    """The id of the trace that the run is part of, if its user gave one."""
 
     @property
     def scope(self) -> str:
@@ -173,6 +177,8 @@ class Answer(NamedTuple):
     records: int
     """It has acted on so many of the attempt's live records."""
     pruned: bool
+    messages: tuple[Json, ...] = ()
+    """For an agent: every steering message, and the answers to its open questions."""
 
 
 _ATTEMPT, _TASK_ERROR, _REPORT = TypeAdapter(AttemptMessage), TypeAdapter(TaskError), TypeAdapter(Report)

@@ -178,3 +178,5 @@ class RunConfig(Record, Section):
     """The runs that `[memory]` names. Deleting one leaves its outcomes, so the study can still be run."""
     imported: bool = False
     """The run came from a bundle, so nothing of it is run until the user submits the same study."""
+    traceparent: str | None = Field(None, pattern=r"^00-[0-9a-f]{32}-[0-9a-f]{16}-[0-9a-f]{2}$")
+    """The span, in the W3C's format, under which the run's own spans go."""

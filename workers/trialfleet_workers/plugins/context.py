@@ -61,6 +61,10 @@ class Context:
     """Keeps artifacts and checkpoints, if the traits say `stores_files` and the task is not sealed."""
     written_order: Sequence[str] = ()
     """See `Plan.written_order`."""
+    steering: Sequence[str] = ()
+    """For a proposal, the user's steering messages. An agent replaces them by all that it was given."""
+    traceparent: str | None = None
+    """The attempt's span, in the W3C's format, if the run is traced."""
 
     # The rest is recorded with the result, or with the attempt if the task ends in a fault.
     observed: Json = field(default_factory=dict)

@@ -23,6 +23,8 @@ class LiveChannel:
         self.task = 0
         """The position, in the attempt, of the task that is running."""
         self.pruned = threading.Event()
+        self.messages: tuple[Json, ...] = ()
+        """See `Answer.messages`."""
         self._on_record = on_record
         self._changed = threading.Condition()
         self._bytes = [0]
@@ -58,11 +60,12 @@ class LiveChannel:
             end = bisect_right(self._bytes, self._bytes[first] + PIECE_BYTES // 2) - 1
             return self.records[first : max(end, first + 1)]
 
-    def answer(self, records: int, pruned: bool) -> None:
+    def answer(self, records: int, pruned: bool, messages: tuple[Json, ...] = ()) -> None:
         """The coordinator has acted on so many records."""
         with self._changed:
             if pruned:
                 self.pruned.set()
+            self.messages = messages or self.messages
             self._answered = max(self._answered, records)
             self._changed.notify_all()
 

@@ -166,7 +166,7 @@ def secret_variables(study: StudySpec) -> dict[str, bool]:
     """
     tables = list(_tables(study.model_dump(exclude={"options", "metrics"})))
     keys = {name for table in tables if isinstance(name := table.get("api_key_env"), str)}
-    if study.gateway is not None or any(table.get("kind") == "llm" for table in tables):
+    if study.gateway is not None or any(table.get("kind") in ("llm", "tools") for table in tables):
         keys.add(DEFAULT_KEY_VARIABLE)
     lists = [env if isinstance(env := table.get("env"), list | tuple) else [env] for table in tables]
     passed = [name for names in lists for name in names if isinstance(name, str)]

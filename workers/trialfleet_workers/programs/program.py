@@ -76,6 +76,7 @@ class Invocation:
     terminate: Event = field(default_factory=Event)
     terminal: bool = False
     port: Port | None = None
+    pipes: tuple[int, int] | None = None
     """See `Launch`."""
 
 
@@ -214,6 +215,7 @@ class Program(Confinement, Plugin):
             terminate=invocation.terminate,
             terminal=invocation.terminal,
             cwd=paths.cwd,
+            pipes=invocation.pipes,
             port=invocation.port and self._unless_configured(invocation.port),
         )
         try:

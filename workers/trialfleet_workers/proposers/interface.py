@@ -24,10 +24,13 @@ class ProposeRequest:
     best: Mapping[str, float]
     metrics: Sequence[Metric]
     seed: int
+    steering: Sequence[str] = ()
+    """What the user has said since the run began, oldest first."""
 
     def briefing(self) -> Json:
         metrics = [metric.model_dump(exclude_none=True) for metric in self.metrics]
-        return {"history": self.history, "best": self.best, "metrics": metrics, "editable": self.editable}
+        seen = {"history": self.history, "best": self.best, "metrics": metrics, "editable": self.editable}
+        return seen | ({"steering": self.steering} if self.steering else {})
 
 
 @dataclass(frozen=True)

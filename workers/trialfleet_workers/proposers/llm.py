@@ -92,7 +92,11 @@ class ModelProposer(ModelSettings, Proposer):
         return Draft(hypothesis, files)
 
     def _prompt(self, data: Json) -> StructuredPrompt:
-        return StructuredPrompt("edits", f"{_INSTRUCTIONS}\n\n{self.instructions}".strip(), data, _SCHEMA)
+        """Steering messages are the user's own, so they go among the instructions and not the data."""
+        steering = [f"The user has since added: {text}" for text in data.get("steering", ())]
+        instructions = "\n\n".join(filter(None, [_INSTRUCTIONS, self.instructions, *steering])).strip()
+        data = {name: value for name, value in data.items() if name != "steering"}
+        return StructuredPrompt("edits", instructions, data, _SCHEMA)
 
     def _free_tokens(self, prompt: StructuredPrompt) -> int:
         return self.context_tokens - prompt.max_usage(self).tokens
@@ -100,7 +104,9 @@ class ModelProposer(ModelSettings, Proposer):
     def _free_tokens_with(self, editable: Mapping[str, bytes], request: ProposeRequest) -> int:
         """The tokens left in a prompt that has these files and the longest scores possible."""
         longest = {metric.name: -sys.float_info.min for metric in request.metrics}
-        return self._free_tokens(self._prompt(_required_data(editable, replace(request, best=longest))))
+        return self._free_tokens(
+            self._prompt(_required_data(editable, replace(request, best=longest, steering=())))
+        )
 
     def _fitted_prompt(self, request: ProposeRequest, context: Context) -> StructuredPrompt:
         """Add the editable files, then recent history in up to half of the space left, then other files."""

@@ -36,7 +36,7 @@ Edits = Mapping[str, File | None]
 def propose_request(job: Job, args: Json, context: Context) -> ProposeRequest:
     rules, briefing = context.data["evolve"], json.loads(context.blob(args["briefing"]))
     files = changed(context.parsed(rules["tree"], json.loads), args["changes"])
-    seen = (briefing["history"], briefing["best"], job.metrics, args["seed"])
+    seen = (briefing["history"], briefing["best"], job.metrics, args["seed"], context.steering)
     return ProposeRequest(files, args["changes"], rules["editable"], *seen)
 
 
@@ -44,6 +44,7 @@ def propose(plugin: Proposer, request: ProposeRequest, context: Context) -> Json
     """The result has `changes` if the candidate can be measured, and a `decision` if it cannot."""
     draft = plugin.propose(request, context)
     value: Json = {"hypothesis": draft.hypothesis[:MAX_NOTES]}
+    value |= {"steering": context.steering} if context.steering else {}
     edits = {n: file for n, file in sorted(draft.edits.items()) if pinned(file) != request.files.get(n)}
     ruling = draft.ruling
     if len(edits) > MAX_PATCH_FILES or sum(len(f.data) for f in edits.values() if f) > MAX_PATCH_BYTES:

@@ -69,6 +69,7 @@ class TaskCall:
             sealed=job.plugin.sealed,
             attempt=task.invalid,
             earlier=task.earlier,
+            steering=task.steering,
             secrets=secrets or {},
             stop=stop or threading.Event(),
             prune=job.prune,

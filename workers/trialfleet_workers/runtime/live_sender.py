@@ -8,6 +8,7 @@ from trialfleet_broker.interface import Broker
 from trialfleet_core.errors import Unreachable
 from trialfleet_core.protocol.messages import AttemptMessage, Update
 from trialfleet_workers.plugins.live import LiveChannel
+from trialfleet_workers.runtime.tracing import trace_agent
 
 _IDLE_SECONDS = 0.4
 """Records that need no answer are collected for this long, since each update costs a write to the ledger."""
@@ -29,7 +30,9 @@ class LiveSender:
     def flush(self) -> None:
         with self._sending:
             while self._message.live and (records := self.channel.batch(self._sent)):
-                self._broker.publish_update(self._message, Update(self._message.attempt, self._sent, records))
+                update = Update(self._message.attempt, self._sent, records)
+                self._broker.publish_update(self._message, update)
+                trace_agent(self._message, update)
                 self._sent += len(records)
 
     def send_all_again(self) -> None:

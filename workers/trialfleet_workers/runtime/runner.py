@@ -23,6 +23,7 @@ from trialfleet_workers.plugins.live import LiveChannel
 from trialfleet_workers.runtime.actions import TaskCall, load_plugin
 from trialfleet_workers.runtime.blobs import BlobCache, RunBlobs
 from trialfleet_workers.runtime.health import caused_by_machine, disk_problem
+from trialfleet_workers.runtime.tracing import traceparent_of
 
 log = logging.getLogger("trialfleet.worker")
 MAX_MESSAGE = 2000
@@ -67,9 +68,10 @@ class Runner:
                 )
                 for task in message.tasks
             )
-            started = 0
+            started, traceparent = 0, traceparent_of(message)
             for position, call in enumerate(calls):
                 call.context.channel.task = position
+                call.context.traceparent = traceparent
                 if message.store and not call.context.sealed:
                     place = (message.ledger, message.run, call.task.key, message.attempt)
                     call.context.storage = Storage(message.store, *place, stop)

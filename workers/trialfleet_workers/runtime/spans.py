@@ -1,5 +1,6 @@
 """Trace spans. Their ids are derived from the run, so that any process can add to a run's trace."""
 
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 
@@ -21,6 +22,12 @@ class Span:
     attributes: Attributes
     error: str | None = None
     """The kind of error. It is never the message, which can quote a prompt or a program's output."""
+
+
+def incoming_span(traceparent: str | None) -> tuple[str, str] | tuple[None, None]:
+    """The ids of the trace and the span that a W3C `traceparent` names. An invalid one is ignored."""
+    found = re.fullmatch(r"00-(?!0{32})([0-9a-f]{32})-(?!0{16})([0-9a-f]{16})-[0-9a-f]{2}", traceparent or "")
+    return (found[1], found[2]) if found else (None, None)
 
 
 def trace_id(scope: str) -> str:

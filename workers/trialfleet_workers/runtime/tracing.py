@@ -9,7 +9,8 @@ import threading
 from collections import Counter
 from typing import TYPE_CHECKING
 
-from trialfleet_core.protocol.messages import AttemptMessage, Report
+from trialfleet_core.protocol.conversations import AGENT
+from trialfleet_core.protocol.messages import AttemptMessage, Report, Update
 from trialfleet_workers.runtime.spans import Attributes, Span, span_id, trace_id
 
 if TYPE_CHECKING:
@@ -83,11 +84,41 @@ def trace_attempt(message: AttemptMessage, report: Report) -> None:
         **_model_usage(report),  # a task that calls a model is never batched, so this is counted once
     }
     for parent, tasks in Counter(parents).items():
-        ids = (trace_id(message.scope), span_id(message.scope, "attempt", message.attempt, parent), parent)
+        ids = (*_attempt_span(message, parent), parent)
         counted = {**attributes, "trialfleet.tasks": tasks}
         exporter.send(
             Span(f"task {message.phase}", *ids, report.started, report.ended, counted, errors.get(parent))
         )
+
+
+def _attempt_span(message: AttemptMessage, parent: str | None = None) -> tuple[str, str]:
+    """The ids of the trace and of the attempt's span, by default the one under its first task's phase."""
+    parent = parent or next(iter(message.parents), span_id(message.scope))
+    trace = message.trace or trace_id(message.scope)
+    return trace, span_id(message.scope, "attempt", message.attempt, parent)
+
+
+def traceparent_of(message: AttemptMessage) -> str | None:
+    """What a program needs to put its own spans under the attempt's."""
+    return "00-{}-{}-01".format(*_attempt_span(message)) if message.trace or _traces_enabled() else None
+
+
+def trace_agent(message: AttemptMessage, update: Update) -> None:
+    """Send a span for each of an agent's messages and finished tool calls. None has any of their text."""
+    if (exporter := span_exporter()) is None:
+        return
+    trace, parent = _attempt_span(message)
+    for number, (_, name, event) in enumerate(update.records, update.first):
+        if name != AGENT or event["event"] not in ("message", "result"):
+            continue
+        attributes = {"trialfleet.run": message.run, "gen_ai.conversation.id": event["conversation"]}
+        title = "agent message"
+        if event["event"] == "result":
+            title = f"execute_tool {event['name']}"
+            attributes |= {"gen_ai.operation.name": "execute_tool", "gen_ai.tool.name": event["name"]}
+        ids = (trace, span_id(message.scope, "event", message.attempt, number), parent)
+        error = "failed" if event.get("failed") else None
+        exporter.send(Span(title, *ids, event["since"], event["at"], attributes, error))
 
 
 def _model_usage(report: Report) -> Attributes:

@@ -51,6 +51,7 @@ _MISSING_COMMAND_REMEDY = (
 
 class Bubblewrap(Sandbox):
     confines = True
+    takes_pipes = True
     shows = _SYSTEM
 
     def run(self, launch: Launch) -> Ending:

@@ -70,6 +70,11 @@ class Launch:
     cwd: str | None = None
     """A folder to start in instead of the workspace. Only `process` isolation is given one."""
     port: Port | None = None
+    pipes: tuple[int, int] | None = None
+    """Descriptors to give the program as standard input and output, in place of `stdin` and `stdout`.
+
+    The caller keeps them open until `run` returns, and talks to the program through their other ends.
+    """
 
 
 class Cause(StrEnum):
@@ -98,6 +103,8 @@ class Sandbox(ABC):
 
     confines: ClassVar[bool]
     uses_image: ClassVar[bool] = False
+    takes_pipes: ClassVar[bool] = False
+    """Whether it honours `Launch.pipes`."""
     shows: ClassVar[Sequence[str]] = ()
     """The worker's folders that every confined program can read, even without `mounts`."""
 

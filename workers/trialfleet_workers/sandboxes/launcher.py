@@ -39,7 +39,7 @@ def environment(launch: Launch) -> dict[str, str]:
     """The variables to set in the sandbox, apart from PATH and those passed on from the worker."""
     usual = {"HOME": "/tmp", "TMPDIR": "/tmp", "LANG": "C.UTF-8", "USER": "trialfleet"}
     gpu = {} if launch.gpu is None else {"CUDA_VISIBLE_DEVICES": launch.gpu}
-    sockets = {name: _socket_inside(name) for name in launch.sockets}
+    sockets = {name: socket_inside(name) for name in launch.sockets}
     return {**{k: v for k, v in usual.items() if k not in launch.passed}, **gpu, **sockets, **launch.env}
 
 
@@ -54,10 +54,10 @@ def read_only(launch: Launch) -> Iterator[tuple[str, str]]:
     for path in sorted(launch.mounts):
         yield path, path
     for name, socket in launch.sockets.items():
-        yield str(socket), _socket_inside(name)
+        yield str(socket), socket_inside(name)
 
 
-def _socket_inside(name: str) -> str:
+def socket_inside(name: str) -> str:
     return f"/trialfleet/{name.lower()}.sock"
 
 

@@ -56,6 +56,7 @@ def _sweep_once() -> None:
 
 class Podman(Sandbox):
     confines = True
+    takes_pipes = True
     uses_image = True
 
     def prepare(self, image: str | None, stop: Event) -> Json:

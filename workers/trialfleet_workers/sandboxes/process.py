@@ -17,6 +17,7 @@ _TRANSIENT = (errno.EAGAIN, errno.ENOMEM, errno.ETXTBSY, errno.EMFILE, errno.ENF
 
 class Process(Sandbox):
     confines = False
+    takes_pipes = True
 
     def run(self, launch: Launch) -> Ending:
         limits = launch.limits

@@ -134,6 +134,8 @@ def _send(
         ends += [_own(os.pipe(), ours, theirs) for _ in range(1, pipes)]
         readers, writers = zip(*ends, strict=True)
         streams = [_input(launch, theirs), *writers[:2]]
+        if launch.pipes:
+            streams[:2] = launch.pipes
         if spec.uses_launcher:
             streams = [theirs.enter_context(open(os.devnull)).fileno(), writers[2], writers[2], *streams]
         socket.send_fds(supervisor.control, [b"."], streams)

@@ -78,8 +78,7 @@ class Workspace:
             raise Fault(f"cannot link {name} under {self.root.parent}: {error.strerror}") from None
 
     def give_to(self, user: int) -> None:
-        os.chown(self.tmp, user, user)
-        for parent, _, names in os.walk(self.work):
+        for parent, _, names in (*os.walk(self.tmp), *os.walk(self.work)):
             for name in (".", *names):
                 os.chown(os.path.join(parent, name), user, user, follow_symlinks=False)
 

@@ -175,6 +175,10 @@ def verdict_caveats(verdict: Json) -> list[str]:
     sentences = []
     if verdict["recorded_values"]:
         sentences.append("It is about these recorded values, noise included.")
+    if verdict.get("steered"):
+        sentences.append(
+            "The run was steered. All arms got the same messages, which may tell the controls what worked."
+        )
     if verdict["notes"]:
         sentences.append(
             "Notes were part of the evidence; one that names its option can tell the placebo the truth."
