@@ -2,33 +2,45 @@
 
 import json
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping, Sequence
 from decimal import Decimal
-from typing import TYPE_CHECKING
+from typing import Protocol
 
-from trialfleet.ledger.records import ENDED, AttemptState, LiveRow
+from trialfleet.ledger.records import ENDED, Attempt, AttemptState, LiveRow, RunRow
+from trialfleet.ledger.store import Ledger
 from trialfleet.results.text import Block, count, first_line
 from trialfleet_core.digests import Json
 from trialfleet_core.protocol.conversations import AGENT, ANSWER, STEER, describe
 from trialfleet_core.protocol.tasks import Result
 
-if TYPE_CHECKING:
-    from trialfleet.results.history import History
+
+class RecordedRun(Protocol):
+    """What this module needs of a `History`, which imports it."""
+
+    @property
+    def ledger(self) -> Ledger | None: ...
+    @property
+    def row(self) -> RunRow: ...
+    @property
+    def results(self) -> Mapping[str, Result]: ...
+    @property
+    def attempts(self) -> Sequence[Attempt]: ...
+    def payload(self, name: str, /) -> bytes: ...
 
 
-def _live(history: "History", name: str) -> list[LiveRow]:
+def _live(history: RecordedRun, name: str) -> list[LiveRow]:
     """A bundle has no live records."""
     return history.ledger.live_records(history.row.id, name=name) if history.ledger else []
 
 
-def _sent(history: "History", kind: str) -> list[Json]:
+def _sent(history: RecordedRun, kind: str) -> list[Json]:
     """What the user has sent, in order. The inbox is read first, so none is missed as it leaves there."""
     requests = history.ledger.requests(history.row.id) if history.ledger else []
     waiting = {one.id: one.body for one in requests if one.kind == kind}
     return list(({row.number: row.body for row in _live(history, kind)} | waiting).values())
 
 
-def conversations(history: "History") -> list[Json]:
+def conversations(history: RecordedRun) -> list[Json]:
     """Each agent's conversation so far, with its events. It is named by the candidate that it proposes."""
     events: dict[str, list[Json]] = defaultdict(list)
     for row in _live(history, AGENT):
@@ -44,13 +56,13 @@ def conversations(history: "History") -> list[Json]:
     ]
 
 
-def _running(history: "History") -> dict[int, str]:
+def _running(history: RecordedRun) -> dict[int, str]:
     """The task of each open attempt at a proposal."""
     attempts = (one for one in history.attempts if one.phase == "propose")
     return {one.number: one.tasks[0] for one in attempts if one.state is AttemptState.OPEN}
 
 
-def open_questions(history: "History") -> list[Json]:
+def open_questions(history: RecordedRun) -> list[Json]:
     """The questions, and requests for permission, whose agents are waiting for the user."""
     if not (running := _running(history)):
         return []
@@ -65,7 +77,7 @@ def open_questions(history: "History") -> list[Json]:
     return [question for name, question in questions.items() if name not in answered]
 
 
-def steering(history: "History") -> list[Json]:
+def steering(history: RecordedRun) -> list[Json]:
     """Each steering message, with its state: "queued", "delivered", or "refused" if the run ended first."""
     if not (messages := _sent(history, STEER)):
         return []
@@ -87,7 +99,7 @@ def _marked(results: Iterable[Result], field: str) -> list[Result]:
     return [result for result in results if f'"{field}":'.encode() in result.body]
 
 
-def with_agent_fields(summary: Json, history: "History") -> Json:
+def with_agent_fields(summary: Json, history: RecordedRun) -> Json:
     """Add to a run's summary what it has of steering, open questions and unmetered agents."""
     results, messages = history.results.values(), steering(history)
     if any(one["proposals"] for one in messages) or any(

@@ -17,15 +17,20 @@ Request = TypeVar("Request", ForecastRequest, AllocateRequest)
 
 
 def with_stand_ins(request: Request) -> Request:
-    """The request with each unfinished evaluation in its evidence, as a success that has the first metric.
-
-    Its value is its last one. It is not credited with the gain that others made afterwards: they were the
-    better ones, and an option that would be pruned again gives no result, however well it might have ended.
-    If others got worse afterwards, as they do by overfitting, it is charged their median loss.
-    """
-    if not request.unfinished:
+    """The request with each unfinished evaluation in its evidence, as a success that has the first metric."""
+    if not request.unfinished or not (stand_ins := _stand_ins(request)):
         return request
-    metric, stand_ins = request.metrics[0], []
+    return replace(request, evidence=by_id([*request.evidence, *stand_ins]), unfinished=())
+
+
+def _stand_ins(request: ForecastRequest | AllocateRequest) -> list[Observation]:
+    """Each unfinished evaluation at its last value, or nothing if no value at all is known yet.
+
+    It is not credited with the gain that others made afterwards: they were the better ones, and an option
+    that would be pruned again gives no result, however well it might have ended. If others got worse
+    afterwards, as they do by overfitting, it is charged their median loss.
+    """
+    metric = request.metrics[0]
     losses = _later_losses(request.evidence, metric)
     values = {
         index: _worse_by(step[metric.name], losses.get(step[STEP], 0), metric)
@@ -33,14 +38,15 @@ def with_stand_ins(request: Request) -> Request:
         for step in one.outcome.steps[-1:]
         if step[metric.name] is not None
     }
-    measured = (one.outcome.metrics.get(metric.name) for one in request.evidence)
-    known = [*values.values(), *(value for value in measured if value is not None)]
+    measured = (one.outcome.metrics for one in request.evidence)
+    known = [*values.values(), *(metrics[metric.name] for metrics in measured if metric.name in metrics)]
     if not known:
-        return request
+        return []
     worst = min(known, key=metric.score)  # for those that have no last value, or one that was not finite
-    for index, one in enumerate(request.unfinished):
-        stand_ins.append(Observation(one.option, Outcome("ok", {metric.name: values.get(index, worst)})))
-    return replace(request, evidence=by_id([*request.evidence, *stand_ins]), unfinished=())
+    return [
+        Observation(one.option, Outcome("ok", {metric.name: values.get(index, worst)}))
+        for index, one in enumerate(request.unfinished)
+    ]
 
 
 def _later_losses(evidence: Sequence[Observation], metric: Metric) -> dict[float, float]:
