@@ -7,7 +7,7 @@ export PATH := $(BIN):$(PATH)
 # Without bytecode, each process that a test starts would compile the source again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-s3 test-lowest test-python pytest lint system test-image simulate format constraints model-check clean
+.PHONY: demo test test-slow test-s3 test-lowest test-python pytest lint system test-image simulate format constraints model-check clean
 
 demo: $(VENV)/.installed
 	rm -rf build/demo
@@ -20,6 +20,9 @@ test:
 
 pytest: system lint
 	pytest -n 3 --dist worksteal $(ARGS)
+
+test-slow: test-image
+	pytest -n 3 --dist worksteal -m slow $(ARGS)
 
 # Artifacts on a real S3 server, which micromamba installs from conda-forge.
 test-s3: system $(VENV)/.s3

@@ -18,9 +18,9 @@ Request = TypeVar("Request", ForecastRequest, AllocateRequest)
 
 def with_stand_ins(request: Request) -> Request:
     """The request with each unfinished evaluation in its evidence, as a success that has the first metric."""
-    if not request.unfinished or not (stand_ins := _stand_ins(request)):
+    if not request.unfinished:
         return request
-    return replace(request, evidence=by_id([*request.evidence, *stand_ins]), unfinished=())
+    return replace(request, evidence=by_id([*request.evidence, *_stand_ins(request)]), unfinished=())
 
 
 def _stand_ins(request: ForecastRequest | AllocateRequest) -> list[Observation]:
