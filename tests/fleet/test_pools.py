@@ -23,7 +23,7 @@ def test_status_says_why_a_run_waits_and_workers_that_join_mid_run_get_work(scen
     coordinator = fleet.start("coordinator")
     waiting("no worker serves the evaluate pool")
     wait_for(lambda: fleet.call("status", "--json").json["queues"]["evaluate"] == {"depth": 4, "slots": 0})
-    assert re.search(rf"{scene.run} +running +0/9 +no worker serves the evaluate", fleet.call("status").out)
+    assert re.search(rf"{scene.run} +running +0/9 .* no worker serves the evaluate", fleet.call("status").out)
 
     first = fleet.worker("--pool", "evaluate", slots=1)
     scene.halfway(running=1)
