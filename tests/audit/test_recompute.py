@@ -19,7 +19,7 @@ honest_judge = design.judge
 @pytest.mark.parametrize(
     ("owner", "name", "forged", "message"),
     [
-        (Space, "sample", lambda self, count, _: list(self.listed)[:count], 'its output differs in "picks"'),
+        (Space, "sample", lambda self, count, *_: list(self.listed)[:count], 'its output differs in "picks"'),
         (EvidenceLog, "shown_to", lambda log, *_: log, "(forecast, replicate 0"),
         (ExpectedImprovement, "allocate", lambda *_: [0, 1], "the picks of the arm memory are not those"),
         (design, "judge", lambda *all, **keys: honest_judge(*all, **keys) | {"result": "helps"}, '"verdict"'),

@@ -170,9 +170,9 @@ def test_an_open_comparison_holds_back_all_later_ones_and_one_never_started_coun
             run.config = run.config.model_copy(update={"finish": True})
 
     run = search(evaluate, slots=2, forecaster="gp", sample=4, evaluations=100).run(finish_late)
-    committed = {pick["comparison"] for pick in run.picks if "comparison" in pick}
+    committed = Counter(arm for pick in run.picks for arm in pick.get("control_of", ()))
     assert run.findings["stopped_by"] == "finish" and len(run.evaluated) < len(run.picks)
-    assert [row["n"] for row in run.findings["verdict"]["comparisons"]] == [len(committed)] * 2
+    assert {row["against"]: row["n"] for row in run.findings["verdict"]["comparisons"]} == committed
 
 
 def test_forecasters_learn_of_picks_in_flight_and_all_arms_get_the_same_request_but_for_evidence(spy):

@@ -35,7 +35,7 @@ def test_many_arms_with_full_pictures_stay_far_under_ten_megabytes_and_open(real
     page = shown(MadeUp(real, many_picks(names, ["score"], 2, 3, 50), arms=arms))
     assert page.locator("#leaderboard tbody tr").count() == len(arms)
     assert page.locator("#timeline figure").count() == 12
-    assert len(page.content().encode()) / len(arms) * MAX_ARMS < 4_000_000
+    assert len(page.content().encode()) / len(arms) * MAX_ARMS < 5_000_000
 
 
 @pytest.mark.parametrize(

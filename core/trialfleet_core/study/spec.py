@@ -247,7 +247,7 @@ class EarlierResults(TableFile):
     @model_validator(mode="after")
     def _has_source(self) -> Self:
         if self.file is None and self.storage is None and not self.runs:
-            raise ValueError('needs "file", "storage" or "runs"')
+            raise ValueError('needs "file" or "runs", or the "storage" of an Optuna study')
         if self.study_name is not None and self.storage is None:
             raise ValueError('study_name needs "storage", the address of Optuna\'s database')
         if "://" in (self.file or ""):
