@@ -176,7 +176,7 @@ class _Source:
         found = {
             metric.name: float(known[fold(metric.name)]) for metric in metrics if fold(metric.name) in known
         }
-        pick.outcome = Outcome("ok", found, outcome.notes, steps=outcome.steps)
+        pick.outcome = Outcome("ok", found, outcome.notes, steps=outcome.steps, cases=outcome.cases)
         names = {fold(metric.name) for metric in metrics}
         pick.other_values = {name: value for name, value in returned.items() if fold(name) not in names}
 

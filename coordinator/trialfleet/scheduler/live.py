@@ -113,7 +113,9 @@ class LiveAttempts:
         """What the attempt did after the decision is kept under "late", where it changes nothing."""
         stop = self._protocol.pruned[key]
         steps: Sequence[Step] = self._steps[key].joined(last_step=stop.step)
-        late = {name: value.pop(name, None) for name in ("metrics", "other_values", "reason", "notes")}
+        late = {
+            name: value.pop(name, None) for name in ("metrics", "other_values", "reason", "notes", "cases")
+        }
         late["steps"] = [one for one in value.get("steps", ()) if one[STEP] > stop.step]
         value |= {"status": "pruned", "metrics": {}, "reason": stop.reason, "steps": steps}
         return Result.of(key, encode(value | {"late": {k: v for k, v in late.items() if v}}), attempt)

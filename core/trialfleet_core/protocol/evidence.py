@@ -8,7 +8,8 @@ from dataclasses import replace
 from hashlib import sha256
 
 from trialfleet_core.digests import derive_seed, digest, encode, shuffled
-from trialfleet_core.protocol.outcomes import Observation, Outcome
+from trialfleet_core.protocol.cases import clipped
+from trialfleet_core.protocol.outcomes import MAX_NOTES, Observation, Outcome
 from trialfleet_core.protocol.plan import Plan
 from trialfleet_core.protocol.steps import STEP, Step, at_rungs, curve
 from trialfleet_core.space.options import Option
@@ -66,8 +67,8 @@ class EvidenceLog:
     def add(self, observation: Observation) -> None:
         """A failure's reason can name its option, so it is never shown. Notes are, if the study says so."""
         given = observation.outcome
-        if given.reason is not None or given.notes is not None or given.steps:
-            notes = given.notes if self._plan.design.notes else None
+        if given.reason is not None or given.notes is not None or given.steps or given.cases:
+            notes = given.notes and clipped(given.notes, MAX_NOTES) if self._plan.design.notes else None
             steps = steps_shown(given, self._plan.metrics[0], self._plan.prune)
             observation = Observation(
                 observation.option, Outcome(given.status, given.metrics, notes, steps=steps)

@@ -3,19 +3,22 @@
 import json
 import math
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from difflib import get_close_matches
 from itertools import islice
 from numbers import Real
-from typing import Literal, Self
+from typing import Any, Literal, Self
 
 from trialfleet_core.digests import Json
+from trialfleet_core.protocol.cases import CASES, MAX_CASES, Case, clipped, is_case_table, read_cases
 from trialfleet_core.protocol.steps import Step
 from trialfleet_core.space.options import Option
 from trialfleet_core.study.spec import Metric
 
 Status = Literal["ok", "failed", "timeout", "pruned"]
 MAX_NOTES = 4000
+"""The most characters of an outcome's notes that a forecaster is shown."""
+MAX_KEPT_NOTES = 100_000
 WALL_SECONDS = "wall_seconds"
 """The metric that the worker measures itself, so that no program returns it."""
 MAX_OTHER_VALUES = 256
@@ -36,11 +39,24 @@ class Outcome:
     """What else the evaluator returned. A later run that makes one of the numbers a metric inherits it."""
     steps: Sequence[Step] = field(default=(), repr=False)
     """What the evaluation reported on its way. The worker fills it in from `Context.report_step`."""
+    cases: Mapping[str, Case] = field(default_factory=dict, repr=False)
+    """Its score and notes on each case, if the evaluator gave them. A forecaster is not shown them."""
 
     @classmethod
     def measured(cls, values: Mapping[str, object], names: Sequence[str], notes: str | None = None) -> Self:
         """`ok` if `values` has a finite number for every name, and otherwise `failed`, with the reason."""
-        notes = notes and notes[:MAX_NOTES]
+        notes = notes and clipped(notes, MAX_KEPT_NOTES)
+        table: Any = values.get(CASES)
+        if CASES in names or not is_case_table(table):
+            return cls._of_metrics(values, names, notes)
+        if len(table) > MAX_CASES:
+            reason = f"it has {len(table):,} cases, and the most is {MAX_CASES:,}; return them in groups"
+            return cls("failed", notes=notes, reason=reason)
+        rest = {k: v for k, v in values.items() if k in names or str(k).partition(".")[0] != CASES}
+        return replace(cls._of_metrics(rest, names, notes), cases=read_cases(table))
+
+    @classmethod
+    def _of_metrics(cls, values: Mapping[str, object], names: Sequence[str], notes: str | None) -> Self:
         metrics = {}
         for name in names:
             metric = f'the metric "{name}"'
@@ -59,6 +75,16 @@ class Outcome:
         return cls(
             "ok", metrics, notes, other_values={str(k): v for k, v in islice(others, MAX_OTHER_VALUES)}
         )
+
+    @property
+    def returned(self) -> dict[str, object]:
+        """The values from which `measured` gives this outcome again."""
+        return {**self.other_values, **({CASES: self.cases} if self.cases else {}), **self.metrics}
+
+    @property
+    def case_scores(self) -> dict[str, float]:
+        """The cases that have a score. Higher is better."""
+        return {name: case.score for name, case in self.cases.items() if case.score is not None}
 
     @property
     def is_failure(self) -> bool:
@@ -94,18 +120,24 @@ class Outcome:
 
     def to_json(self) -> Json:
         optional = {"notes": self.notes, "reason": self.reason, "steps": list(self.steps) or None}
-        return {"status": self.status, "metrics": self.metrics} | {
+        stored = {"status": self.status, "metrics": self.metrics} | {
             k: v for k, v in optional.items() if v is not None
         }
+        if self.cases:
+            return stored | {CASES: {name: case.to_json() for name, case in self.cases.items()}}
+        return stored
 
     @classmethod
     def from_json(cls, data: Json) -> Self:
+        cases = data.get(CASES)
         return cls(
             data["status"],
             data["metrics"],
             data.get("notes"),
             data.get("reason"),
             steps=data.get("steps", ()),
+            # The export line of a confirmation has "search" or "sealed" under the same key.
+            cases={name: Case(**case) for name, case in cases.items()} if isinstance(cases, dict) else {},
         )
 
 

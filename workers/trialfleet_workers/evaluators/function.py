@@ -14,6 +14,7 @@ from typing import Any
 
 from trialfleet_core.digests import Json
 from trialfleet_core.errors import BadInput, Fault, FaultKind
+from trialfleet_core.protocol.cases import CASES, is_case_table, read_cases
 from trialfleet_core.protocol.outcomes import WALL_SECONDS, Outcome
 from trialfleet_core.protocol.plan import Traits
 from trialfleet_core.space.options import fold
@@ -142,6 +143,8 @@ class _Reader:
         notes = values.get("notes")
         if not isinstance(notes, str | None):
             notes = self._mask.text(json.dumps(notes, ensure_ascii=False))
+        if is_case_table(values.get(CASES)):
+            values[CASES] = read_cases(values[CASES], self._mask.text)
         return Outcome.measured(values | {WALL_SECONDS: reply["seconds"]}, self._metrics, notes)
 
     def _named(self, value: Any) -> Json:

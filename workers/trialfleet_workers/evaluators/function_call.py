@@ -15,6 +15,7 @@ from typing import Any
 
 from trialfleet_core.digests import Json
 from trialfleet_core.errors import Fault, FaultKind
+from trialfleet_core.protocol.cases import CASES, is_case_table
 from trialfleet_workers.evaluators.python_child import call_function, to_builtin
 from trialfleet_workers.evaluators.values import flattened
 
@@ -89,9 +90,8 @@ def plain(value: Any, metrics: Sequence[str]) -> Any:
     if hasattr(value, "keys"):
         flat = flattened({key: value[key] for key in value.keys() if isinstance(key, str)})  # noqa: SIM118
         # Of the other keys, only single values are kept. The rest, such as a model, may be huge.
-        value = {
-            key: one if key in (*metrics, "notes") or _is_single(one) else None for key, one in flat.items()
-        }
+        whole = {*metrics, "notes", *([CASES] if is_case_table(flat.get(CASES)) else [])}
+        value = {key: one if key in whole or _is_single(one) else None for key, one in flat.items()}
     elif getattr(value, "ndim", 0) == 1:
         value = value.tolist()
     return json.loads(json.dumps(value, default=to_builtin, skipkeys=True))

@@ -14,6 +14,7 @@ from pydantic import Field, field_validator
 
 from trialfleet_core.digests import Json, digest
 from trialfleet_core.errors import BadInput, suggestion
+from trialfleet_core.protocol.cases import CASES, is_case_table, read_cases
 from trialfleet_core.protocol.outcomes import WALL_SECONDS, Outcome
 from trialfleet_core.protocol.plan import Traits
 from trialfleet_core.protocol.trees import changed
@@ -202,6 +203,8 @@ class ProgramEvaluator(Program, Evaluator):
         others = () if result.sealed else (key for key in values if key not in request.metrics)
         safe: Json = {result.mask.text(key): _masked(values[key], result) for key in others}
         safe |= {name: _masked(values[name], result) for name in request.metrics if name in values}
+        if CASES in safe and is_case_table(values[CASES]):
+            safe[CASES] = read_cases(values[CASES], result.mask.text)
         notes = None if result.sealed or reply.get("notes") is None else _text(reply["notes"], result)
         return Outcome.measured(safe, request.metrics, notes)
 

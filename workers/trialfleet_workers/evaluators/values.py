@@ -5,13 +5,17 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from trialfleet_core.digests import Json
+from trialfleet_core.protocol.cases import CASES, is_case_table
 
 _MAX_DEPTH = 8
 _PLAIN = frozenset({int, float, str})
 
 
 def flattened(values: Mapping[Any, Any]) -> Json:
-    """Name nested keys with dots, as in "val.loss". If two get one name, the less nested one counts."""
+    """Name nested keys with dots, as in "val.loss". If two get one name, the less nested one counts.
+
+    Scores by case are also kept whole.
+    """
     if _PLAIN.issuperset(map(type, values.values())):  # A program may report a million such steps.
         return {str(key): value for key, value in values.items()}
     flat: Json = {}
@@ -26,6 +30,8 @@ def _leaves(values: Mapping[Any, Any], prefix: str, depth: int) -> Iterator[tupl
         name = f"{prefix}{key}"
         if isinstance(value, Mapping) and value and depth < _MAX_DEPTH and name != "notes":
             nested.append((name, value))
+            if name == CASES and is_case_table(value):
+                yield name, value
         else:
             yield name, value
     for name, value in nested:

@@ -22,6 +22,4 @@ def through_gateway(
         outcome = measure(gateway.attach(call), own, gateway.context)
     if outcome.status != "ok":
         return outcome
-    return Outcome.measured(
-        {**outcome.other_values, **outcome.metrics, **gateway.metrics}, request.metrics, outcome.notes
-    )
+    return Outcome.measured({**outcome.returned, **gateway.metrics}, request.metrics, outcome.notes)

@@ -120,9 +120,9 @@ def _evaluate(plugin: Evaluator, request: EvaluateRequest, args: Json, context: 
 
 def _checked(given: Outcome, request: EvaluateRequest) -> Json:
     if given.status == "ok":
-        outcome = Outcome.measured({**given.other_values, **given.metrics}, request.metrics, given.notes)
+        outcome = Outcome.measured(given.returned, request.metrics, given.notes)
         return outcome.to_json() | ({"other_values": outcome.other_values} if outcome.other_values else {})
-    return Outcome(given.status, {}, given.notes, given.reason).to_json()
+    return Outcome(given.status, {}, given.notes, given.reason, cases=given.cases).to_json()
 
 
 ACTIONS = {
