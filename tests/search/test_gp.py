@@ -12,6 +12,7 @@ from scipy.optimize import approx_fprime
 
 from support.plugins import pinning_for
 from support.search import allocate, forecast, grid, observe
+from trialfleet_core.protocol.forecasts import Forecast
 from trialfleet_core.space.options import Option
 from trialfleet_core.study.spec import Metric
 from trialfleet_workers.forecasters.gp import GaussianProcess, ensemble, model
@@ -164,6 +165,16 @@ def test_any_evidence_gives_a_valid_forecast_and_distinct_picks(forecaster, rows
         evidence += observe([option], lambda r=result, **_: r and dict(zip("ab", r, strict=True)))
     for some in (metrics[:1], metrics):
         assert len(allocate(ODD, forecast(ODD, evidence, some, forecaster), evidence, some, batch)) == batch
+
+
+@pytest.mark.filterwarnings("error")
+def test_quantiles_at_the_largest_finite_number_stay_finite_when_stored():
+    largest = np.finfo(float).max
+    for median in np.linspace(-0.9, 0.9, 19) * largest:
+        made = Forecast(np.ones(1), np.array([[[-largest, median, largest]]]))
+        stored = Forecast.decode(made.encode())
+        stored.check(1, 1)
+        assert stored.quantiles == pytest.approx(made.quantiles, rel=1e-6)
 
 
 def test_a_constant_metric_is_forecast_as_that_constant():

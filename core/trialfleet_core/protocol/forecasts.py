@@ -12,6 +12,7 @@ from trialfleet_core.digests import Json
 from trialfleet_core.errors import Fault, FaultKind
 
 _SHAPE = struct.Struct("<II")
+_LARGEST = np.finfo(np.float64).max
 
 
 @dataclass(frozen=True, eq=False)
@@ -63,9 +64,10 @@ class Forecast:
         options, metrics = _SHAPE.unpack_from(payload)
         centre, scale = np.frombuffer(payload, "<f8", 2 * metrics, _SHAPE.size).reshape(2, metrics, 1)
         numbers = np.frombuffer(payload, "<f4", offset=_SHAPE.size + 16 * metrics).astype(np.float64)
-        return cls(
-            numbers[:options], (numbers[options:].reshape(options, metrics, 3) * scale + centre / 2) * 2
-        )
+        with np.errstate(over="ignore"):
+            quantiles = (numbers[options:].reshape(options, metrics, 3) * scale + centre / 2) * 2
+        # Rounding to single precision can carry a quantile near the largest finite number beyond it.
+        return cls(numbers[:options], quantiles.clip(-_LARGEST, _LARGEST))
 
     @classmethod
     def join(cls, parts: Sequence["Forecast"]) -> Self:
