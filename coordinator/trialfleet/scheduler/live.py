@@ -47,6 +47,7 @@ class LiveAttempts:
             row = LiveRow(attempt.number, number, attempt.tasks[record.task], record.name, record.body)
             self._note(row)
             self.messages.note(row)
+            self.messages.refresh_at_end_of_turn(row, changes)
             if row.name not in (STEP, OUTPUT) or self._protocol.wants(row.key):
                 changes.live.append(row)
 

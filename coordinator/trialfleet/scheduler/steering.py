@@ -69,7 +69,7 @@ class UserMessages:
     """The run loop's side. A message moves from the inbox to the live records in one write."""
 
     def __init__(self, ledger: Ledger, run: str, dispatch: Dispatch) -> None:
-        self._run, self._dispatch = run, dispatch
+        self._ledger, self._run, self._dispatch = ledger, run, dispatch
         self._taken: set[int] = set()
         self._steering: list[Json] = []
         self._answers: dict[str, Json] = {}
@@ -86,6 +86,11 @@ class UserMessages:
                 changes.applied.append(request.id)
                 changes.live.append(row := LiveRow(0, request.id, "", request.kind, request.body))
                 self.note(row)
+
+    def refresh_at_end_of_turn(self, row: LiveRow, changes: LedgerWrite) -> None:
+        """The conversation ends unless a message is queued, so one that has just arrived must count."""
+        if row.name == AGENT and row.body["event"] == "idle":
+            self.take(self._ledger.requests(self._run), changes)
 
     def note(self, row: LiveRow) -> None:
         if row.name == STEER:

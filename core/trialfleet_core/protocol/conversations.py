@@ -37,5 +37,7 @@ def describe(event: Json) -> str:
             return f"{event['kind']} {event['id']}: {text}{choices}"
         case "answered":
             return f"answer to {event['id']}, by {event['by']}: {text}"
+        case "idle":
+            return f"turn {event['turn']} ended"
         case name:
             return f"{name}: {text}"

@@ -39,7 +39,8 @@ class Jobs:
 
     def job(self, role: str, action: str, plugin: Binding, **fields: Any) -> Job:
         prepared = self._prepared.get(prepare_job(role, plugin).digest, {})
-        return Job(role=role, action=action, plugin=plugin, prepared=prepared, **fields)
+        check = self._search if plugin.traits.checks else None
+        return Job(role=role, action=action, plugin=plugin, prepared=prepared, check=check, **fields)
 
     def of(self, phase: str, arm: str) -> Job:
         """The job of an arm's reflect, forecast or allocate tasks."""

@@ -89,7 +89,9 @@ class AttemptMessage:
         return message_id(self.ledger, self.run, self.attempt)
 
     def encode(self) -> str:
-        return _to_text(_ATTEMPT.dump_python(self, by_alias=True))
+        fields = _ATTEMPT.dump_python(self, by_alias=True)
+        # Without steering, a task has only the fields that a worker of the first release knows.
+        return _to_text(fields | {"items": [task if task[-1] else task[:-1] for task in fields["items"]]})
 
     @staticmethod
     def decode(text: str) -> "AttemptMessage":

@@ -55,6 +55,8 @@ class Traits(Record):
     """One forecast task covers at most this many options."""
     stores_files: bool = False
     """Its tasks keep artifacts or checkpoints, through `context.storage`."""
+    checks: int = 0
+    """How many times one proposal may have a tree scored, through `context.check`."""
 
 
 class Binding(Record):

@@ -36,6 +36,8 @@ class Job(Record):
     prune: Prune | None = None
     reduce: dict[str, str] = {}
     """The `reduce` of each metric that has one, for an evaluator."""
+    check: "Job | None" = None
+    """For a proposer that may have its tree scored: the evaluator's job, without sealed files."""
 
     @cached_property
     def payload(self) -> bytes:
@@ -48,7 +50,8 @@ class Job(Record):
     @cached_property
     def needs(self) -> frozenset[str]:
         sealed = (file["digest"] for file in self.plugin.sealed.values())
-        return frozenset((*self.plugin.needs, *sealed, *([self.catalogue] if self.catalogue else [])))
+        own = (*self.plugin.needs, *sealed, *([self.catalogue] if self.catalogue else []))
+        return frozenset((*own, *(self.check.needs if self.check else ())))
 
     @cached_property
     def pool(self) -> str | None:

@@ -11,6 +11,7 @@ from collections.abc import Callable, Collection, Iterable, Sequence
 from contextlib import suppress
 from functools import partial
 from hashlib import file_digest
+from itertools import count
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any, TypeVar
@@ -31,6 +32,7 @@ log = logging.getLogger("trialfleet.worker")
 RETRY_SECONDS = 600
 """How long a worker waits for a store that has stopped answering, rather than lose finished work."""
 _RESTORE_TRIES = 3
+_JOURNAL = "journal"
 
 
 class _Checkpoint(Record):
@@ -53,6 +55,7 @@ class Storage:
         self._task = f"{self._run}/{CHECKPOINTS}/{short(key)}"
         self._attempt, self._saves = attempt, 0
         self._saved_digests: set[str] = set()
+        self._entries = count()
 
     def check(self) -> None:
         """Raise `Fault` unless this worker can write to the store. Call it before any costly work."""
@@ -108,6 +111,24 @@ class Storage:
         Call it before any program has written to the folder.
         """
         return self._retried(partial(self._restore, folder))
+
+    def append_to_journal(self, entry: Json) -> None:
+        """Keep an entry for later attempts at the task. Any thread may call it."""
+        data = json.dumps(entry).encode()
+        path = f"{self._task}/{_JOURNAL}/{self._attempt:09}-{next(self._entries):09}"
+        self._retried(partial(self._store.put, path, [data], len(data)))
+
+    def read_journal(self) -> list[Json]:
+        """The entries of all attempts, oldest first, without any that a killed attempt left unfinished."""
+
+        def read() -> list[Json]:
+            entries = []
+            for name in sorted(self._store.names(folder := f"{self._task}/{_JOURNAL}")):
+                with suppress(Corrupt, ValueError):
+                    entries.append(json.loads(b"".join(self._store.read(f"{folder}/{name}"))))
+            return entries
+
+        return self._retried(read)
 
     def _restore(self, folder: Path) -> Json | None:
         # An attempt that was recorded as lost may still be running, and replace its checkpoint meanwhile.

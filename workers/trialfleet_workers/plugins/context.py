@@ -8,7 +8,9 @@ from typing import Protocol, TypeVar
 
 from trialfleet_core.digests import Json
 from trialfleet_core.errors import Fault, FaultKind
+from trialfleet_core.protocol.outcomes import Outcome
 from trialfleet_core.protocol.steps import STEP, StepLog
+from trialfleet_core.protocol.trees import Changes
 from trialfleet_core.protocol.usage import Usage
 from trialfleet_core.study.pinned import Manifest
 from trialfleet_core.study.prune import Prune
@@ -65,6 +67,8 @@ class Context:
     """For a proposal, the user's steering messages. An agent replaces them by all that it was given."""
     traceparent: str | None = None
     """The attempt's span, in the W3C's format, if the run is traced."""
+    check: Callable[[Changes, Mapping[str, bytes], int], Outcome] | None = None
+    """If the traits allow `checks`: scores a tree, given its changes, its new blobs and a seed."""
 
     # The rest is recorded with the result, or with the attempt if the task ends in a fault.
     observed: Json = field(default_factory=dict)

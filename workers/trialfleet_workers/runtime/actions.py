@@ -11,9 +11,10 @@ from trialfleet_core.protocol.messages import TaskMessage
 from trialfleet_core.protocol.outcomes import Outcome
 from trialfleet_core.protocol.steps import StepLog
 from trialfleet_core.protocol.tasks import Job
+from trialfleet_core.protocol.trees import Changes, blobs_of, tree_option
 from trialfleet_core.protocol.usage import Usage
 from trialfleet_core.space.options import Option
-from trialfleet_workers.plugins.context import Blobs, Context, Slot
+from trialfleet_workers.plugins.context import Blobs, Context, Slot, T
 from trialfleet_workers.plugins.interfaces import (
     EvaluateRequest,
     Evaluator,
@@ -21,6 +22,7 @@ from trialfleet_workers.plugins.interfaces import (
 )
 from trialfleet_workers.plugins.live import LiveChannel
 from trialfleet_workers.plugins.registry import find
+from trialfleet_workers.programs.program import MAX_KILLED_ATTEMPTS
 from trialfleet_workers.proposers.patches import propose, propose_request
 from trialfleet_workers.runtime import guidance
 
@@ -42,6 +44,18 @@ def load_plugin(job: Job) -> Plugin:
         raise Fault(f"{error}; {remedy}", FaultKind.FATAL) from None
 
 
+@dataclass(frozen=True)
+class _WithNewBlobs:
+    recorded: Blobs
+    new: Mapping[str, bytes]
+
+    def read(self, digest: str) -> bytes:
+        return self.new[digest] if digest in self.new else self.recorded.read(digest)
+
+    def parsed(self, digest: str, parse: Callable[[bytes], T]) -> T:
+        return self.recorded.parsed(digest, parse)
+
+
 class TaskCall:
     """One task, ready to be given to its plug-in. Everything that runs or prices a task starts here."""
 
@@ -60,6 +74,7 @@ class TaskCall:
         """`plugin` saves loading the job's plug-in again for each task."""
         self.job, self.task = job, task
         self.plugin = plugin or load_plugin(job)
+        self._spent_on_checks = Usage()
         self.context = Context(
             blobs=blobs,
             needs=job.needs.union(task.needs) if task.needs else job.needs,
@@ -77,17 +92,42 @@ class TaskCall:
             written_order=job.written_order,
             step_log=StepLog(job.metric_names, job.prune),
             channel=channel or LiveChannel(),
+            check=self._check if job.check else None,
         )
 
     def run(self) -> Json:
         """The task's result, or a `Fault`."""
         if (request := self._request()) is None:
             return {}
-        return ACTIONS[self.job.action].answer(self.plugin, request, self.task.args, self.context)
+        try:
+            return ACTIONS[self.job.action].answer(self.plugin, request, self.task.args, self.context)
+        finally:
+            if self.job.check:  # only now, because the gateway's threads also add to `spent`
+                self.context.spent += self._spent_on_checks
 
     def worst_case(self) -> Usage:
         request = self._request()
-        return Usage() if request is None else self.plugin.worst_case(request, self.context)
+        usage = Usage() if request is None else self.plugin.worst_case(request, self.context)
+        if self.job.check:
+            each = self._check_call({}, {}, 0).worst_case() + Usage(evaluations=1)
+            usage += each * self.job.plugin.traits.checks
+        return usage
+
+    def _check(self, changes: Changes, new_blobs: Mapping[str, bytes], seed: int) -> Outcome:
+        """It is an evaluation like any other, but its proposal pays for it, and it is no evidence."""
+        call = self._check_call(changes, new_blobs, seed)
+        try:
+            return Outcome.from_json(call.run())
+        finally:
+            self._spent_on_checks += call.context.spent + Usage(evaluations=1)
+
+    def _check_call(self, changes: Changes, new_blobs: Mapping[str, bytes], seed: int) -> "TaskCall":
+        assert self.job.check
+        option, context = tree_option(changes), self.context
+        args = {"option": option.id, "params": option.params, "seed": seed, "changes": changes}
+        task = TaskMessage(self.task.key, args, blobs_of(changes), MAX_KILLED_ATTEMPTS)
+        blobs = _WithNewBlobs(context.blobs, new_blobs)
+        return TaskCall(self.job.check, task, blobs, context.slot, secrets=context.secrets, stop=context.stop)
 
     def _request(self) -> Any:
         request = ACTIONS[self.job.action].request(self.job, self.task.args, self.context)
