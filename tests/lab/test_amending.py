@@ -2,6 +2,7 @@
 
 import json
 import random
+import re
 import subprocess
 
 import openpyxl
@@ -204,6 +205,21 @@ def test_a_changed_study_keeps_results_and_rows_and_can_correct_them(lab):
     lab.audit()
     lab.run(grid=grid)
     assert (lab.best, lab.yields) == (99, [15, 80, 30, 99])
+
+
+def test_a_changed_study_in_rounds_says_how_to_keep_every_result_and_that_works(lab):
+    def run(grid):
+        keys = {"metrics": {"yield": "max"}, "evaluator": {"kind": "manual"}, "design": {"arms": ["memory"]}}
+        return lab.desk.call("run", lab.desk.study(options={"grid": grid}, **keys), code=3).err
+
+    run(GRID)
+    lab.measure(10, 20, 30)
+    grid = GRID | {"ligand": [*GRID["ligand"], "RuPhos"]}
+    advice = re.search(r"remove it with `trialfleet (delete) (\S+)`", run(grid))
+    lab.desk.call(*advice.groups(), "--yes")
+    last = lab.run(grid=grid)["run"]
+    assert sorted(lab.yields) == [10, 20, 30]
+    assert f"the study has changed, and goes on as {last}" in lab.desk.call("status").out
 
 
 def test_the_rounds_design_names_the_way_and_the_way_works(lab):

@@ -12,7 +12,7 @@ from trialfleet.results.history import History
 from trialfleet_core.digests import Json
 from trialfleet_core.errors import Corrupt
 
-_FIELDS = ("name", "state", "reason", "evaluations", "planned", "owner")
+_FIELDS = ("name", "state", "evaluations", "planned", "owner")
 
 
 def run_overviews(ledger: Ledger, rows: Sequence[RunRow]) -> list[Json]:
@@ -22,6 +22,7 @@ def run_overviews(ledger: Ledger, rows: Sequence[RunRow]) -> list[Json]:
         {
             "run": row.id,
             **{name: getattr(row, name) for name in _FIELDS},
+            "reason": _continuation(ledger, row) or row.reason,
             "waiting": row.held_up,
             "created": row.created_at,
             "best": _best(ledger, row),
@@ -40,6 +41,19 @@ def _artifact_bytes(ledger: Ledger) -> Counter[str]:
     for run, size in by_maker.items():
         sizes[run if run in ids else newest.get(run.rpartition("-")[0], run)] += size
     return sizes
+
+
+def _continuation(ledger: Ledger, row: RunRow) -> str | None:
+    """Once a paused run's outcomes have been inherited, the advice in its own reason is out of date."""
+    if row.state != State.PAUSED:
+        return None
+    runs = ledger.runs_by_last_run(row.name)
+    for later in runs[[one.id for one in runs].index(row.id) + 1 :][:1]:
+        with suppress(Corrupt, ValueError):
+            inheritance = History(ledger, later).plan.inheritance
+            if inheritance and inheritance.after == row.id:
+                return f"the study has changed, and goes on as {later.id}"
+    return None
 
 
 def _best(ledger: Ledger, row: RunRow) -> Json | None:

@@ -56,6 +56,11 @@ def submit(ledger: Ledger, planned: Planned, say: Say = _ignore) -> RunRow:
                 f"The study has changed since {last.row.id}: {changed}. "
                 "This is a new run, which reuses what it can."
             )
+            if plan.evaluator.traits.manual:
+                say(
+                    "To keep every result and open row instead, remove it with `trialfleet delete "
+                    f'{plan.run_id}`, and run the study with [design] kind = "async".'
+                )
     elif known.plan != first.entry.input:
         raise BadInput(f"another study has the id {known.id}; change this one's name or seed")
     else:
