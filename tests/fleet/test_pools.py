@@ -22,7 +22,8 @@ def test_status_says_why_a_run_waits_and_workers_that_join_mid_run_get_work(scen
     scene.submit()
     coordinator = fleet.start("coordinator")
     waiting("no worker serves the evaluate pool")
-    wait_for(lambda: fleet.call("status", "--json").json["queues"]["evaluate"] == {"depth": 4, "slots": 0})
+    unserved = {"depth": 4, "slots": 0, "wanted": 6}
+    wait_for(lambda: fleet.call("status", "--json").json["queues"]["evaluate"] == unserved)
     assert re.search(rf"{scene.run} +running +0/9 .* no worker serves the evaluate", fleet.call("status").out)
 
     first = fleet.worker("--pool", "evaluate", slots=1)
@@ -31,7 +32,7 @@ def test_status_says_why_a_run_waits_and_workers_that_join_mid_run_get_work(scen
     wait_for(lambda: len(scene.programs()) == 3, "the new worker's slots to fill")
     status = fleet.call("status", "--json").json
     assert status["coordinators"] == [scene.row.owner] and f" {coordinator.pid} " in scene.row.owner
-    assert status["queues"]["evaluate"] == {"depth": 1, "slots": 3}
+    assert status["queues"]["evaluate"] == {"depth": 1, "slots": 3, "wanted": 4}
     assert {(w["name"].partition("@")[0], w["slots"]) for w in status["workers"]} == {
         (f"evaluate-{first.pid}", 1),
         (f"evaluate-{second.pid}", 2),

@@ -89,8 +89,9 @@ def _show_fleet(fleet: "Json") -> None:
 
     members = f"{count(len(fleet['coordinators']), 'coordinator')}, {count(len(fleet['workers']), 'worker')}"
     show(f"\nBroker {fleet['broker']}: {members}\n")
-    queues = [(name, str(queue["depth"]), str(queue["slots"])) for name, queue in fleet["queues"].items()]
-    show_table([("queue", "depth", "slots"), *queues])
+    columns = ("depth", "slots", "wanted")
+    queues = [(name, *(str(queue[key]) for key in columns)) for name, queue in fleet["queues"].items()]
+    show_table([("queue", *columns), *queues])
     if workers := [(w["name"], str(w["slots"]), ", ".join(w["queues"])) for w in fleet["workers"]]:
         show()
         show_table([("worker", "slots", "queues"), *workers])

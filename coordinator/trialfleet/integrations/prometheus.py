@@ -1,4 +1,4 @@
-"""A coordinator's Prometheus metrics. Every label takes its values from a list that is fixed in the code."""
+"""A coordinator's Prometheus metrics. No label names a run or a worker, so the series stay few."""
 
 from collections import Counter as Tally
 from collections.abc import Iterator
@@ -8,10 +8,11 @@ from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessColl
 from prometheus_client.core import GaugeMetricFamily
 from prometheus_client.registry import Collector
 
+from trialfleet.fleet.demand import slots_wanted
 from trialfleet.ledger.fence import Listener
-from trialfleet.ledger.records import Attempt, LedgerWrite, State
+from trialfleet.ledger.records import Attempt, LedgerWrite, RunRow, State
 from trialfleet.ledger.store import Ledger
-from trialfleet_broker.interface import Broker
+from trialfleet_broker.interface import Broker, Member
 from trialfleet_core.errors import BadInput, Unreachable
 from trialfleet_core.protocol.tasks import POOLS
 
@@ -91,23 +92,35 @@ class _FleetGauges(Collector):
 
     def collect(self) -> Iterator[GaugeMetricFamily]:
         reachable = {"ledger": 0, "broker": 0}
-        for name, read in (("ledger", self._runs), ("broker", self._slots)):
-            with suppress(Unreachable):
-                yield read()
-                reachable[name] = 1
+        members: list[Member] = []
+        with suppress(Unreachable):
+            yield _slots(members := self._broker.members())
+            reachable["broker"] = 1
+        with suppress(Unreachable):
+            yield _runs(rows := self._ledger.runs())
+            yield _slots_wanted(rows, members)
+            reachable["ledger"] = 1
         yield _gauge("reachable", "1 if the service answered during this scrape.", "service", reachable)
 
-    def _runs(self) -> GaugeMetricFamily:
-        states = Tally(row.state for row in self._ledger.runs())
-        return _gauge("runs", "Runs in the ledger.", "state", {state.value: states[state] for state in State})
 
-    def _slots(self) -> GaugeMetricFamily:
-        members = self._broker.members()
-        slots = {
-            pool: sum(one.slots for one in members if any(q.startswith((pool, "*")) for q in one.queues))
-            for pool in POOLS
-        }
-        return _gauge("slots", "Slots of the live workers that serve a pool.", "pool", slots)
+def _runs(rows: list[RunRow]) -> GaugeMetricFamily:
+    states = Tally(row.state for row in rows)
+    return _gauge("runs", "Runs in the ledger.", "state", {state.value: states[state] for state in State})
+
+
+def _slots(members: list[Member]) -> GaugeMetricFamily:
+    slots = {
+        pool: sum(one.slots for one in members if any(q.startswith((pool, "*")) for q in one.queues))
+        for pool in POOLS
+    }
+    return _gauge("slots", "Slots of the live workers that serve a pool.", "pool", slots)
+
+
+def _slots_wanted(rows: list[RunRow], members: list[Member]) -> GaugeMetricFamily:
+    """A queue keeps its series while it has workers, because an autoscaler removes none without a value."""
+    served = {queue: 0 for member in members for queue in member.queues if queue != "*"}
+    meaning = "Slots that the active runs could keep busy, including those that they have."
+    return _gauge("slots_wanted", meaning, "queue", served | slots_wanted(rows))
 
 
 def _gauge(name: str, meaning: str, label: str, values: dict[str, int]) -> GaugeMetricFamily:

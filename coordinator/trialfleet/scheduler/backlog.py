@@ -1,7 +1,7 @@
 """Tasks that are due and not yet sent: their order, their batches, and those that wait to be retried."""
 
 import heapq
-from collections import defaultdict, deque
+from collections import Counter, defaultdict, deque
 from collections.abc import Callable
 from itertools import count
 
@@ -26,6 +26,17 @@ class Backlog:
     @property
     def retrying(self) -> bool:
         return bool(self._delayed)
+
+    def slots_wanted(self) -> Counter[str]:
+        """A slot for each task, or for each full batch of cheap ones.
+
+        A queue's first task stands for all, because this is asked at every tick and a queue can be long.
+        """
+        wanted = Counter(queue for _, _, queue, _ in self._delayed)
+        for queue, tasks in self._ready.items():
+            if tasks:
+                wanted[queue] += -(-len(tasks) // (MAX_BATCH if tasks[0].job.plugin.traits.cheap else 1))
+        return wanted
 
     def add(self, queue: str, task: Task) -> None:
         self._ready[queue].append(task)

@@ -1,5 +1,6 @@
 """Opening and closing attempts: what is sent next, what it may cost, and what follows when one ends."""
 
+from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -113,6 +114,22 @@ class Dispatch:
         return (
             0 < unserved == len(self.in_flight) and self.in_flight.all_unclaimed and not self.backlog.retrying
         )
+
+    def slots_wanted(self, evaluations: int | None) -> Counter[str]:
+        """How many slots of each queue the run could keep busy, including those that it has.
+
+        `evaluations` is given by a search that picks on demand, whose tasks do not exist until it has slots.
+        """
+        if self.over_budget or self.killed.alone:
+            return +self.in_flight.per_queue
+        wanted = self.in_flight.per_queue + self.backlog.slots_wanted()
+        queue = queue_name("evaluate", self.config.queue)
+        most = [wanted[queue] if evaluations is None else evaluations]
+        most += filter(None, (self.config.concurrency, self.config.parallel))
+        if (budget := self.config.budget.evaluations) is not None:
+            most.append(self.in_flight.per_queue[queue] + max(budget - self.committed.evaluations, 0))
+        wanted[queue] = min(most)
+        return +wanted
 
     def add(self, task: Task) -> None:
         """Accept a task that is due. One that an earlier owner sent is left to the attempt that has it."""

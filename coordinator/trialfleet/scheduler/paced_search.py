@@ -77,6 +77,20 @@ class PacedSearch:
         minutes = self._plan.design.minutes
         return math.inf if minutes is None or not self._protocol.picking else 60 * minutes - seconds
 
+    def evaluations_wanted(self) -> int | None:
+        """How many evaluations the search would run at once, or `None` if only those that it has picked.
+
+        It must not depend on the slots that serve the run. Otherwise each new worker would raise the demand.
+        """
+        traits, dispatch = self._plan.evaluator.traits, self._dispatch
+        if traits.manual or traits.cheap or not self._protocol.picking:
+            return None
+        most = dispatch.config.parallel or dispatch.config.concurrency or max(self._plan.design.sample, 1)
+        if set(dispatch.unserved_queues) - {self._queue}:  # no further pick can be made
+            return min(most, dispatch.in_flight.per_queue[self._queue])
+        left = self._row.planned - self._protocol.progress["evaluations"] if self._row.planned else most
+        return min(most, max(left, 1))
+
     def progress(self, seconds: float) -> Json:
         progress = self._protocol.progress
         if not self._plan.evaluator.traits.manual and (slots := self._slots):

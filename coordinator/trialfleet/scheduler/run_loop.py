@@ -323,7 +323,14 @@ class RunLoop:
 
     def _progress_columns(self, now: float) -> Json:
         details = self._paced.progress(now - self._started) if self._paced else None
+        if wanted := self._slots_wanted():
+            details = {**(details or {}), "slots_wanted": wanted}
         return {"evaluations": self._protocol.progress["evaluations"], "progress": details}
+
+    def _slots_wanted(self) -> dict[str, int]:
+        if self._halt or self.over:
+            return {} if self.over else dict(+self._in_flight.per_queue)
+        return dict(self._dispatch.slots_wanted(self._paced.evaluations_wanted() if self._paced else None))
 
     def _commit(self, changes: LedgerWrite, now: float) -> None:
         changes.run["seconds"] = now - self._started
