@@ -39,11 +39,13 @@ def flower(
     broker: BrokerUrl = None,
 ) -> None:
     """Watch a fleet's workers, queues and tasks in a browser."""
-    from trialfleet.cli.fleet import await_broker
     from trialfleet.fleet.access import check_access
     from trialfleet.fleet.flower import checked_prefix, serve
     from trialfleet.fleet.settings import Settings
+    from trialfleet.fleet.waiting import await_broker
 
     check_access("Flower", address, auth)
     prefix, settings = checked_prefix(url_prefix), Settings.given(None, broker, dashboard_url=dashboard_url)
-    serve(await_broker(settings.require_broker()), address, port, auth, say, prefix, settings.dashboard_url)
+    serve(
+        await_broker(settings.require_broker(), say), address, port, auth, say, prefix, settings.dashboard_url
+    )

@@ -51,6 +51,8 @@ class Database:
             raise BadInput(f"the ledger {self.name} is a folder; name a file, such as {inside}")
         if self.path and not (create or self.path.exists()):
             raise NoLedger(f"there is no ledger at {self.path}; run a study here first, or set --ledger")
+        if self.path:
+            disk.require_local(self.path)
         self.engine = create_engine(url)
         self.format = schema.FORMAT
         """An older format only if this process was unable to migrate the ledger, and so can only read it."""

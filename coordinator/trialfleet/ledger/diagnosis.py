@@ -52,6 +52,7 @@ def check_writable(db: Database) -> None:
 def check_creatable(location: str) -> None:
     """Raise `Unreachable` unless a SQLite ledger could be created at this location."""
     path = Path(parse_location(location).database or "").absolute()
+    disk.require_local(path)
     folder = next(folder for folder in path.parents if folder.exists())
     try:
         disk.write_probe_file(folder)

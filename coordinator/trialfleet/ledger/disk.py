@@ -1,16 +1,23 @@
-"""Recognising that the disk under a ledger is full."""
+"""Recognising that the disk under a ledger is full, or is a network file system."""
 
 import errno
 import os
+from contextlib import suppress
 from pathlib import Path
 from tempfile import TemporaryFile
 
 import sqlalchemy as sa
 
-from trialfleet_core.errors import Unreachable
+from trialfleet_core.errors import BadInput, Unreachable
 
 PROBE_BYTES = 128 * 1024
 """The size of a test write, which is about that of one of a run's transactions."""
+_MOUNTS = Path("/proc/self/mountinfo")
+_NETWORK_TYPES = {
+    *("nfs", "nfs4", "cifs", "smb3", "afs", "lustre", "gpfs", "beegfs", "ceph", "panfs", "wekafs"),
+    *("fuse.sshfs", "fuse.glusterfs", "fuse.ceph-fuse"),
+}
+_ONE_MACHINE = "TRIALFLEET_LEDGER_ON_ONE_MACHINE"
 
 
 class LedgerFull(Unreachable):
@@ -18,6 +25,29 @@ class LedgerFull(Unreachable):
 
     def __init__(self, name: str) -> None:
         super().__init__(f"the disk that holds the ledger at {name} is full; free some space on it")
+
+
+def require_local(sqlite_file: Path) -> None:
+    """SQLite's write-ahead log is indexed in shared memory, which two machines cannot share."""
+    kind = _file_system(sqlite_file)
+    if kind in _NETWORK_TYPES and os.environ.get(_ONE_MACHINE) != "1":
+        raise BadInput(
+            f"the ledger {sqlite_file} is on a network file system ({kind}), where SQLite breaks if two "
+            "machines open it. Set TRIALFLEET_LEDGER to a PostgreSQL URL, or to a file on a local disk; an "
+            "existing ledger can be moved there with the files beside it while nothing uses it. If no other "
+            f"machine will ever open it, set {_ONE_MACHINE}=1"
+        )
+
+
+def _file_system(path: Path) -> str | None:
+    """The type of the file system on which the path is, or would be created. Only Linux says."""
+    with suppress(OSError):
+        path = Path(os.path.realpath(path))
+        device = next(one for one in (path, *path.parents) if one.exists()).stat().st_dev
+        for line in _MOUNTS.read_text(errors="replace").splitlines():
+            if line.split()[2] == f"{os.major(device)}:{os.minor(device)}":
+                return line.partition(" - ")[2].split()[0]
+    return None
 
 
 def write_probe_file(folder: Path) -> None:

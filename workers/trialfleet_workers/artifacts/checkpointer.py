@@ -39,6 +39,8 @@ LONG_QUIET_SECONDS = 2
 _SURVIVE_SECONDS = (0.3, 1.5)
 """How long the program must live on, unless it prints another step, if it wrote the files before its step
 and if it wrote them after. A sandbox takes a moment to report that its program has died."""
+_FLUSH_SECONDS = 10
+"""How long a worker that must leave waits for the program to finish writing its checkpoint."""
 _MAX_HELD = 256
 """How many files are held open together. Any others are opened one at a time."""
 
@@ -71,7 +73,7 @@ class Checkpointer:
         self._steps = 0
         self._step_times: deque[float] = deque([time.time()], maxlen=3)
         """When the program started, and then when its last steps came."""
-        self._ended = False
+        self._ended = self._flushing = False
         self._changed = threading.Condition()
         self._saved = self._find().files
         self._thread = threading.Thread(
@@ -85,14 +87,28 @@ class Checkpointer:
     def __exit__(self, *_: object) -> None:
         with self._changed:
             self._ended = True
-            self._changed.notify()
+            self._changed.notify_all()
         self._thread.join()
 
     def step(self) -> None:
         with self._changed:
             self._steps += 1
             self._step_times.append(time.time())
-            self._changed.notify()
+            self._changed.notify_all()
+
+    def flush(self) -> None:
+        """Wait until the newest whole files are saved, even if no step has come since they were written."""
+        if not (files := self._find().files):
+            return
+        with self._changed:
+            self._flushing = True
+            self._changed.notify_all()
+            self._changed.wait_for(lambda: self._ended or self._is_saved(files), _FLUSH_SECONDS)
+
+    def _is_saved(self, files: Mapping[str, Version]) -> bool:
+        """Whether these files, or newer ones, are in the store."""
+        newest = max((version.modified_ns for version in self._saved.values()), default=0)
+        return newest >= max(version.modified_ns for version in files.values())
 
     def problem(self) -> str | None:
         """A cause that the user can remove, if there is one."""
@@ -111,10 +127,18 @@ class Checkpointer:
             )
             return not (self._ended or self._stop.is_set())
 
+    def _await_turn(self, saved_at: int) -> bool:
+        """A program that reports no steps has its files saved whenever they have changed and then rested."""
+        with self._changed:
+            self._changed.wait_for(
+                lambda: self._ended or self._flushing or self._steps > saved_at,
+                None if self._steps else LONG_QUIET_SECONDS,
+            )
+        return self._wait(0)
+
     def _save_after_steps(self) -> None:
         saved_at = 0
-        # A program that reports no steps has its files saved whenever they have changed and then rested.
-        while self._wait(None if self._steps else LONG_QUIET_SECONDS, saved_at):
+        while self._await_turn(saved_at):
             began, steps = time.monotonic(), self._steps
             try:
                 saved_at, self._error = self._save(), None
@@ -125,7 +149,7 @@ class Checkpointer:
             except (Unreachable, OSError) as error:
                 if self._error is None:
                     log.warning("a checkpoint was not saved: %s", error)
-                saved_at, self._error = steps, str(error)
+                saved_at, self._error, self._flushing = steps, str(error), False
 
     def _save(self) -> int:
         """Return the number of steps that the checkpoint covers."""
@@ -148,7 +172,9 @@ class Checkpointer:
             copy_seconds = time.monotonic() - began
             alive = self._wait(deadline - time.monotonic(), steps) or self._steps > steps
             if alive and self._storage.save_checkpoint(Path(staging), ["."], state):
-                self._saved = found.files
+                with self._changed:
+                    self._saved = found.files
+                    self._changed.notify_all()
         self._wait(max(4 * copy_seconds, _POLL_SECONDS))  # a lease makes a program that writes wait
         return steps
 

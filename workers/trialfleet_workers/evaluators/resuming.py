@@ -60,6 +60,7 @@ def checkpointed(
 
     checkpointer = Checkpointer(storage, out, patterns, context.slot.scratch, state, context.stop)
     reader.listeners.append(at_step)
+    context.channel.save_work = checkpointer.flush
     try:
         with checkpointer:
             yield resumed

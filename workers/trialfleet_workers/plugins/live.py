@@ -25,6 +25,8 @@ class LiveChannel:
         self.pruned = threading.Event()
         self.messages: tuple[Json, ...] = ()
         """See `Answer.messages`."""
+        self.save_work: Callable[[], None] = lambda: None
+        """What the running task wants done before it is handed back to the coordinator."""
         self._on_record = on_record
         self._changed = threading.Condition()
         self._bytes = [0]

@@ -13,6 +13,7 @@ from trialfleet_broker.interface import Broker, Claim, WorkerProblem
 from trialfleet_core.errors import FaultKind, Refused, Unreachable
 from trialfleet_core.protocol.messages import AttemptMessage, Report
 from trialfleet_workers.plugins.context import Slot
+from trialfleet_workers.runtime.leaving import SlotSignals
 from trialfleet_workers.runtime.live_sender import LiveSender
 from trialfleet_workers.runtime.runner import Runner
 from trialfleet_workers.runtime.task_result import task_result
@@ -31,6 +32,21 @@ class _RunningAttempt:
     live: LiveSender
     token: str = field(default_factory=lambda: uuid4().hex)
     stop: threading.Event = field(default_factory=threading.Event)
+    began: float = field(default_factory=time.monotonic)
+    handing_back: threading.Event = field(default_factory=threading.Event)
+
+    def hand_back(self) -> None:
+        """Saving takes time, so it has a thread of its own while the claim is still renewed."""
+
+        def save_and_end() -> None:
+            try:
+                self.live.channel.save_work()
+            finally:
+                self.end()
+
+        if not self.handing_back.is_set():
+            self.handing_back.set()
+            threading.Thread(target=save_and_end, name="trialfleet-hand-back", daemon=True).start()
 
     def end(self) -> None:
         self.stop.set()
@@ -41,10 +57,16 @@ class TaskConsumer:
     """Each process that runs tasks has one. It never retries a task: only the coordinator does."""
 
     def __init__(
-        self, broker: Broker, runner: Runner, slot: Slot, on_unhealthy: Callable[[str], None] = lambda _: None
+        self,
+        broker: Broker,
+        runner: Runner,
+        slot: Slot,
+        on_unhealthy: Callable[[str], None] = lambda _: None,
+        signals: SlotSignals | None = None,
     ) -> None:
         """`on_unhealthy` is given the error of each task that the worker's machine made fail."""
         self._broker, self._runner, self._slot, self._on_unhealthy = broker, runner, slot, on_unhealthy
+        self._signals = signals or SlotSignals()
         self._running: set[_RunningAttempt] = set()
         self._unrecorded: dict[str, tuple[AttemptMessage, Report]] = {}
         """Published reports that no coordinator is known to have recorded yet."""
@@ -63,6 +85,7 @@ class TaskConsumer:
                 message, partial(self._fetch, attempt), self._slot, attempt.stop, attempt.live.channel
             )
             attempt.live.close()
+            self._signals.excuse(report, attempt.began)
             for task_error in report.task_errors:
                 if task_error.kind is FaultKind.UNHEALTHY:
                     self._on_unhealthy(task_error.message)
@@ -113,6 +136,9 @@ class TaskConsumer:
 
     def _renew_claims(self) -> None:
         while not self._closed.wait(_TICK_SECONDS):
+            for attempt in list(self._running):
+                if self._signals.hand_back_at >= attempt.began:
+                    attempt.hand_back()
             with suppress(Unreachable):
                 for attempt in list(self._running):
                     if not self._broker.renew(attempt.message, attempt.token):

@@ -5,6 +5,7 @@ import math
 import threading
 import time
 from contextlib import suppress
+from pathlib import Path
 
 from celery.worker import state
 
@@ -21,7 +22,15 @@ Celery reconnects after every error, so having connected proves nothing."""
 
 
 class Presence:
-    def __init__(self, broker: Broker, member: Member, health: HealthMonitor, lease_seconds: float) -> None:
+    def __init__(
+        self,
+        broker: Broker,
+        member: Member,
+        health: HealthMonitor,
+        lease_seconds: float,
+        status_file: Path | None = None,
+    ) -> None:
+        self._status_file = status_file
         self._broker, self._member, self._health = broker, member, health
         self._listed_seconds = max(lease_seconds, 4 * _ANNOUNCE_SECONDS)
         self._consumer_error, self._consumer_error_until = "", 0.0
@@ -39,6 +48,7 @@ class Presence:
         self._start()
 
     def leave(self) -> None:
+        self._write_status("leaving")
         with suppress(Unreachable):
             self._broker.announce(self._member, 0)
             self._announce_problem(None)
@@ -55,8 +65,16 @@ class Presence:
             with suppress(Unreachable):
                 self._announce_problem(problem)
                 self._broker.announce(self._member, 0 if problem else self._listed_seconds)
+            self._write_status(problem or "ready")
             self._health.check(_ANNOUNCE_SECONDS)
         self.leave()
+
+    def _write_status(self, text: str) -> None:
+        """It is renamed into place, so that a probe never reads it empty."""
+        if self._status_file:
+            with suppress(OSError):
+                (partial := Path(f"{self._status_file}.new")).write_text(text + "\n", errors="replace")
+                partial.replace(self._status_file)
 
     def _announce_problem(self, text: str | None) -> None:
         problem = WorkerProblem(self._member.name, self._member.queues, text) if text else None

@@ -31,12 +31,14 @@ from trialfleet_workers.runtime import tracing
 from trialfleet_workers.runtime.blobs import BlobCache
 from trialfleet_workers.runtime.consumer import TaskConsumer
 from trialfleet_workers.runtime.health import HealthMonitor
+from trialfleet_workers.runtime.leaving import HAND_BACK_SIGNAL, Departure, SlotSignals
 from trialfleet_workers.runtime.presence import Presence
 from trialfleet_workers.runtime.runner import Runner
 from trialfleet_workers.runtime.scratch import scratch_folder
 
 _EVENT_SECONDS = 0.1
 _MANY_SLOTS = 4
+_SLOT_SIGNALS = (signal.SIGTERM, HAND_BACK_SIGNAL)
 
 
 @dataclass(frozen=True)
@@ -47,6 +49,11 @@ class WorkerSettings:
     allow: Collection[str] | None = None
     gpus: Sequence[str] = ()
     """A GPU for each slot, or none at all."""
+    idle_seconds: float | None = None
+    """Leave after this long without a task."""
+    stop_seconds: float | None = None
+    """Hand tasks back if they are still running this long after SIGTERM."""
+    status_file: Path | None = None
 
 
 class _Consumer(Consumer):
@@ -102,6 +109,7 @@ class _Consumer(Consumer):
 
 def serve(broker: RedisBroker, settings: WorkerSettings) -> int:
     """Work until a signal comes, and return the exit code. SIGTERM lets running tasks finish first."""
+    departure = Departure(settings.idle_seconds, settings.stop_seconds)
     name = f"{'+'.join(settings.queues)}-{os.getpid()}@{socket.gethostname()}"
     warnings.simplefilter("ignore", SecurityWarning)  # as root, Celery advises a flag that we do not have
     sandboxes.sweep()
@@ -111,9 +119,8 @@ def serve(broker: RedisBroker, settings: WorkerSettings) -> int:
         vars(multiprocessing.current_process())["_config"]["tempdir"] = str(scratch)
         health = HealthMonitor(scratch, BlobCache(scratch / "blobs").clear_disk)
         health.check()
-        presence = Presence(
-            broker, Member(name, settings.queues, settings.slots), health, settings.lease_seconds
-        )
+        member = Member(name, settings.queues, settings.slots)
+        presence = Presence(broker, member, health, settings.lease_seconds, settings.status_file)
         consumer = cache(
             lambda: _slot_consumer(broker, settings, name, scratch, health)
         )  # made after the fork
@@ -133,9 +140,14 @@ def serve(broker: RedisBroker, settings: WorkerSettings) -> int:
             without_mingle=True,
             without_gossip=True,
         )
+        signals.worker_ready.connect(lambda **_: departure.start(partial(_slot_pids, worker)), weak=False)
         worker.start()
         presence.leave()
     return worker.exitcode or 0
+
+
+def _slot_pids(worker: Any) -> list[int]:
+    return list(worker.pool.info["processes"])
 
 
 def _preload(settings: WorkerSettings) -> None:
@@ -154,7 +166,7 @@ def _preload(settings: WorkerSettings) -> None:
 def _slot_consumer(
     broker: RedisBroker, settings: WorkerSettings, name: str, scratch: Path, health: HealthMonitor
 ) -> TaskConsumer:
-    _survive_sigterm()
+    slot_signals = _survive_signals()
     process: Any = current_process()
     gpu = settings.gpus[process.index] if settings.gpus else None
     return TaskConsumer(
@@ -162,6 +174,7 @@ def _slot_consumer(
         Runner(name, BlobCache(scratch / "blobs")),
         Slot(scratch, settings.allow, gpu),
         health.task_failed,
+        slot_signals,
     )
 
 
@@ -170,13 +183,16 @@ def _block_sigterm(**_: Any) -> None:
 
     The pool installs a handler of its own after this call, so ours has to wait for the first task.
     """
-    signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
+    signal.pthread_sigmask(signal.SIG_BLOCK, _SLOT_SIGNALS)
 
 
-def _survive_sigterm() -> None:
-    """Use a handler that does nothing, because a blocked or ignored signal would stay so in programs."""
-    signal.signal(signal.SIGTERM, lambda *_: None)
-    signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGTERM])
+def _survive_signals() -> SlotSignals:
+    """Use handlers, because a blocked or ignored signal would stay so in programs."""
+    noted = SlotSignals()
+    for number in _SLOT_SIGNALS:
+        signal.signal(number, noted.note)
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, _SLOT_SIGNALS)
+    return noted
 
 
 def _quit_on(number: int) -> None:

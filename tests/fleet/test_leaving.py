@@ -1,0 +1,97 @@
+"""Workers that come and go, and parts that start before their servers."""
+
+import signal
+from contextlib import suppress
+
+import psutil
+import pytest
+
+from support.servers import wait_for
+from support.trainings import training
+from trialfleet.ledger.records import AttemptState
+from trialfleet_core.errors import FaultKind
+from trialfleet_core.protocol.messages import Report, TaskError
+from trialfleet_workers.runtime.leaving import SlotSignals
+
+# Its second checkpoint is followed by no step, so only a worker that is leaving saves that one.
+TRAIN = """
+if [ -f last.ckpt ]; then echo "{\\"score\\": $(cat last.ckpt)}"; exit; fi
+echo 1 > last.ckpt; echo '{"step": 1, "score": 0}'
+until [ -f FOLDER/go ]; do sleep 0.05; done
+echo 2 > last.ckpt; touch FOLDER/written
+exec sleep 600
+"""
+
+
+def errors(attempts):
+    return [error.kind for attempt in attempts for error in attempt.task_errors]
+
+
+@pytest.mark.parametrize(
+    ("flags", "number"),
+    [((), signal.SIGUSR1), pytest.param(("--stop-timeout", 0.2), signal.SIGTERM, marks=pytest.mark.slow)],
+)
+def test_a_worker_that_must_leave_saves_the_checkpoint_and_hands_its_task_back(fleet, flags, number):
+    fleet.set(lease_seconds=30)
+    keys = {"artifacts": None, "checkpoint": ["last.ckpt"]}
+    script, design = (
+        TRAIN.replace("FOLDER", str(fleet.folder)),
+        {"kind": "async", "evaluations": 1, "sample": 1},
+    )
+    fleet.call("submit", fleet.study(**training(fleet, script, 2, design, keys)))
+    fleet.start("coordinator")
+    worker = fleet.start("worker", "--concurrency", 2, "--status-file", "status", *flags)
+    wait_for(lambda: list(fleet.folder.rglob("1.json")), "the first checkpoint to be saved")
+    assert (fleet.folder / "status").read_text() == "ready\n"
+    fleet.write("go", "")
+    wait_for((fleet.folder / "written").exists)
+    worker.signal(number, group=True)
+    worker.finish()
+
+    successor = fleet.start("worker", "--concurrency", 1, "--exit-when-idle", 1)
+    assert "without a task" in successor.finish().err
+    assert fleet.call("wait", "small", "--json", "--timeout", 60).json["best"]["metrics"] == {"score": 2}
+    with fleet.history("small") as history:
+        assert errors(history.attempts) == [FaultKind.STOPPED]
+
+
+def test_sigterm_to_every_process_of_a_job_costs_no_retry_and_no_outcome(scene, fleet):
+    fleet.set(lease_seconds=30)
+    scene.begin()
+    worker = psutil.Process(scene.worker.pid)
+    for process in (worker, *worker.children(recursive=True)):
+        with suppress(psutil.NoSuchProcess):
+            process.terminate()
+    scene.worker.finish()
+    fleet.start("worker", "--concurrency", 2)
+    scene.finish(repeated=2)
+    assert set(errors(scene.attempts())) == {FaultKind.STOPPED} and not scene.attempts(AttemptState.LOST)
+
+
+def test_only_what_a_signal_may_have_caused_is_excused():
+    def report():
+        results = {"ok": '{"status": "ok"}', "failed": '{"status": "failed", "blobs": {"calls": "digest"}}'}
+        return Report(1, "host", 0, 0, results, [TaskError("fatal", FaultKind.FATAL, "no such command")])
+
+    signals = SlotSignals()
+    signals.note(signal.SIGTERM, None)
+    signals.excuse(later := report(), began=float("inf"))
+    assert later == report()
+    signals.excuse(during := report(), began=0)
+    assert list(during.results) == ["ok"]
+    assert [(one.kind, one.blobs) for one in during.task_errors] == [
+        (FaultKind.FATAL, {}),
+        (FaultKind.STOPPED, {"calls": "digest"}),
+    ]
+
+
+def test_a_coordinator_waits_for_its_ledger_but_not_for_one_that_refuses_it(fleet, postgres):
+    postgres.kill()
+    try:
+        coordinator = fleet.start("coordinator")
+        wait_for(lambda: "Waiting: cannot use the ledger" in coordinator.err, "the coordinator to wait")
+    finally:
+        postgres.start()
+    wait_for(lambda: "Coordinator ready" in coordinator.err, "the coordinator to start")
+    misspelt = fleet.env["TRIALFLEET_LEDGER"] + "x"
+    assert "does not exist" in fleet.start("coordinator", "--ledger", misspelt).finish(code=1).err
