@@ -77,7 +77,7 @@ def _remedy(error: Exception) -> str | None:
 
 
 def _server_info(broker: RedisBroker) -> dict[str, Any]:
-    """Hosted servers usually forbid CONFIG, but not INFO. A run needs neither."""
+    """Hosted servers usually forbid CONFIG, but not INFO. A run can do without either."""
     with suppress(*_ERRORS), broker.app.connection() as connection:
         channel: Any = connection.default_channel
         return dict(channel.client.info())
@@ -87,8 +87,9 @@ def _server_info(broker: RedisBroker) -> dict[str, Any]:
 def _eviction(name: str, info: dict[str, Any]) -> list[RedisProblem]:
     """The `volatile` policies count too, because a run's keys have an expiry time."""
     if (policy := info.get("maxmemory_policy")) is None:
-        detail = "INFO is not allowed, so whether Redis may evict keys is unknown"
-        return [RedisProblem(detail, "make sure that `maxmemory-policy` is noeviction", serious=False)]
+        detail = "INFO is not allowed, so whether Redis may evict keys is unknown, and a failover goes unseen"
+        remedy = "allow INFO, or make sure that `maxmemory-policy` is noeviction and that it restarts empty"
+        return [RedisProblem(detail, remedy, serious=False)]
     if policy == "noeviction":
         return []
     if not info.get("maxmemory"):

@@ -8,15 +8,17 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass
 from typing import Any
+from urllib.parse import urlsplit
 from uuid import uuid4
 
 import kombu.exceptions
 import redis
 from pydantic import TypeAdapter
 from redis.backoff import NoBackoff
+from redis.connection import parse_url
 from redis.retry import Retry
 
-from trialfleet_broker import pieces, scripts
+from trialfleet_broker import pieces, scripts, sentinel
 from trialfleet_broker.interface import (
     PIECE_BYTES,
     RECEIVED_AT_ONCE,
@@ -27,7 +29,7 @@ from trialfleet_broker.interface import (
     WorkerProblem,
 )
 from trialfleet_broker.queues import create_app, enqueue
-from trialfleet_broker.urls import broker_url, masked
+from trialfleet_broker.urls import broker_url, masked, sentinel_url
 from trialfleet_core.errors import BadInput, Refused, Unreachable
 from trialfleet_core.protocol.messages import Answer, AttemptMessage, Report, Update
 
@@ -56,12 +58,24 @@ def _key(scope: str, name: str) -> str:
 
 class RedisBroker(Broker):
     def __init__(self, url: str) -> None:
-        url = broker_url(url)
-        self.name = masked(url)
+        self.url = url
+        failover = sentinel_url(url)
+        self._plain_url = failover.primary if failover else broker_url(url)
+        self.name = masked(url if failover else self._plain_url)
+        try:
+            self._sentinels = sentinel.Sentinels(failover) if failover else None
+            self._redis: Any = redis.Redis(connection_pool=self._pool())
+            self._redis.connection_pool.make_connection()
+        except (TypeError, ValueError, redis.RedisError) as error:
+            raise BadInput(
+                f"the broker {self.name} has an option that Redis does not take: {error}"
+            ) from None
+        # Claims reveal a lost message, so Celery does not need to keep a copy of each one that it takes.
+        options = {**_SOCKET, "max_retries": 0, "ack_emulation": False}
         self.app = create_app(
-            url,
-            # Claims reveal a lost message, so Celery does not need to keep a copy of each one that it takes.
-            broker_transport_options={**_SOCKET, "max_retries": 0, "ack_emulation": False},
+            self._plain_url,
+            broker_transport=f"{sentinel.__name__}:Transport" if failover else None,
+            broker_transport_options=options | ({"sentinels": self._sentinels} if failover else {}),
             broker_connection_retry_on_startup=True,
             broker_connection_max_retries=None,
             broker_channel_error_retry=True,
@@ -72,16 +86,29 @@ class RedisBroker(Broker):
             worker_cancel_long_running_tasks_on_connection_loss=False,
             worker_send_task_events=True,
         )
-        try:
-            self._redis: Any = redis.Redis.from_url(url, retry=Retry(NoBackoff(), 1), protocol=2, **_SOCKET)
-            self._redis.connection_pool.make_connection()
-        except (TypeError, ValueError, redis.RedisError) as error:
-            raise BadInput(
-                f"the broker {self.name} has an option that Redis does not take: {error}"
-            ) from None
         self._scripts: dict[str, Any] = {}
         self._scans: dict[str, tuple[float, set[str]]] = {}
         self._scanning = threading.Lock()
+
+    def _pool(self) -> Any:
+        options: dict[str, Any] = {"retry": Retry(NoBackoff(), 1), "protocol": 2, **_SOCKET}
+        options |= parse_url(self._plain_url)  # type: ignore[no-untyped-call]
+        if not self._sentinels:
+            return redis.ConnectionPool(**options)
+        tls = options.pop("connection_class", None)
+        return self._sentinels.pool(
+            connection_class=sentinel.SslConnection if tls else sentinel.Connection, **options
+        )
+
+    def primary_url(self) -> str:
+        """The URL of the server that is in use now, for a client that cannot ask the Sentinels."""
+        if not self._sentinels:
+            return self._plain_url
+        with self._server():
+            host, port = self._sentinels.discover_master()
+        parts = urlsplit(self._plain_url)
+        login = "".join(parts.netloc.rpartition("@")[:2])
+        return parts._replace(netloc=f"{login}{f'[{host}]' if ':' in host else host}:{port}").geturl()
 
     @contextmanager
     def _server(self) -> Iterator[Any]:
@@ -146,13 +173,9 @@ class RedisBroker(Broker):
             return pieces.write_piece(server, _key(scope, "blobs"), digest, blob, offset, KEEP_SECONDS)
 
     def send(self, messages: Sequence[tuple[str, AttemptMessage]]) -> None:
-        with self._server() as server:
-            offers = server.pipeline(transaction=False)
-            for _, message in messages:
-                offers.hsetnx(_key(message.scope, "claims"), message.attempt, Claim.OFFERED.value)
-            for scope in {message.scope for _, message in messages}:
-                offers.expire(_key(scope, "claims"), KEEP_SECONDS)
-            offers.execute()
+        for scope in {message.scope for _, message in messages}:
+            attempts = (message.attempt for _, message in messages if message.scope == scope)
+            self.run(scripts.OFFER, _key(scope, "claims"), KEEP_SECONDS, *attempts)
         try:
             with self._server():
                 enqueue(self.app, messages)

@@ -2,13 +2,26 @@
 
 A claim is a field of its run's hash, and is "offered", "<expiry> <token>" or "done".
 A run's stop key holds a number: every attempt up to that one must stop.
+
+A promoted replica, or a Redis restored from a snapshot, may lack the last writes, and so still offer an
+attempt that has run. An offer therefore counts only on the server process on which it was made, whose id is
+the field "server" of the same hash. The generation changes with that process too.
 """
 
 _NOW = "local t = redis.call('TIME'); local now = t[1] * 1000 + math.floor(t[2] / 1000)\n"
 _STOPPED = "local stopped = tonumber(redis.call('GET', KEYS[2]) or 0) >= tonumber(ARGV[1])\n"
+# `server` is nil for a user who may not call INFO.
+_SERVER = """
+local info = redis.pcall('INFO', 'server')
+local server = type(info) == 'string' and string.match(info, 'run_id:(%x+)') or nil
+"""
+_STALE = f"{_SERVER}local stale = server and (redis.call('HGET', KEYS[1], 'server') or server) ~= server\n"
 
-GENERATION = f"""{_NOW}
-redis.call('SET', KEYS[1], string.format('%d %s', now, ARGV[1]), 'NX')
+GENERATION = f"""{_NOW}{_SERVER}
+if server and not string.find(redis.call('GET', KEYS[1]) or server, server, 1, true) then
+    redis.call('DEL', KEYS[1])
+end
+redis.call('SET', KEYS[1], string.format('%d %s%s', now, ARGV[1], server or ''), 'NX')
 local value = redis.call('GET', KEYS[1])
 return {{value, now - tonumber(string.match(value, '^%d+'))}}
 """
@@ -22,11 +35,23 @@ return 1
 
 RELEASE = "if redis.call('GET', KEYS[1]) == ARGV[1] then redis.call('DEL', KEYS[1]) end"
 
+OFFER = f"""{_STALE}
+if stale then
+    local fields = redis.call('HGETALL', KEYS[1])
+    for index = 1, #fields, 2 do
+        if fields[index + 1] == 'offered' then redis.call('HDEL', KEYS[1], fields[index]) end
+    end
+end
+if server then redis.call('HSET', KEYS[1], 'server', server) end
+for index = 2, #ARGV do redis.call('HSETNX', KEYS[1], ARGV[index], 'offered') end
+redis.call('EXPIRE', KEYS[1], ARGV[1])
+"""
+
 # The same token may claim twice, because the answer to its first try can be lost.
-CLAIM = f"""{_NOW}{_STOPPED}
+CLAIM = f"""{_NOW}{_STOPPED}{_STALE}
 if stopped then return 0 end
 local claim = redis.call('HGET', KEYS[1], ARGV[1])
-if claim ~= 'offered' and not (claim and string.match(claim, ' (.*)') == ARGV[2]) then return 0 end
+if (stale or claim ~= 'offered') and not (claim and string.match(claim, ' (.*)') == ARGV[2]) then return 0 end
 redis.call('HSET', KEYS[1], ARGV[1], string.format('%d %s', now + ARGV[3], ARGV[2]))
 return 1
 """
@@ -43,10 +68,11 @@ STOP = """
 redis.call('SET', KEYS[1], math.max(redis.call('GET', KEYS[1]) or 0, ARGV[1]), 'EX', ARGV[2])
 """
 
-CLAIMS = f"""{_NOW}
+CLAIMS = f"""{_NOW}{_STALE}
 local states = {{}}
 for index, attempt in ipairs(ARGV) do
     local claim = redis.call('HGET', KEYS[1], attempt) or 'unknown'
+    if stale and claim == 'offered' then claim = 'unknown' end
     local expiry = tonumber(string.match(claim, '^%d+'))
     if expiry then claim = expiry > now and 'held' or 'lapsed' end
     states[index] = claim
@@ -54,8 +80,8 @@ end
 return states
 """
 
-WITHDRAW = """
-if redis.call('HGET', KEYS[1], ARGV[1]) ~= 'offered' then return 0 end
+WITHDRAW = f"""{_STALE}
+if stale or redis.call('HGET', KEYS[1], ARGV[1]) ~= 'offered' then return 0 end
 return redis.call('HDEL', KEYS[1], ARGV[1])
 """
 

@@ -2,11 +2,14 @@
 
 import re
 import subprocess
-from urllib.parse import quote
+from urllib.parse import quote, urlsplit
 
 import pytest
 
+from support.sentinel import NAME, SENTINEL_PASSWORD, sentinel
 from support.servers import RedisServer, free_port, wait_for
+from trialfleet_broker.diagnosis import diagnose
+from trialfleet_broker.redis import RedisBroker
 from trialfleet_broker.urls import masked
 
 PASSWORD = "hunter2/@#?hunter2"
@@ -45,6 +48,16 @@ def test_a_fleet_works_over_tls_with_a_password_that_nothing_shows(scene, fleet,
     texts += ["".join(path.read_text() for path in process.paths) for process in fleet.processes]
     for text in texts:
         assert "***" in text and "hunter2" not in text
+
+
+def test_sentinels_and_their_primary_are_reached_over_tls(secured, certificate, tmp_path):
+    tls = [f"tls-port {(port := free_port())}", "tls-auth-clients no", f"tls-cert-file {certificate}"]
+    tls.append(f"tls-key-file {certificate.with_name('key.pem')}")
+    with sentinel(tmp_path, urlsplit(secured.url).port, *tls):
+        url = f"sentinels://:{quote(PASSWORD, safe='')}@127.0.0.1:{port}/0?master_name={NAME}"
+        url += f"&sentinel_password={SENTINEL_PASSWORD}"
+        assert diagnose(RedisBroker(f"{url}&ssl_ca_certs={certificate}")) == []
+        assert "certificate verify failed" in diagnose(RedisBroker(url))[0].detail
 
 
 @pytest.mark.parametrize("command", [["worker"], ["coordinator"], ["run", "study.toml"]], ids=lambda c: c[0])

@@ -74,7 +74,7 @@ def serve(
     broker.app.conf.broker_use_ssl = _tls_options(broker)
     asyncio.set_event_loop(loop := asyncio.new_event_loop())
     paths = {name: root + settings[name] for name in ("login_url", "static_url_prefix")}
-    app = _FlowerApp(root, options, broker.app, **settings | paths, dashboard_url=dashboard_url)
+    app = _FlowerApp(root, broker, options, broker.app, **settings | paths, dashboard_url=dashboard_url)
     try:
         port = app.start_http_server()
     except OSError as error:
@@ -101,16 +101,21 @@ def _tls_options(broker: RedisBroker) -> Any:
 
 
 class _FlowerApp(Flower):  # type: ignore[misc]
-    def __init__(self, root: str, *args: Any, **kwargs: Any) -> None:
+    def __init__(self, root: str, broker: RedisBroker, *args: Any, **kwargs: Any) -> None:
         """`root` is the path that Flower is served under, or empty."""
         super().__init__(*args, **kwargs, template_loader=_Templates(kwargs["template_path"]))
-        self._root = root
+        self._root, self._broker = root, broker
         limits = {"max_tasks_in_memory": options.max_tasks, "max_workers_in_memory": options.max_workers}
         self.events.state = TaskStates(**limits)
         self.add_handlers(".*", [(f"{root}/metrics", _Metrics), (f"{root}/task/(.+)", _TaskPage)])
         self.add_transform(_SameOrigin)
         ioloop.PeriodicCallback(self._inspect_new_workers, 1000).start()
         ioloop.PeriodicCallback(self._drop_silent_workers, 1000).start()
+
+    @property
+    def broker_uri_with_password(self) -> str:
+        """Where Flower reads queue depths. Its own client would ask only the first Sentinel."""
+        return self._broker.primary_url()
 
     def find_handler(self, request: httputil.HTTPServerRequest, **kwargs: Any) -> Any:
         """Refuse other host names, since a web site can point its own name at 127.0.0.1 (DNS rebinding)."""
