@@ -4,7 +4,7 @@ Never edit a released entry of `RULES`. To change the tasks, picks or conclusion
 field to `Rules`, give the released entries the value that means what they did, and add a new entry.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from trialfleet_core.errors import TrialfleetError
 
@@ -45,6 +45,8 @@ class Rules:
     """Whether an evolve run pauses when all its proposals have crashed."""
     fix_word: str
     """The verb in the reason for pausing after a failed sample, which is part of a task's key."""
+    detailed_feedback: bool = False
+    """Whether proposers are shown diffs, cases and their parent's notes, and must keep to marked blocks."""
 
 
 _FIRST_DRAWING = Drawing(
@@ -78,6 +80,7 @@ RULES = {
         fix_word="Fix",
     ),
 }
+RULES[3] = replace(RULES[2], detailed_feedback=True)
 
 
 def newest_protocol() -> int:

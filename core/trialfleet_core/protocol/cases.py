@@ -10,6 +10,8 @@ from typing import Any
 from trialfleet_core.digests import Json
 
 CASES = "cases"
+STAGE_SCORE = "stage_score"
+"""What a cascade of stages reports as the step of each stage that decides whether it goes on."""
 MAX_CASES = 20_000
 MAX_CASE_ID = 200
 MAX_CASE_NOTES = 16_000

@@ -182,7 +182,8 @@ class DesignSpec(Section):
     confirm: Confirm | None = None
     proposals: int | None = Field(None, ge=1, le=10_000)
     plateau: int | None = Field(None, ge=1)
-    retests: int = Field(12, ge=2, le=1000)
+    retests: int = Field(12, ge=0, le=1000)
+    first_stage: int | None = Field(None, ge=1, le=10_000)
     evaluations: int | None = Field(None, ge=1, le=MAX_EVALUATIONS)
     parallel: int | None = Field(None, ge=1, le=MAX_PARALLEL)
     first: tuple[Json, ...] = Field((), max_length=10_000)
@@ -192,6 +193,13 @@ class DesignSpec(Section):
     minutes: float | None = Field(None, gt=0)
     repeats: bool = False
     failures: int = Field(10, ge=1)
+
+    @field_validator("retests")
+    @classmethod
+    def _none_or_several(cls, retests: int) -> int:
+        if retests == 1:
+            raise ValueError("is 1, but should be at least 2, or 0 for an evaluator that is deterministic")
+        return retests
 
     @model_validator(mode="after")
     def _keys_of_its_kind(self) -> Self:
@@ -265,6 +273,7 @@ class Evolve(Section):
     editable: Names = Field(min_length=1)
     hidden: Names = ()
     disjoint: Names = ()
+    blocks: bool = True
 
 
 class StudySpec(Section):
@@ -280,6 +289,7 @@ class StudySpec(Section):
     forecaster: Json = {}
     allocator: Json = {}
     evaluator: Json
+    scorer: Json | None = None
     arms: dict[str, Arm] = Field({}, max_length=MAX_ARMS)
     memory: EarlierResults | None = None
     budget: Budget = Budget()
@@ -329,7 +339,7 @@ class StudySpec(Section):
         if self.evolve is None:
             if "options" not in given:
                 raise ValueError('needs the key "options", or [evolve] to improve a repository')
-            keys = sorted(design.model_fields_set & {"proposals", "plateau", "retests"})
+            keys = sorted(design.model_fields_set & {"proposals", "plateau", "retests", "first_stage"})
             if extra := [f"[design] {key}" for key in keys] + ["[proposer]"] * (self.proposer is not None):
                 raise ValueError(f"has {extra[0]}, which needs [evolve]")
         elif self.proposer is None:

@@ -80,6 +80,9 @@ class EvaluateRequest:
     cases: Literal["search", "sealed"] = "search"
     changes: Changes | None = None
     """How a proposed option's files differ from the pinned ones."""
+    first_stage: Json | None = None
+    """Its parent's scores on a few "cases", or in the "stages" of a cascade. If it is behind them, the
+    evaluator may return a "pruned" outcome instead of measuring it in full."""
 
 
 class Plugin(Section):

@@ -26,11 +26,13 @@ class ProposeRequest:
     seed: int
     steering: Sequence[str] = ()
     """What the user has said since the run began, oldest first."""
+    details: Json = field(default_factory=dict)
+    """What else the design tells it, such as the "notes" and "cases" of these files."""
 
     def briefing(self) -> Json:
         metrics = [metric.model_dump(exclude_none=True) for metric in self.metrics]
         seen = {"history": self.history, "best": self.best, "metrics": metrics, "editable": self.editable}
-        return seen | ({"steering": self.steering} if self.steering else {})
+        return seen | self.details | ({"steering": self.steering} if self.steering else {})
 
 
 @dataclass(frozen=True)

@@ -20,6 +20,7 @@ from trialfleet_workers.models.structured import StructuredPrompt, invalid_reply
 from trialfleet_workers.plugins.context import Context
 from trialfleet_workers.plugins.pinning import Pinning
 from trialfleet_workers.proposers.interface import Draft, Proposer, ProposeRequest
+from trialfleet_workers.proposers.prompt_data import explained, fitted_details, shrunk
 from trialfleet_workers.sandboxes.workspace import File
 
 MAX_INVALID_REPLIES = 3
@@ -94,7 +95,9 @@ class ModelProposer(ModelSettings, Proposer):
     def _prompt(self, data: Json) -> StructuredPrompt:
         """Steering messages are the user's own, so they go among the instructions and not the data."""
         steering = [f"The user has since added: {text}" for text in data.get("steering", ())]
-        instructions = "\n\n".join(filter(None, [_INSTRUCTIONS, self.instructions, *steering])).strip()
+        instructions = "\n\n".join(
+            filter(None, [_INSTRUCTIONS, explained(data), self.instructions, *steering])
+        ).strip()
         data = {name: value for name, value in data.items() if name != "steering"}
         return StructuredPrompt("edits", instructions, data, _SCHEMA)
 
@@ -109,10 +112,16 @@ class ModelProposer(ModelSettings, Proposer):
         )
 
     def _fitted_prompt(self, request: ProposeRequest, context: Context) -> StructuredPrompt:
-        """Add the editable files, then recent history in up to half of the space left, then other files."""
+        """Add the editable files, then details, then recent history, then other files.
+
+        Details and history each take up to half of the space that is left for them.
+        """
         data = _required_data(_editable(request, context.blob), request)
+        data |= fitted_details(request, self._free_tokens(self._prompt(data)) // 2, _size)
         room = spare = self._free_tokens(self._prompt(data))
         for entry in reversed(request.history):
+            if "diff" in entry:  # One long experiment must not crowd out all the others.
+                entry = shrunk(entry, spare // 8, _size) or entry
             if (room := room - _size(entry)) < spare // 2:
                 break
             data["history"].insert(0, entry)
@@ -147,7 +156,7 @@ def _editable(request: ProposeRequest, read: Callable[[str], bytes]) -> dict[str
 
 def _required_data(editable: Mapping[str, bytes], request: ProposeRequest) -> Json:
     files = {name: text for name in sorted(editable) if (text := _text(editable[name])) is not None}
-    return {**request.briefing(), "history": [], "reference": {}, "files": files}
+    return {**replace(request, details={}).briefing(), "history": [], "reference": {}, "files": files}
 
 
 def _references(request: ProposeRequest) -> list[str]:

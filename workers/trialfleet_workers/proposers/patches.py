@@ -7,13 +7,15 @@ from difflib import unified_diff
 from pathlib import PurePosixPath
 
 from trialfleet_core.designs.evolve.decisions import Decision, Ruling
-from trialfleet_core.designs.evolve.proposals import MAX_DESCRIPTION
+from trialfleet_core.designs.evolve.feedback import MAX_DIFF
 from trialfleet_core.digests import Json
+from trialfleet_core.protocol.cases import clipped
 from trialfleet_core.protocol.outcomes import MAX_NOTES
 from trialfleet_core.protocol.tasks import Job
 from trialfleet_core.protocol.trees import changed, matches
 from trialfleet_core.study.pinned import Manifest, Pinned
 from trialfleet_workers.plugins.context import Context
+from trialfleet_workers.proposers.blocks import outside_blocks
 from trialfleet_workers.proposers.interface import Proposer, ProposeRequest, pinned
 from trialfleet_workers.sandboxes.workspace import File
 
@@ -36,8 +38,9 @@ Edits = Mapping[str, File | None]
 def propose_request(job: Job, args: Json, context: Context) -> ProposeRequest:
     rules, briefing = context.data["evolve"], json.loads(context.blob(args["briefing"]))
     files = changed(context.parsed(rules["tree"], json.loads), args["changes"])
-    seen = (briefing["history"], briefing["best"], job.metrics, args["seed"], context.steering)
-    return ProposeRequest(files, args["changes"], rules["editable"], *seen)
+    seen = (briefing.pop("history"), briefing.pop("best"), job.metrics, args["seed"], context.steering)
+    details = briefing | ({"blocks": rules["blocks"]} if "blocks" in rules else {})
+    return ProposeRequest(files, args["changes"], rules["editable"], *seen, details=details)
 
 
 def propose(plugin: Proposer, request: ProposeRequest, context: Context) -> Json:
@@ -54,10 +57,11 @@ def propose(plugin: Proposer, request: ProposeRequest, context: Context) -> Json
         before = {n: _file(request.files[n], context) if n in request.files else None for n in edits}
         patch = "".join(line for name in edits for line in _diff(name, before[name], edits[name]))
         context.attachments["patch"] = patch.encode(errors="replace")
-        value["excerpt"] = context.attachments["patch"].decode()[:MAX_DESCRIPTION]
+        value["excerpt"] = clipped(context.attachments["patch"].decode(), MAX_DIFF)
         ruling = (
             ruling
             or _forbidden(edits, request.files, context.data["evolve"])
+            or outside_blocks(before, edits, context.data["evolve"].get("blocks", ()))
             or _reject_seed_change(before, edits)
         )
     if ruling or not edits:

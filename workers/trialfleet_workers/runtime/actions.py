@@ -145,13 +145,20 @@ class TaskCall:
 
 def _evaluate_request(job: Job, args: Json, context: Context) -> EvaluateRequest:
     option, seed, changes = Option(args["option"], args["params"]), args["seed"], args.get("changes")
-    return EvaluateRequest(option, job.metric_names, seed, "sealed" if context.sealed else "search", changes)
+    return EvaluateRequest(
+        option,
+        job.metric_names,
+        seed,
+        "sealed" if context.sealed else "search",
+        changes,
+        args.get("first_stage"),
+    )
 
 
 def _evaluate(plugin: Evaluator, request: EvaluateRequest, args: Json, context: Context) -> Json:
     """Whatever a plug-in says, a success has every metric as a finite number, and a failure has none."""
     given = plugin.evaluate(request, context)
-    if given.status == "pruned" and not context.pruned.is_set():
+    if given.status == "pruned" and not (context.pruned.is_set() or request.first_stage):
         raise Fault('the evaluator returned "pruned", which only the coordinator decides', FaultKind.FATAL)
     with context.step_lock:
         steps = context.step_log.steps

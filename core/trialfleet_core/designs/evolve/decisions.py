@@ -18,6 +18,8 @@ FALSE_KEEPS = 0.03
 FIRST_LOOK = 3
 RECENT = 3
 """How many of the incumbent's latest measurements a candidate's first is compared with."""
+KEPT = "it gains beyond noise"
+KEPT_AT_ONCE = "it gains, and the evaluator is declared deterministic"
 
 
 class Decision(StrEnum):
@@ -38,12 +40,16 @@ class Ruling:
 
 def looks(bound: int) -> list[int]:
     """After how many pairs of measurements a retest is judged: 3, 6, 12 and so on, up to the bound."""
+    if not bound:
+        return []
     sizes = [FIRST_LOOK * 2**doublings for doublings in range(bound.bit_length())]
     return [*(size for size in sizes if size < bound), bound]
 
 
 def screen(outcome: Outcome, incumbent: Sequence[Outcome], metrics: Sequence[Metric]) -> Ruling | None:
     """Judge a first measurement. `None` is an apparent gain, which must be retested."""
+    if outcome.status == "pruned":
+        return Ruling(Decision.REJECT, "it was behind its parent after the first stage")
     if outcome.status != "ok":
         return Ruling(
             Decision.CRASH, "its evaluation timed out" if outcome.status == "timeout" else "it failed"
@@ -58,6 +64,8 @@ def gain(
 ) -> tuple[float | None, Interval | None]:
     """The candidate's gain in a retest, and an interval that is corrected for the number of interim tests."""
     a, b = _values(ours, metrics), _values(theirs, metrics)
+    if not bound:
+        return (exact := mean(a) - mean(b)), (exact, exact)
     return mean(a) - mean(b) if a and b else None, difference_interval(a, b, FALSE_KEEPS / len(looks(bound)))
 
 
@@ -66,12 +74,15 @@ def retest(
 ) -> Ruling | None:
     """Judge fresh measurements of a candidate and the incumbent. `None` asks for more of them.
 
-    The measurement that made it look like a gain was chosen for being high, so it is not among them.
+    The measurement that made it look like a gain was chosen for being high, so it is not among them. With
+    a `bound` of 0 there is no noise, so `ours` and `theirs` are the successes that are already known.
     """
     if any(outcome.status != "ok" for outcome in ours):
         return Ruling(Decision.CRASH, "it failed when it was measured again")
     estimate, interval = gain(ours, theirs, metrics, bound)
     if interval is None or interval[0] <= 0:
+        if not bound:
+            return Ruling(Decision.REJECT, "it is no better than the incumbent")
         if len(ours) < bound and (estimate is None or estimate > 0):
             return None
         return Ruling(Decision.REJECT, "its gain did not stand clear of the noise when it was measured again")
@@ -81,7 +92,7 @@ def retest(
             return Ruling(Decision.REVIEW, f"it gains, but breaks the limit on {metric.name}")
     if not confined:
         return Ruling(Decision.REVIEW, "it gains, but without a confining sandbox", advances=True)
-    return Ruling(Decision.KEEP, "it gains beyond noise", advances=True)
+    return Ruling(Decision.KEEP, KEPT if bound else KEPT_AT_ONCE, advances=True)
 
 
 def _values(outcomes: Sequence[Outcome], metrics: Sequence[Metric]) -> list[float]:

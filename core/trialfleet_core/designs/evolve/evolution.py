@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from trialfleet_core.designs.evolve import decisions
 from trialfleet_core.designs.evolve.candidates import Candidate, Repeat, Retest
 from trialfleet_core.designs.evolve.decisions import Decision, Ruling
+from trialfleet_core.designs.evolve.feedback import briefing, first_stage, with_first_stage
 from trialfleet_core.designs.evolve.proposals import Lineage, Proposal
 from trialfleet_core.designs.rounds.replicate import Replicate
 from trialfleet_core.digests import Json, encode, shuffled
@@ -95,7 +96,10 @@ class Evolution(Replicate):
         yield from self._narrow(round, lineages, proposed)
         challenges = yield from self._screen(round, lineages, proposed)
         while challenges := [challenge for challenge in challenges if challenge.waiting]:
-            yield from self._retest(round, challenges)
+            if self.plan.design.retests:
+                yield from self._retest(round, challenges)
+            else:
+                self._judge_at_once(round, challenges)
         candidates = [one.candidate for proposals in proposed for one in proposals]
         for lineage, proposals in zip(lineages, proposed, strict=True):
             lineage.proposals += proposals
@@ -108,10 +112,12 @@ class Evolution(Replicate):
         for lineage in self.in_secret_order(round, lineages, self._truth):
             position = Position("propose", self.lane.replicate, round, lineage.arm.name)
             changes = self.jobs.changes.get(lineage.option.id, {})
-            briefing = self.lane.keep(encode(lineage.briefing(self.plan, self.seed("placebo", round))))
+            evidence, seed = lineage.arm.evidence, self.seed("placebo", round)
+            told = briefing(self.plan, evidence, lineage.proposals, lineage.measurements, seed)
+            kept = self.lane.keep(encode(told))
             for index in range(count):
-                args = {"briefing": briefing, "changes": changes, "seed": self.seed("propose", round, index)}
-                needs = (briefing, *blobs_of(changes))
+                args = {"briefing": kept, "changes": changes, "seed": self.seed("propose", round, index)}
+                needs = (kept, *blobs_of(changes))
                 tasks.append(Task(self.proposer, position, position.label(index), args, needs))
         values = yield from self.lane.phase("propose", round, tasks)
         answers = list(zip(tasks, values, strict=True))
@@ -144,7 +150,8 @@ class Evolution(Replicate):
             lineage.tried.add(option.id)
             self.jobs.changes[option.id] = value["changes"]
             self.lane.keep(encode(value["changes"]))
-        return Proposal(candidate, value.get("excerpt", ""))
+        before = next((one for one in reversed(lineage.measurements) if one.status == "ok"), None)
+        return Proposal(candidate, value.get("excerpt", ""), parent_outcome=before)
 
     def _narrow(self, round: int, lineages: Sequence[Lineage], proposed: list[list[Proposal]]) -> Steps[None]:
         """Where there are more valid proposals than a batch, let the forecaster choose among them."""
@@ -175,9 +182,12 @@ class Evolution(Replicate):
         for lineage, proposals in zip(lineages, proposed, strict=True):
             for candidate in (proposal.candidate for proposal in _undecided(proposals)):
                 [(_, task)] = self.picks(round, lineage.arm.name, [candidate.option])
+                seed = self.seed("first stage", round)
+                task = with_first_stage(task, first_stage(self.plan, lineage.measurements, seed))
                 candidate.key = task.key
                 picks.append((candidate, task))
-                incumbents[lineage.arm.name] = [self._repeat(round, lineage, lineage.option, "control")]
+                if self.plan.design.retests:
+                    incumbents[lineage.arm.name] = [self._repeat(round, lineage, lineage.option, "control")]
         repeats = [pick for own in incumbents.values() for pick in own]
         listed = [one.candidate.to_pick() for proposals in proposed for one in proposals]
         output = {"for": "evaluate", "picks": listed, "retests": [task.key for _, task in repeats]}
@@ -224,6 +234,14 @@ class Evolution(Replicate):
             challenge.ours += _outcomes([pick for pick in own if pick[0].option != incumbent])
             self._judge(round, challenge)
 
+    def _judge_at_once(self, round: int, challenges: Sequence[_Challenge]) -> None:
+        """For a deterministic evaluator, whose first measurements need no retest."""
+        for challenge in challenges:
+            outcome = challenge.waiting[0].candidate.outcome
+            assert outcome
+            challenge.ours, challenge.theirs = [outcome], challenge.lineage.measurements[-1:]
+            self._judge(round, challenge)
+
     def _judge(self, round: int, challenge: _Challenge) -> None:
         plan, lineage, ours, theirs = self.plan, challenge.lineage, challenge.ours, challenge.theirs
         ruling = decisions.retest(ours, theirs, plan.metrics, plan.design.retests, self.confined)
@@ -234,7 +252,11 @@ class Evolution(Replicate):
         estimate, interval = decisions.gain(ours, theirs, plan.metrics, plan.design.retests)
         after, before = (dict(average(side, plan.metrics).metrics) for side in (ours, theirs))
         proposal.candidate.retest = Retest(
-            len(ours), after, before, estimate, list(interval) if interval else None
+            len(ours) if plan.design.retests else 0,
+            after,
+            before,
+            estimate,
+            list(interval) if interval else None,
         )
         lineage.measurements += theirs
         challenge.ours, challenge.theirs = [], []
