@@ -6,69 +6,24 @@ import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from dataclasses import fields
 from decimal import Decimal
 
-import httpx2
 import openai
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from support.gateway import PRICE, chat, http, post, records, replaying
 from support.model_server import HANG, Reply, after, completion, error, until
-from support.plugins import context_for, pinning_for
+from support.plugins import pinning_for
 from trialfleet_core.errors import BadInput, Fault, FaultKind
 from trialfleet_core.protocol.plan import Traits
 from trialfleet_core.protocol.usage import Usage
-from trialfleet_workers.gateway.recording import RecordedCalls, ReplayContext
 from trialfleet_workers.gateway.session import serving
 from trialfleet_workers.gateway.settings import GatewaySettings, max_gateway_usage, with_gateway
 from trialfleet_workers.programs.confinement import Confinement
 
-PRICE = {"input": 2, "output": 10}
 DOUBLE = {"command": [sys.executable, "-c", "import json, sys; print(2 * json.load(sys.stdin)['n'])"]}
-
-
-@pytest.fixture
-def bind(server, tmp_path):
-    server.script = lambda request: f"reply to {request['seed']}"
-
-    def bind(model=None, study=None, program=None, **keys):
-        small = {"model": "m", "base_url": server.url, "price": PRICE, "max_output_tokens": 100} | (
-            model or {}
-        )
-        pinning = pinning_for(tmp_path, gateway={"models": {"small": small}} | keys, **(study or {}))
-        return context_for(tmp_path, pinning, with_gateway(Traits(), Confinement(**(program or {})), pinning))
-
-    return bind
-
-
-def http(gateway):
-    transport = httpx2.HTTPTransport(uds=str(gateway.sockets["TRIALFLEET_GATEWAY"]), verify=False)
-    return httpx2.Client(transport=transport, base_url="http://gateway/v1", timeout=60)
-
-
-def post(gateway, path, body):
-    with http(gateway) as client:
-        return client.post(path, json=body)
-
-
-def chat(gateway, text="hi", **parameters):
-    body = {"model": "small", "messages": [{"role": "user", "content": text}]} | parameters
-    return post(gateway, "/chat/completions", body)
-
-
-def records(context):
-    return [
-        record for name in ("calls", "gateway") for record in json.loads(context.attachments.get(name, "[]"))
-    ]
-
-
-def replaying(bind, recorded, **keys):
-    context = bind(**keys)
-    return ReplayContext(
-        *(getattr(context, f.name) for f in fields(context)), RecordedCalls(records(recorded))
-    )
 
 
 def test_the_official_client_reaches_a_model_whose_key_it_never_has(server, bind, monkeypatch):
@@ -91,12 +46,13 @@ def test_the_official_client_reaches_a_model_whose_key_it_never_has(server, bind
         "model_calls": 2,
         "tool_calls": 0,
     }
-    assert [record["request"] for record in records(context)] == server.requests
+    streamed = {"stream": True, "stream_options": usage}
+    sent = [record["request"] for record in records(context)]
+    assert [sent[0], sent[1] | streamed] == server.requests
     assert (server.headers[0]["Authorization"], server.requests[1]["model"]) == (
         "Bearer sk-the-real-key",
         "m",
     )
-    assert "stream" not in server.requests[1]
     assert not gateway.sockets["TRIALFLEET_GATEWAY"].exists()
 
 

@@ -19,6 +19,13 @@ class Reply:
     headers: dict = field(default_factory=dict)
 
 
+@dataclass
+class Stream:
+    """Server-sent events, each an object or a text. They may come from a generator that waits."""
+
+    events: object
+
+
 HANG = object()
 """Send nothing until the client goes away."""
 DROP = object()
@@ -88,14 +95,26 @@ class _Handler(BaseHTTPRequestHandler):
             server.requests.append(request)
             server.headers.append(self.headers)
             server.paths.append(self.path)
-        known = self.path.partition("?")[0] == "/v1/chat/completions"
+        known = self.path.partition("?")[0] in ("/v1/chat/completions", "/v1/responses", "/v1/messages")
         reply = server.script(request) if known else error(404, "no such path")
         if reply is HANG:
             while not server.closing.is_set() and not select.select([self.connection], [], [], 0.02)[0]:
                 pass
             server.hangs_ended += 1
+        elif isinstance(reply, Stream):
+            self._stream(reply.events)
         elif reply is not DROP:
             self._send(reply if isinstance(reply, Reply) else completion(request, reply))
+
+    def _stream(self, events):
+        with suppress(ConnectionError):
+            self.send_response(200)
+            self.send_header("Content-Type", "text/event-stream; charset=utf-8")
+            self.end_headers()
+            for event in events:
+                name = f"event: {event['type']}\n" if isinstance(event, dict) and "type" in event else ""
+                data = event if isinstance(event, str) else json.dumps(event)
+                self.wfile.write(f"{name}data: {data}\n\n".encode())
 
     def _send(self, reply):
         if isinstance(reply.body, dict) and reply.body.get("usage"):

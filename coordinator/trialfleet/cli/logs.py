@@ -202,6 +202,13 @@ def _task_errors(history: "History", attempts: Sequence["Attempt"], streams: tup
             _attachments(history, task_error.blobs, streams)
 
 
+def _model_calls(records: Sequence["Json"]) -> None:
+    from trialfleet.results.accounts import call_cost
+
+    for number, record in enumerate((one for one in records if "model" in one), 1):
+        show(one_line(f"   call {number} to {record['model']}: {call_cost(record) or 'no usage'}"))
+
+
 def _attachments(
     history: "History",
     blobs: Mapping[str, str],
@@ -213,7 +220,8 @@ def _attachments(
         if name in blobs:
             text = history.payload(blobs[name]).decode(errors="replace")
             if name in ("calls", "gateway"):
-                text = json.dumps(json.loads(text), indent=1, ensure_ascii=False)
+                _model_calls(records := json.loads(text))
+                text = json.dumps(records, indent=1, ensure_ascii=False)
             for line in text.splitlines():
                 if printed is not None and (printed[line] > 0 or _is_step(line)):
                     printed[line] -= 1

@@ -4,6 +4,7 @@ import json
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from trialfleet.results.accounts import call_cost
 from trialfleet_core.digests import Json
 
 _CALLS_SHOWN = 40
@@ -16,6 +17,10 @@ class Call:
     messages: list[tuple[str, str]]
     """The role and text of the request's last messages, and then of the reply. A private call has none."""
 
+    @property
+    def cost(self) -> str:
+        return call_cost(self.record)
+
 
 def read_calls(records: Sequence[Json]) -> tuple[list[Call], int]:
     """The first calls, and how many there are."""
@@ -26,7 +31,7 @@ def _messages(record: Json) -> list[tuple[str, str]]:
     """Programs and servers choose what is in a call, so anything of another form is shown as JSON."""
     found = []
     match record.get("request"):
-        case {"messages": [*messages]}:
+        case {"messages": [*messages]} | {"input": [*messages]}:
             found += [_message(one) for one in messages[-_MESSAGES_SHOWN:]]
         case None:
             pass
@@ -35,6 +40,8 @@ def _messages(record: Json) -> list[tuple[str, str]]:
     match record.get("reply"):
         case {"choices": [{"message": message}, *_]}:
             found.append(("reply", _message(message)[1]))
+        case {"output": [*items]} | {"content": [*items]}:
+            found += [("reply", _message(item)[1]) for item in items]
         case None:
             pass
         case reply:
@@ -46,6 +53,10 @@ def _message(message: object) -> tuple[str, str]:
     match message:
         case {"content": str(text), **rest} if not rest.get("tool_calls"):
             return str(rest.get("role", "message")), text
+        case {"content": [*parts], **rest} if not rest.get("tool_calls"):
+            return str(rest.get("role", "message")), "\n".join(_message(part)[1] for part in parts)
+        case {"text": str(text)}:
+            return "message", text
     return "message", _as_json(message)
 
 

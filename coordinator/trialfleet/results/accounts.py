@@ -17,6 +17,8 @@ from trialfleet_core.protocol.usage import Usage
 
 _KINDS = ("spent", "reserved", "unaccounted")
 _AMOUNTS = ("usd", "input_tokens", "output_tokens", "model_calls", "evaluations", "tokens")
+_PARTS = {"cached_tokens": "cached", "reasoning_tokens": "reasoning"}
+"""Parts of `tokens`, which appear only if a server reported some."""
 
 
 def accounts(attempts: Sequence[Attempt], results: Iterable[Result]) -> Json:
@@ -80,7 +82,8 @@ def _split(state: AttemptState, reserved: Usage, spent: Usage | None) -> Iterato
 
 def _total(amounts: Iterable[Usage]) -> Json:
     usage = sum(amounts, Usage())
-    return {name: getattr(usage, name) for name in _AMOUNTS} | {"usd": f"{usage.usd.normalize():f}"}
+    names = (*_AMOUNTS, *(name for name in _PARTS if getattr(usage, name)))
+    return {name: getattr(usage, name) for name in names} | {"usd": f"{usage.usd.normalize():f}"}
 
 
 def _is_evaluation(result: Result) -> bool:
@@ -120,8 +123,25 @@ def cost_sentences(summary: Json) -> list[str]:
 
 def _describe(amount: Json) -> str:
     parts = [count(amount["model_calls"], "model call")] if amount["model_calls"] else []
-    parts += [count(amount["tokens"], "token")] if amount["tokens"] else []
+    of_which = ", ".join(f"{amount[name]:,} {word}" for name, word in _PARTS.items() if name in amount)
+    parts += (
+        [count(amount["tokens"], "token") + f" ({of_which})" * bool(of_which)] if amount["tokens"] else []
+    )
     return ", ".join(parts + ([f"${amount['usd']}"] if float(amount["usd"]) else []))
+
+
+def call_cost(record: Json) -> str:
+    """The tokens, price and latency of one recorded model call."""
+    usage, parts = Usage.from_json(record.get("usage") or {}), []
+    if usage.tokens:
+        read = f"{count(usage.input_tokens, 'token')} in"
+        read = f"at most {read}" if record.get("estimated") else read
+        parts.append(read + f" ({usage.cached_tokens:,} cached)" * bool(usage.cached_tokens))
+        reasoning = f" ({usage.reasoning_tokens:,} reasoning)" * bool(usage.reasoning_tokens)
+        parts.append(f"{usage.output_tokens:,} out{reasoning}")
+    parts += [f"${usage.usd:f}"] if usage.usd else []
+    parts += [f"{record['seconds']:.2f} s"] if "seconds" in record else []
+    return ", ".join(parts + ["paid for by an earlier attempt"] * bool(record.get("reused")))
 
 
 def _breakdown(title: str, amounts: Json) -> list[str]:

@@ -24,6 +24,10 @@ class Usage:
     estimated_usd: Decimal = Decimal(0)
     estimated_input_tokens: int = 0
     estimated_output_tokens: int = 0
+    cached_tokens: int = 0
+    """The part of `input_tokens` that the server read from its cache."""
+    reasoning_tokens: int = 0
+    """The part of `output_tokens` that the model spent on reasoning."""
 
     @property
     def tokens(self) -> int:
@@ -36,7 +40,7 @@ class Usage:
     @property
     def measured(self) -> "Usage":
         """The part that is known to have been used."""
-        total = Usage(self.usd, self.input_tokens, self.output_tokens, self.model_calls, self.evaluations)
+        total = replace(self, estimated_usd=Decimal(0), estimated_input_tokens=0, estimated_output_tokens=0)
         return total - self.estimated
 
     def as_estimate(self) -> "Usage":

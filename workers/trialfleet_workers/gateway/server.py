@@ -22,7 +22,7 @@ from tornado.netutil import add_accept_handler, bind_unix_socket
 
 from trialfleet_core.digests import Json, encode
 from trialfleet_workers.gateway.requests import RefusedRequest
-from trialfleet_workers.models.client import read_json
+from trialfleet_workers.models.apis.interface import read_json
 
 MAX_REQUEST_BYTES = 16 * 2**20
 MAX_CONNECTIONS = 64

@@ -1,10 +1,12 @@
 """The gateway for one execution of a program: it checks, makes and records each model or tool call."""
 
+import math
 import secrets
 import socket
 import threading
+import time
 from collections import Counter
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
@@ -14,12 +16,13 @@ from trialfleet_core.digests import Json, derive_seed, digest, encode
 from trialfleet_core.errors import Fault, FaultKind, suggestion
 from trialfleet_core.protocol.usage import Usage
 from trialfleet_workers.gateway.caps import CapTracker
-from trialfleet_workers.gateway.events import as_events
+from trialfleet_workers.gateway.endpoints import ENDPOINTS, Endpoint, EventRelay
 from trialfleet_workers.gateway.recording import RecordedCalls, ReplayContext, calls_of_earlier_attempt
-from trialfleet_workers.gateway.requests import RefusedRequest, chat_parameters
+from trialfleet_workers.gateway.requests import RefusedRequest
 from trialfleet_workers.gateway.server import AddListener, Exchange, listening
 from trialfleet_workers.gateway.settings import GatewaySettings
 from trialfleet_workers.models.calls import CallLog
+from trialfleet_workers.models.client import Transport
 from trialfleet_workers.models.settings import ModelSettings
 from trialfleet_workers.plugins.context import Context
 from trialfleet_workers.programs.program import Invocation
@@ -69,6 +72,10 @@ class Gateway:
         self.fault: Fault | None = None
         self.capped: str | None = None
         """The cap at which a call was last refused, in words."""
+        self.on_call: Callable[[Json], None] = lambda record: None
+        """Gets the record of each model call, before the program has the end of its reply."""
+        self._resumed = RecordedCalls()
+        self._abandon_at = math.inf
         self._key = f"trialfleet-{secrets.token_hex(16)}"
         self.earlier = calls_of_earlier_attempt(context)
         self._task_context, self._seed, self._calls, self._gateway_log = context, seed, calls, gateway_log
@@ -99,6 +106,22 @@ class Gateway:
         addresses = {"OPENAI_BASE_URL": f"{address}/v1", "ANTHROPIC_BASE_URL": address}
         return addresses | {"OPENAI_API_KEY": self._key, "ANTHROPIC_API_KEY": self._key}
 
+    def resume(self, records: Iterable[Json]) -> None:
+        """Take over the calls of a conversation's earlier attempts. They count towards the caps at once."""
+        reused: list[Json] = [record | {"reused": True} for record in records]
+        for record in reused:
+            self.earlier.take(record["digest"])
+            self._calls.add(record)
+            self._caps.settle(Usage(), Usage.from_json(record["usage"]))
+        self._resumed = RecordedCalls(one for one in reused if "reply" in one and not one["error"])
+
+    def abandon(self, seconds: float) -> None:
+        """Cancel the calls that are still in progress after so long. Each counts as its worst case."""
+        self._abandon_at = time.monotonic() + seconds
+
+    def _abandoned(self) -> bool:
+        return time.monotonic() >= self._abandon_at
+
     def forward_stop(self) -> None:
         if self._task_context.stop.is_set():
             self.context.stop.set()
@@ -106,10 +129,7 @@ class Gateway:
     def answer(self, method: str, path: str, body: Json, exchange: Exchange | None = None) -> tuple[int, Any]:
         try:
             self._require_open()
-            status, reply = self._route(method, path, body)
-            if exchange and status == 200 and body.get("stream") and "choices" in reply:
-                exchange.send_events(as_events(reply, body.get("stream_options")))
-            return status, reply
+            return self._route(method, path, body, exchange or Exchange())
         except RefusedRequest:
             raise
         except Fault as fault:
@@ -118,11 +138,11 @@ class Gateway:
             self._stop_with(Fault(f"the gateway raised {type(error).__name__}"))
         raise RefusedRequest(503, "interrupted", "the gateway has stopped; the program will be run again")
 
-    def _route(self, method: str, path: str, body: Json) -> tuple[int, Any]:
+    def _route(self, method: str, path: str, body: Json, exchange: Exchange) -> tuple[int, Any]:
         models, tools = self._settings.models, self._settings.tools
+        if method == "POST" and (endpoint := ENDPOINTS.get(path.strip("/"))):
+            return self._model(endpoint, body, exchange)
         match method, path.strip("/").split("/"):
-            case "POST", ["chat", "completions"]:
-                return self._chat(body)
             case "POST", ["tools", name]:
                 return self._tool(name, body)
             case "GET", ["models"]:
@@ -132,25 +152,32 @@ class Gateway:
                     "object": "list",
                     "data": [tool.definition(name) for name, tool in tools.items()],
                 }
-        raise RefusedRequest(
-            404, "not_found", "the paths are /v1/chat/completions, /v1/models, /v1/tools, /v1/tools/NAME"
-        )
+        paths = ", ".join(f"/v1/{known}" for known in (*ENDPOINTS, "models", "tools", "tools/NAME"))
+        raise RefusedRequest(404, "not_found", f"the paths are {paths}")
 
-    def _chat(self, body: Json) -> tuple[int, Any]:
+    def _model(self, endpoint: Endpoint, body: Json, exchange: Exchange) -> tuple[int, Any]:
         name, models = str(body.get("model"))[:200], self._settings.models
         if name not in models:
             raise RefusedRequest(
                 404, "model_not_found", f'[gateway] has no model "{name}"{suggestion(name, models)}'
             )
-        parameters = chat_parameters(body)
-        request = models[name].request(parameters, self._seed_for("model", name, parameters))
+        model, parameters = models[name], endpoint.parameters(body)
+        request = endpoint.api.request(model, parameters, self._seed_for("model", name, parameters))
+        relay = EventRelay(endpoint.api, body, exchange.send_events)
         if record := self._recorded(request):
             self._caps.settle(Usage(), Usage.from_json(record.get("usage", {})))
         else:
-            record = self._call_model(models[name], request, parameters.keys())
+            streams = relay.wanted and "stream" not in model.unsupported
+            transport = endpoint.transport(body, exchange.headers, relay.send if streams else None)
+            record = self._call_model(model, request, parameters.keys(), transport)
+        relay.finish(record["status"], record["reply"])
         return record["status"], record["reply"]
 
-    def _call_model(self, model: ModelSettings, request: Json, chosen: Collection[str]) -> Json:
+    def _call_model(
+        self, model: ModelSettings, request: Json, chosen: Collection[str], transport: Transport
+    ) -> Json:
+        if record := self._resumed.take(digest(encode(request))):
+            return record
         max_usage = model.max_usage(request)
         if cap := self._caps.reserve(max_usage):
             return self._refuse_over_cap(request, cap)
@@ -160,9 +187,13 @@ class Gateway:
             if record := self.earlier.take(digest(encode(request))):
                 used = Usage.from_json(record["usage"])
                 self._calls.add(record)
+                self.on_call(record)
                 return record
-            call = self._calls.call(model, request, chosen)
+            call = self._calls.call(model, request, chosen, replace(transport, abandoned=self._abandoned))
             used = call.usage
+            self.on_call(call.to_json())
+            if call.status is None and self._abandoned():
+                raise RefusedRequest(503, "interrupted", "the call was cancelled")
             if call.fault and not call.objection:
                 self._stop_with(call.fault)
                 self._require_open()

@@ -64,7 +64,7 @@ class GatewaySettings(Section):
         longest = max(model.max_output_tokens for model in self.models.values())
         output_tokens = min(self.tokens, self.model_calls * longest)
         prices = [model.price for model in self.models.values() if model.price]
-        input_price = max((price.input for price in prices), default=Decimal(0))
+        input_price = max((price.highest_input for price in prices), default=Decimal(0))
         output_price = max([input_price, *(price.output for price in prices)])
         usd = (input_price * (self.tokens - output_tokens) + output_price * output_tokens) / 1_000_000
         return Usage(min(usd, self.usd or usd), self.tokens - output_tokens, output_tokens, self.model_calls)

@@ -2,25 +2,26 @@
 
 import json
 import threading
+import time
 from collections.abc import Collection
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
-from pydantic_core import to_json
-
 from trialfleet_core.digests import Json, digest, encode
 from trialfleet_core.errors import Fault, FaultKind
 from trialfleet_core.protocol.usage import Usage
-from trialfleet_workers.models.client import NoResponse, Response, post
+from trialfleet_workers.models.apis.chat import CHAT
+from trialfleet_workers.models.apis.interface import as_object
+from trialfleet_workers.models.client import NoResponse, Response, Transport, load_client, post
 from trialfleet_workers.models.failures import diagnose, may_be_charged
 from trialfleet_workers.models.server_errors import read_error, retry_seconds
 from trialfleet_workers.models.settings import ModelSettings
 from trialfleet_workers.models.truncation import token_lower_bound, was_truncated
 from trialfleet_workers.plugins.context import Context
 
-MAX_REPORTED_TOKENS = 10**10
 OUTAGE_WAIT_SECONDS = 20
 """The coordinator tries a task five times, so three such waits outlast an outage of a minute."""
+_WHOLE_COMPLETION = Transport(CHAT)
 
 
 @dataclass(frozen=True)
@@ -38,6 +39,8 @@ class ModelCall:
     """True if the server objected to this one request, and would answer others."""
     parameter: str = ""
     """The parameter that the server refused, if it named one."""
+    seconds: float = 0
+    """From sending the request to the end of the reply."""
 
     @property
     def served(self) -> str | None:
@@ -55,6 +58,7 @@ class ModelCall:
             "reply": self.reply,
             "usage": self.usage.to_json(),
             "estimated": self.estimated,
+            "seconds": round(self.seconds, 3),
             "error": self.fault and str(self.fault),
             **({"outage": True} if self.fault and self.fault.kind is FaultKind.TRANSIENT else {}),
             **({"refused_parameter": self.parameter} if self.parameter else {}),
@@ -84,7 +88,13 @@ class CallLog:
             records = encode(self._records)
             self.context.attachments[self.name] = earlier[:-1] + b"," + records[1:] if earlier else records
 
-    def call(self, settings: ModelSettings, request: Json, chosen: Collection[str] = ()) -> ModelCall:
+    def call(
+        self,
+        settings: ModelSettings,
+        request: Json,
+        chosen: Collection[str] = (),
+        transport: Transport = _WHOLE_COMPLETION,
+    ) -> ModelCall:
         """Send `request`, made by `settings.request`, exactly once. A failure is returned in `fault`.
 
         `chosen` names the parameters that a program set. The others come from the study.
@@ -95,12 +105,15 @@ class CallLog:
             return ModelCall(request, Usage(), fault=fault)
         max_usage = settings.max_usage(request)
         self._spend(reserved := max_usage.as_estimate())
-        # `encode` would sort the keys, but a model writes a schema's properties in the order given.
-        answer = post(url, key, to_json(request), settings.timeout, self.context.stop)
+        load_client()
+        started = time.monotonic()
+        answer = post(url, key, request, transport, settings.timeout, self.context.stop)
+        seconds = time.monotonic() - started
         if isinstance(answer, NoResponse):
-            call = self._unanswered(answer, request, max_usage)
+            call = self._unanswered(answer, request, max_usage, transport.abandoned())
         else:
-            call = self._answered(answer, request, settings, chosen)
+            call = self._answered(answer, request, settings, chosen, transport)
+        call = replace(call, seconds=seconds)
         self._spend((call.usage.as_estimate() if call.estimated else call.usage) - reserved)
         self.add(call.to_json())
         return call
@@ -118,18 +131,24 @@ class CallLog:
         with self._lock:
             self.context.spent += amount
 
-    def _unanswered(self, failure: NoResponse, request: Json, max_usage: Usage) -> ModelCall:
+    def _unanswered(self, failure: NoResponse, request: Json, max_usage: Usage, abandoned: bool) -> ModelCall:
         message = f'the server of the model "{request["model"]}" {failure.reason}'
         fault = Fault(message, retry_seconds=self._outage_wait())
-        if self.context.stop.is_set():
+        if abandoned or self.context.stop.is_set():
             fault = Fault("the model call was cancelled", FaultKind.STOPPED)
         usage = max_usage if failure.may_have_arrived else Usage()
         return ModelCall(request, usage, estimated=failure.may_have_arrived, fault=fault)
 
     def _answered(
-        self, response: Response, request: Json, settings: ModelSettings, chosen: Collection[str]
+        self,
+        response: Response,
+        request: Json,
+        settings: ModelSettings,
+        chosen: Collection[str],
+        transport: Transport,
     ) -> ModelCall:
-        error, reported = read_error(response), _reported_usage(response.body, settings)
+        tokens = transport.api.tokens(as_object(as_object(response.body).get("usage")))
+        error, reported = read_error(response, transport.api), tokens and settings.usage(tokens)
         known = reported or (Usage(model_calls=1) if error and not may_be_charged(error) else None)
         usage = known or settings.max_usage(request)
         call = ModelCall(request, usage, not known, response.status, response.body)
@@ -138,7 +157,7 @@ class CallLog:
                 return replace(call, fault=_truncation_fault(call, by_program=bool(chosen)))
             return call
         wait_seconds = retry_seconds(response.headers)
-        diagnosis = diagnose(error, wait_seconds, request, settings, chosen)
+        diagnosis = diagnose(error, wait_seconds, transport.body(request), settings, chosen)
         if diagnosis.kind is FaultKind.TRANSIENT:
             wait_seconds = max(wait_seconds, self._outage_wait())
         message = f'the server of the model "{settings.model}" answered {error.status}'
@@ -172,18 +191,3 @@ def _truncation_fault(call: ModelCall, by_program: bool) -> Fault:
         + ("" if by_program else ", or lower context_tokens to that length"),
         FaultKind.FATAL,
     )
-
-
-def _reported_usage(reply: Any, settings: ModelSettings) -> Usage | None:
-    """The usage that the server reports. A server that reports a prompt of zero tokens has not counted."""
-    usage = reply.get("usage") if isinstance(reply, dict) else None
-    if not isinstance(usage, dict):
-        return None
-    prompt, completion, total = (
-        count if type(count := usage.get(name)) is int and 0 <= count <= MAX_REPORTED_TOKENS else None
-        for name in ("prompt_tokens", "completion_tokens", "total_tokens")
-    )
-    if not prompt or completion is None:
-        return None
-    # Some servers include reasoning tokens only in the total, and charge them as output.
-    return settings.cost(prompt, max(completion, (total or 0) - prompt))

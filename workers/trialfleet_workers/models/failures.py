@@ -12,7 +12,7 @@ from typing import get_args
 from trialfleet_core.digests import Json
 from trialfleet_core.errors import FaultKind
 from trialfleet_workers.models.server_errors import ServerError
-from trialfleet_workers.models.settings import ModelSettings, Parameter
+from trialfleet_workers.models.settings import OUTPUT_LIMITS, ModelSettings, Parameter, output_limit
 
 
 @dataclass(frozen=True)
@@ -58,9 +58,9 @@ _BAD_REQUEST = (400, 413, 422)
 _UNAVAILABLE = (503, 529)
 _CONTEXT_SIZE = re.compile(r"context (?:length|size|window|limit) (?:is |of |\()?(\d{1,10})", re.IGNORECASE)
 _SCHEMA = re.compile(r"schema|(min|max)(items|length)", re.IGNORECASE)
-_ORDINARY_WORDS = ("messages", "model", "stop", "tools")
+_ORDINARY_WORDS = ("messages", "model", "stop", "tools", "input", "stream", "system", "text")
 """Names of parameters that also occur in ordinary sentences, where they do not refer to the parameter."""
-_ALWAYS_OURS = ("model", "seed", "max_tokens", "max_completion_tokens")
+_ALWAYS_OURS = ("model", "seed", "stream", "stream_options", *OUTPUT_LIMITS)
 """The gateway sets these in every request, whatever the program asked for."""
 
 
@@ -116,7 +116,7 @@ def _bad_request(
         return Diagnosis(FaultKind.INVALID, "the model wrote an unusable reply", objection=True)
     if error.status == 413 or _TOO_LONG.matches(error):
         size = _CONTEXT_SIZE.search(error.message)
-        limit = request.get("max_tokens") or request["max_completion_tokens"]
+        limit = output_limit(request)
         if size and int(size[1]) <= limit == settings.max_output_tokens:
             return Diagnosis(FaultKind.FATAL, "no prompt fits beside max_output_tokens; lower that key")
         advice = "the prompt may be too long: lower context_tokens or max_output_tokens"
@@ -146,6 +146,10 @@ def _named_parameters(error: ServerError, request: Json) -> list[str]:
 def _parameter_advice(name: str, request: Json) -> str:
     if name in ("temperature", "reasoning_effort"):
         return f"the study sets {name} = {request[name]!r} for this model; change or remove that key"
+    if name in ("stream", "stream_options"):
+        return 'if it cannot stream with usage, set unsupported = ["stream"]'
+    if name == "max_output_tokens" or (name == "max_tokens" and "seed" not in request):
+        return "change max_output_tokens"
     if name == "max_tokens":
         return 'lower max_output_tokens, or take "max_completion_tokens" out of unsupported'
     if name not in get_args(Parameter):

@@ -9,10 +9,14 @@ from email.utils import mktime_tz, parsedate_tz
 from typing import Any
 
 from trialfleet_core.digests import Json
-from trialfleet_workers.models.client import Response, read_json
+from trialfleet_workers.models.apis.chat import CHAT
+from trialfleet_workers.models.apis.interface import Api, read_json
+from trialfleet_workers.models.client import Response
 
 MAX_RETRY_SECONDS = 86_400
 MAX_MESSAGE_CHARACTERS = 600
+_STATUS_OF_CODE = {"context_length_exceeded": 400, "invalid_prompt": 400}
+"""Errors that arrive inside a stream, whose status is 200, and the status that they have otherwise."""
 
 
 @dataclass(frozen=True)
@@ -29,17 +33,12 @@ class ServerError:
     """True if the model had started to write when it failed."""
 
 
-def read_error(response: Response) -> ServerError | None:
-    """Returns `None` if the response is a finished chat completion."""
-    choices = response.body.get("choices") if isinstance(response.body, dict) else None
-    choice = _object(choices) if isinstance(choices, list) else {}
-    if (
-        response.status < 300
-        and choice
-        and choice.get("finish_reason") != "error"
-        and not choice.get("error")
-    ):
+def read_error(response: Response, api: Api = CHAT) -> ServerError | None:
+    """Returns `None` if the response is a finished reply."""
+    body = response.body if isinstance(response.body, dict) else {}
+    if response.status < 300 and api.is_finished(body):
         return None
+    choice = _object(choices) if isinstance(choices := body.get("choices"), list) else {}
     error = _error_object(choice if choice.get("error") else response.body)
     # OpenRouter says only "Provider returned error", and keeps the provider's own error in `metadata.raw`.
     metadata = _object(error.get("metadata"))
@@ -53,10 +52,13 @@ def read_error(response: Response) -> ServerError | None:
     status = response.status
     if status < 300 and (code := str(error.get("code"))) in map(str, range(400, 600)):
         status = int(code)
+    elif status < 300:
+        status = next((named for code, named in _STATUS_OF_CODE.items() if code in codes), status)
     texts = (error.get("message") or response.body, cause.get("message") or metadata.get("raw"))
     parameter = str(error.get("param") or cause.get("param") or "").replace("[", ".").partition(".")[0]
     message = _one_line(": ".join(str(text) for text in texts if text))
-    return ServerError(status, message, frozenset(codes), parameter, began_reply=bool(choice))
+    began_reply = bool(choice or body.get("output"))
+    return ServerError(status, message, frozenset(codes), parameter, began_reply)
 
 
 def retry_seconds(headers: Mapping[str, str]) -> float:

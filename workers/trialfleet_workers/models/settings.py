@@ -3,6 +3,7 @@
 import os
 import re
 import unicodedata
+from dataclasses import dataclass
 from decimal import Decimal
 from typing import Annotated, Literal
 from urllib.parse import urlsplit
@@ -24,7 +25,10 @@ NEEDS_PRICE = (
 TEMPLATE_TOKENS = 512
 """Reserved for text that a server adds to a prompt: role markers, a system message, a preamble for tools."""
 
-Parameter = Literal["max_completion_tokens", "response_format", "seed", "temperature"]
+OUTPUT_LIMITS = ("max_tokens", "max_completion_tokens", "max_output_tokens")
+"""The names that the APIs give to the limit on a reply's tokens."""
+
+Parameter = Literal["max_completion_tokens", "response_format", "seed", "stream", "temperature"]
 Rate = Annotated[Decimal, Field(ge=0, le=1_000_000)]
 
 # A long name in mixed case is refused, because it is more likely a pasted API key than a variable's name.
@@ -32,11 +36,35 @@ _VARIABLE = re.compile(r"|[A-Z_][A-Z0-9_]*|[A-Za-z_][A-Za-z0-9_]{0,29}")
 _AZURE_QUERY = re.compile(r"api-version=[A-Za-z0-9.-]{1,40}")
 
 
+@dataclass(frozen=True)
+class Tokens:
+    """What one call used. `cached` and `cache_write` are parts of `input`, and `reasoning` of `output`."""
+
+    input: int
+    output: int
+    cached: int = 0
+    cache_write: int = 0
+    reasoning: int = 0
+
+
 class Price(Section):
     """US dollars for a million tokens."""
 
     input: Rate
     output: Rate
+    cached_input: Rate | None = None
+    cache_write: Rate | None = None
+
+    @property
+    def highest_input(self) -> Decimal:
+        return max(rate for rate in (self.input, self.cached_input, self.cache_write) if rate is not None)
+
+    def of(self, tokens: Tokens) -> Decimal:
+        usd = self.input * tokens.input + self.output * tokens.output
+        for rate, amount in ((self.cached_input, tokens.cached), (self.cache_write, tokens.cache_write)):
+            if rate is not None:
+                usd += (rate - self.input) * amount
+        return usd / 1_000_000
 
 
 class ModelSettings(Section):
@@ -93,11 +121,15 @@ class ModelSettings(Section):
         return url, key
 
     def request(self, parameters: Json, seed: int) -> Json:
-        """The body to send. `parameters` override the settings, but can only lower the output limit."""
-        limit = min(parameters.get("max_completion_tokens", self.max_output_tokens), self.max_output_tokens)
+        """The body of a chat completion. `parameters` override the settings, except the output limit."""
         body = {"temperature": self.temperature, "reasoning_effort": self.reasoning_effort, **parameters}
-        body |= {"model": self.model, "seed": seed, "max_completion_tokens": limit}
-        if "max_completion_tokens" in self.unsupported:
+        return self.completed(body | {"model": self.model, "seed": seed}, "max_completion_tokens")
+
+    def completed(self, body: Json, limit_key: str) -> Json:
+        """Add the model's name and the output limit, which `body` can only lower."""
+        limit = min(body.get(limit_key, self.max_output_tokens), self.max_output_tokens)
+        body = body | {"model": self.model, limit_key: limit}
+        if limit_key in self.unsupported:
             body["max_tokens"] = limit
         return {
             key: value for key, value in body.items() if value is not None and key not in self.unsupported
@@ -105,15 +137,22 @@ class ModelSettings(Section):
 
     def max_usage(self, request: Json) -> Usage:
         """The most that sending `request` can use. The amount does not depend on the request's seed."""
-        prompt = token_upper_bound({**request, "seed": 0}) + TEMPLATE_TOKENS
-        return self.cost(prompt, request.get("max_tokens") or request["max_completion_tokens"])
+        prompt, limit = token_upper_bound({**request, "seed": 0}) + TEMPLATE_TOKENS, output_limit(request)
+        cases = (Tokens(prompt, limit, *parts) for parts in ((0, 0), (prompt, 0), (0, prompt)))
+        return Usage(max(self.usage(tokens).usd for tokens in cases), prompt, limit, model_calls=1)
 
     def cost(self, input_tokens: int, output_tokens: int) -> Usage:
+        return self.usage(Tokens(input_tokens, output_tokens))
+
+    def usage(self, tokens: Tokens) -> Usage:
         """The usage of one call of this size. Its cost in dollars is zero if the model has no price."""
-        usd = Decimal(0)
-        if self.price:
-            usd = (self.price.input * input_tokens + self.price.output * output_tokens) / 1_000_000
-        return Usage(usd, input_tokens, output_tokens, model_calls=1)
+        usd = self.price.of(tokens) if self.price else Decimal(0)
+        parts: Json = {"cached_tokens": tokens.cached, "reasoning_tokens": tokens.reasoning}
+        return Usage(usd, tokens.input, tokens.output, model_calls=1, **parts)
+
+
+def output_limit(request: Json) -> int:
+    return int(next(request[name] for name in OUTPUT_LIMITS if name in request))
 
 
 def token_upper_bound(value: object) -> int:

@@ -36,7 +36,7 @@ def token_lower_bound(request: Json) -> int:
 
 def _texts(request: Json) -> Iterator[str]:
     """The model's own earlier messages are skipped, because chat templates remove the thinking in them."""
-    for message in request["messages"]:
+    for message in request.get("messages", ()):
         if message.get("role") != "assistant":
             content = message.get("content", "")
-            yield from [content] if isinstance(content, str) else (str(part["text"]) for part in content)
+            yield from [content] if isinstance(content, str) else (str(p.get("text", "")) for p in content)
