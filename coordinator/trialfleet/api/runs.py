@@ -18,9 +18,10 @@ from trialfleet.ledger.records import ACTIVE, State
 from trialfleet.ledger.store import Ledger
 from trialfleet.planning.earlier import Flags, earlier_runs
 from trialfleet.planning.planner import Planned, plan_study
+from trialfleet.results import conversations
 from trialfleet.results.history import History
 from trialfleet.results.text import count
-from trialfleet.scheduler import reviews, running
+from trialfleet.scheduler import reviews, running, steering
 from trialfleet.scheduler.killed import count_acceptable
 from trialfleet_broker.interface import Broker
 from trialfleet_core.errors import BadInput
@@ -246,6 +247,28 @@ class Run:
             if running.continues_here(row, self._settings):
                 self._drive(store, None, slots)
         return self
+
+    def steer(self, text: str, *, now: bool = False) -> Self:
+        """Queue a message for running agents and every later proposal. `now` interrupts their turns."""
+        with self._ledger() as store:
+            steering.steer(store, store.run(self.id), text, now)
+        return self
+
+    def questions(self) -> list[dict[str, Any]]:
+        """What agents are waiting to have answered, each with an "id", a "text" and any "choices"."""
+        with self._history() as history:
+            return conversations.open_questions(history)
+
+    def answer(self, question: str, text: str) -> Self:
+        """Answer the question with this id. A request for permission takes "allow" or "refuse"."""
+        with self._ledger() as store:
+            steering.answer(store, store.run(self.id), question, text)
+        return self
+
+    def conversations(self) -> list[dict[str, Any]]:
+        """Each agent's conversation so far, with its "candidate", its "arm" and its "events"."""
+        with self._history() as history:
+            return list(conversations.conversations(history))
 
     def wait(self, timeout: float | None = None) -> Self:
         """Wait until it is neither queued nor running. After `timeout` seconds, raise `TimeoutError`."""

@@ -12,7 +12,7 @@ from trialfleet.fleet.services import Service
 from trialfleet.lab import telling
 from trialfleet.ledger.records import ACTIVE, RunRow
 from trialfleet.results.history import History
-from trialfleet.scheduler import running
+from trialfleet.scheduler import running, steering
 from trialfleet.scheduler.killed import count_acceptable
 from trialfleet.scheduler.reviews import settle
 from trialfleet.scheduler.run_loop import STOP_SECONDS
@@ -59,6 +59,16 @@ def _approve(runs: Runs, row: RunRow, form: Form) -> Answer:
     return Answer(row.id, [f"Approved {candidate}." if candidate else "Declined every candidate."])
 
 
+def _steer(runs: Runs, row: RunRow, form: Form) -> Answer:
+    queued = steering.steer(runs.ledger(), row, form.fields.get("text", ""), bool(form.fields.get("now")))
+    return Answer(row.id, [f"Message {queued['number']} is queued."])
+
+
+def _answer(runs: Runs, row: RunRow, form: Form) -> Answer:
+    steering.answer(runs.ledger(), row, form.fields.get("question", ""), form.fields.get("text", ""))
+    return Answer(row.id, ["The answer is recorded."])
+
+
 def _tell(runs: Runs, row: RunRow, form: Form) -> Answer:
     if form.file is None:
         raise BadInput("choose the sheet to upload")
@@ -81,6 +91,8 @@ ACTIONS: dict[str, Callable[[Runs, RunRow, Form], Answer]] = {
     "resume": _resume,
     "finish": _finish,
     "approve": _approve,
+    "steer": _steer,
+    "answer": _answer,
     "tell": _tell,
 }
 

@@ -19,6 +19,7 @@ from trialfleet.report.sections.changes import read_diff
 from trialfleet.report.sections.curves import points, reported_names, step_scale
 from trialfleet.report.sections.failures import errors_of
 from trialfleet.results.artifacts import WHY_GONE, files_of
+from trialfleet.results.conversations import events_of
 from trialfleet_core.designs.evolve.candidates import Candidate
 from trialfleet_core.digests import Json
 from trialfleet_core.protocol.messages import OUTPUT
@@ -138,6 +139,11 @@ def _live_output(page: EvaluationPage) -> str:
     return "".join(row.body["text"] for row in rows)[-_LOG_BYTES_SHOWN:]
 
 
+def conversation(page: EvaluationPage) -> ReportSection | None:
+    events = events_of(page.history, page.proposal_key) if page.proposal_key else []
+    return ReportSection("conversation", "Conversation", {"events": events}) if events else None
+
+
 def calls(page: EvaluationPage) -> ReportSection | None:
     found = [
         (one, *read_calls(json.loads(page.history.payload(one.digest))))
@@ -164,6 +170,7 @@ PARTS: tuple[Callable[[EvaluationPage], ReportSection | None], ...] = (
     change,
     steps,
     artifacts,
+    conversation,
     logs,
     calls,
     attempts,

@@ -20,6 +20,7 @@ from trialfleet.ledger.records import ACTIVE, RunRow, State
 from trialfleet.report.data import ReportData
 from trialfleet.report.evaluations import IN_PROGRESS
 from trialfleet.report.selection import EVERYTHING, Selection
+from trialfleet.results.conversations import open_questions, state_words, steering
 from trialfleet_broker.redis import RedisBroker
 from trialfleet_broker.urls import masked
 from trialfleet_core.designs.evolve.lineage import open_reviews
@@ -129,6 +130,9 @@ class RunPage(Handler):
             answer=self.site.answers.get(self.get_query_argument("answer", "")),
             bar=status.progress_bar(row, run.summary if run else None, in_progress),
             reviews=open_reviews(run.history.picks, run.plan.metrics) if run and paused else [],
+            questions=open_questions(run.history) if run and run.plan.evolve else [],
+            steering=steering(run.history) if run and view.name == "agents" else [],
+            state_words=state_words,
             status=status,
         )
 
@@ -157,7 +161,7 @@ class ActionHandler(Handler):
         fields = {name: self.get_body_argument(name, strip=False) for name in self.request.body_arguments}
         form, site = Form(fields, (upload.filename, upload.body) if upload else None), self.site
         answer = await self.off_loop(lambda: site.actions.do(action, site.runs.row(run), form))
-        view = "sheet" if action == "tell" else ""
+        view = {"tell": "sheet", "steer": "agents", "answer": "agents"}.get(action, "")
         self.redirect(
             f"{self.root}runs/{quote(answer.run)}/{view}?answer={site.remember(answer)}", status=303
         )

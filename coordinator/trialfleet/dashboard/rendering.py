@@ -9,6 +9,7 @@ from markupsafe import Markup
 
 from trialfleet.report.rendering import templates
 from trialfleet.results.text import duration, printable, size
+from trialfleet_core.protocol.conversations import describe
 
 PACKAGE = "trialfleet.dashboard"
 
@@ -18,6 +19,7 @@ def environment() -> Environment:
     found = templates(PACKAGE)
     found.filters |= {
         "ago": _ago,
+        "in_words": describe,
         "in_path": _in_path,
         "moment": _moment,
         "size": size,

@@ -1,5 +1,7 @@
 """The sections that the dashboard has and the report has not."""
 
+from itertools import islice, takewhile
+
 import numpy as np
 
 from trialfleet.lab.measurements import ManualRun
@@ -7,8 +9,10 @@ from trialfleet.report.data import ReportData, ReportSection
 from trialfleet.report.evaluations import IN_PROGRESS
 from trialfleet.report.page import builds
 from trialfleet.report.selection import Selection
+from trialfleet.results.conversations import conversations
 
 _RUNNING_LISTED = 32
+_CONVERSATIONS_LISTED = 16
 _SHEET_ROWS_SHOWN = 400
 
 
@@ -22,6 +26,17 @@ def running(run: ReportData) -> ReportSection | None:
         for row in rows[:_RUNNING_LISTED]
     ]
     return ReportSection("running", "In progress", {"listed": listed, "total": len(rows)})
+
+
+def agents_at_work(run: ReportData) -> ReportSection | None:
+    found = conversations(run.history, newest_first=True) if run.plan.evolve else iter(())
+    listed = list(islice(takewhile(lambda one: one["running"], found), _RUNNING_LISTED))
+    return ReportSection("agents", "Agents at work", {"listed": listed}) if listed else None
+
+
+def recent_conversations(run: ReportData) -> ReportSection | None:
+    listed = list(islice(conversations(run.history, newest_first=True), _CONVERSATIONS_LISTED))
+    return ReportSection("conversations", "Conversations", {"listed": listed}) if listed else None
 
 
 def verdict(run: ReportData) -> ReportSection:

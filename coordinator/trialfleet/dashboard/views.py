@@ -35,7 +35,7 @@ class View:
 VIEWS = {
     view.name: view
     for view in (
-        View("", "Overview", ("search", "progress", "lineage", "running", "ranking", "answer")),
+        View("", "Overview", ("search", "progress", "lineage", "running", "agents", "ranking", "answer")),
         View("sheet", "Lab sheet", ("sheet",), lambda run: run.plan.evaluator.traits.manual),
         View("evaluations", "Evaluations", ("evaluations",)),
         View("curves", "Curves", ("curves", "evaluations"), lambda run: run.plan.prune or run.steps),
@@ -44,6 +44,7 @@ VIEWS = {
         ),
         View("pareto", "Pareto front", ("pareto", "evaluations"), lambda run: "pareto" in run.summary),
         View("changes", "Changes", ("changes",), lambda run: run.plan.evolve),
+        View("agents", "Agents", ("conversations",), lambda run: run.plan.evolve),
         View("verdict", "Verdict", ("verdict", "evidence", "arms")),
         View(
             "forecasts", "Forecasts", ("calibration", "cards"), lambda run: "forecaster" in run.shown.roles()
@@ -55,6 +56,8 @@ VIEWS = {
 }
 _OWN_SECTIONS: dict[str, Build] = {
     "running": sections.running,
+    "agents": sections.agents_at_work,
+    "conversations": sections.recent_conversations,
     "verdict": sections.verdict,
     "sheet": sections.sheet,
 }

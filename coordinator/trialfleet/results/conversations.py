@@ -2,7 +2,7 @@
 
 import json
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from decimal import Decimal
 from typing import Protocol
 
@@ -12,6 +12,8 @@ from trialfleet.results.text import Block, count, first_line
 from trialfleet_core.digests import Json
 from trialfleet_core.protocol.conversations import AGENT, ANSWER, STEER, describe
 from trialfleet_core.protocol.tasks import Result
+
+_EVENTS_READ = 100_000
 
 
 class RecordedRun(Protocol):
@@ -40,20 +42,33 @@ def _sent(history: RecordedRun, kind: str) -> list[Json]:
     return list(({row.number: row.body for row in _live(history, kind)} | waiting).values())
 
 
-def conversations(history: RecordedRun) -> list[Json]:
+def _events(history: RecordedRun, key: str) -> list[LiveRow]:
+    """One task's events. Those of a whole run can be too many to read for each summary."""
+    ledger = history.ledger
+    return ledger.last_live_records(history.row.id, key, AGENT, _EVENTS_READ) if ledger else []
+
+
+def conversations(history: RecordedRun, newest_first: bool = False) -> Iterator[Json]:
     """Each agent's conversation so far, with its events. It is named by the candidate that it proposes."""
-    events: dict[str, list[Json]] = defaultdict(list)
-    for row in _live(history, AGENT):
-        events[row.key].append(row.body)
-    for result in _marked(history.results.values(), "transcript"):
-        if result.key not in events and (blob := result.value.get("blobs", {}).get("transcript")):
-            events[result.key] = json.loads(history.payload(blob))
     arms = {key: one.arm for one in history.attempts if one.phase == "propose" for key in one.tasks}
-    running = _running(history)
-    return [
-        {"candidate": key[:12], "arm": arms.get(key), "running": key in running.values(), "events": own}
-        for key, own in events.items()
-    ]
+    running = set(_running(history).values())
+    for key in sorted(arms, key=running.__contains__)[::-1] if newest_first else arms:
+        if events := events_of(history, key):
+            yield {"candidate": key[:12], "arm": arms[key], "running": key in running, "events": events}
+
+
+def events_of(history: RecordedRun, key: str) -> list[Json]:
+    """A bundle, or a run that reused the proposal, has only the transcript that came with its result."""
+    if rows := _events(history, key):
+        return [row.body for row in rows]
+    result = history.results.get(key)
+    blob = result and result.value.get("blobs", {}).get("transcript")
+    return list(json.loads(history.payload(blob))) if blob else []
+
+
+def _events_of_running(history: RecordedRun) -> Iterator[LiveRow]:
+    for attempt, key in _running(history).items():
+        yield from (row for row in _events(history, key) if row.attempt == attempt)
 
 
 def _running(history: RecordedRun) -> dict[int, str]:
@@ -64,14 +79,12 @@ def _running(history: RecordedRun) -> dict[int, str]:
 
 def open_questions(history: RecordedRun) -> list[Json]:
     """The questions, and requests for permission, whose agents are waiting for the user."""
-    if not (running := _running(history)):
-        return []
     questions: dict[str, Json] = {}
-    for row in _live(history, AGENT):
-        if row.attempt in running and row.body["event"] == "question" and "until" in row.body:
+    for row in _events_of_running(history):
+        if row.body["event"] == "question" and "until" in row.body:
             fields = {name: row.body[name] for name in ("id", "kind", "text", "choices", "until")}
             questions[row.body["id"]] = fields | {"candidate": row.key[:12]}
-        elif row.attempt in running and row.body["event"] == "answered":
+        elif row.body["event"] == "answered":
             questions.pop(row.body["id"], None)
     answered = {answer["question"] for answer in _sent(history, ANSWER)}
     return [question for name, question in questions.items() if name not in answered]
@@ -81,7 +94,9 @@ def steering(history: RecordedRun) -> list[Json]:
     """Each steering message, with its state: "queued", "delivered", or "refused" if the run ended first."""
     if not (messages := _sent(history, STEER)):
         return []
-    reached = {row.key: row.body["number"] for row in _live(history, AGENT) if row.body["event"] == "steered"}
+    unfinished = {key for one in history.attempts if one.phase == "propose" for key in one.tasks}
+    rows = (row for key in unfinished - history.results.keys() for row in _events(history, key))
+    reached = {row.key: row.body["number"] for row in rows if row.body["event"] == "steered"}
     for result in _marked(history.results.values(), "steering"):
         if result.source is None:
             reached[result.key] = len(result.value.get("steering", ()))
