@@ -14,6 +14,7 @@ need iptables iptables
 need mmdebstrap mmdebstrap
 need ip iproute2
 need git git
+need ps procps
 need openssl openssl
 need chromium chromium
 need soffice libreoffice-calc-nogui

@@ -37,7 +37,8 @@ KEEP_SECONDS = 30 * 24 * 3600
 """How long a run's keys are kept after the last write to them, in case nobody ever finishes the run."""
 
 # A worker sends nothing while it waits on its queue, so only TCP keep-alives reveal a dead connection.
-_PROBES = {"TCP_KEEPIDLE": 5, "TCP_KEEPINTVL": 2, "TCP_KEEPCNT": 3}
+# TCP_KEEPALIVE is what macOS calls TCP_KEEPIDLE.
+_PROBES = {"TCP_KEEPIDLE": 5, "TCP_KEEPALIVE": 5, "TCP_KEEPINTVL": 2, "TCP_KEEPCNT": 3}
 _SOCKET = {
     "socket_timeout": 10,
     "socket_connect_timeout": 2,

@@ -1,9 +1,10 @@
 """Find the best option with few expensive evaluations, and test whether the guidance really learned."""
 
+import sys
 from importlib import import_module
 from typing import TYPE_CHECKING
 
-from trialfleet_core.errors import BadInput, Corrupt, TrialfleetError, Unreachable
+from trialfleet_core.errors import NEEDS_WSL, BadInput, Corrupt, TrialfleetError, Unreachable
 
 __all__ = [
     "BadInput",
@@ -27,6 +28,8 @@ else:
     def __getattr__(name: str) -> object:
         if name not in __all__:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        if sys.platform == "win32":
+            raise TrialfleetError(NEEDS_WSL)
         module = {"Study": "study", "Trial": "trials"}.get(name, "runs")
         return getattr(import_module(f"trialfleet.api.{module}"), name)
 

@@ -4,6 +4,10 @@ from collections.abc import Iterable
 from difflib import get_close_matches
 from enum import StrEnum
 
+NEEDS_WSL = (
+    "trialfleet needs Linux or macOS. On Windows, use WSL: run `wsl --install`, and install trialfleet there"
+)
+
 
 class TrialfleetError(Exception):
     """A failure whose message is meant for the user, and is shown without a traceback."""

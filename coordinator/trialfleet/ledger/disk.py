@@ -2,6 +2,8 @@
 
 import errno
 import os
+import re
+import subprocess
 from contextlib import suppress
 from pathlib import Path
 from tempfile import TemporaryFile
@@ -9,13 +11,14 @@ from tempfile import TemporaryFile
 import sqlalchemy as sa
 
 from trialfleet_core.errors import BadInput, Unreachable
+from trialfleet_workers.platforms import uses_linux_calls
 
 PROBE_BYTES = 128 * 1024
 """The size of a test write, which is about that of one of a run's transactions."""
 _MOUNTS = Path("/proc/self/mountinfo")
 _NETWORK_TYPES = {
     *("nfs", "nfs4", "cifs", "smb3", "afs", "lustre", "gpfs", "beegfs", "ceph", "panfs", "wekafs"),
-    *("fuse.sshfs", "fuse.glusterfs", "fuse.ceph-fuse"),
+    *("fuse.sshfs", "fuse.glusterfs", "fuse.ceph-fuse", "smbfs", "afpfs", "webdav"),
 }
 _ONE_MACHINE = "TRIALFLEET_LEDGER_ON_ONE_MACHINE"
 
@@ -40,14 +43,24 @@ def require_local(sqlite_file: Path) -> None:
 
 
 def _file_system(path: Path) -> str | None:
-    """The type of the file system on which the path is, or would be created. Only Linux says."""
+    """The type of the file system on which the path is, or would be created."""
     with suppress(OSError):
         path = Path(os.path.realpath(path))
+        if not uses_linux_calls():
+            mount = subprocess.run(["mount"], capture_output=True, check=False, env={"PATH": "/sbin:/bin"})
+            return listed_file_system(path, os.fsdecode(mount.stdout))
         device = next(one for one in (path, *path.parents) if one.exists()).stat().st_dev
         for line in _MOUNTS.read_text(errors="replace").splitlines():
             if line.split()[2] == f"{os.major(device)}:{os.minor(device)}":
                 return line.partition(" - ")[2].split()[0]
     return None
+
+
+def listed_file_system(path: Path, mounts: str) -> str | None:
+    """`mount` prints "SOURCE on FOLDER (TYPE, ...)" on macOS, and "... FOLDER type TYPE (...)" on Linux."""
+    listed = re.findall(r" on (/.*?) (?:type |\()([\w.-]+)(?: \(|,|\)$)", mounts, re.MULTILINE)
+    types = {Path(folder): kind for folder, kind in listed}
+    return next((types[folder] for folder in path.parents if folder in types), None)
 
 
 def write_probe_file(folder: Path) -> None:

@@ -14,7 +14,6 @@ import logging
 import os
 import shutil
 import signal
-import sys
 import threading
 import time
 from collections import deque
@@ -30,6 +29,7 @@ from trialfleet_core.errors import Unreachable
 from trialfleet_core.study.pinned import MAX_FILES
 from trialfleet_workers.artifacts.output_folder import Found, OutputFolder, Version
 from trialfleet_workers.artifacts.storage import Storage
+from trialfleet_workers.platforms import uses_linux_calls
 
 log = logging.getLogger("trialfleet.worker")
 
@@ -211,7 +211,7 @@ class Checkpointer:
 def _read_lease(file: BinaryIO) -> Iterator[bool]:
     """Yield whether the system gives leases. While one is held, opening the file to write to it waits."""
     leased = False
-    if sys.platform == "linux":
+    if uses_linux_calls():
         with suppress(OSError):  # such as on a network file system
             # The kernel signals that a writer waits. Its default signal, SIGIO, would end this process.
             fcntl.fcntl(file, fcntl.F_SETSIG, signal.SIGURG)

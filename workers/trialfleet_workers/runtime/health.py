@@ -7,6 +7,7 @@ import tempfile
 import time
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
 _MACHINE_ERRORS = {
@@ -45,22 +46,23 @@ def disk_problem(folder: Path) -> str | None:
     return None
 
 
+def _send_notice(writer: socket.socket, message: str) -> None:
+    with suppress(OSError):  # the buffer is full, so other slots have said so already
+        writer.send(message.encode()[:_MAX_NOTICE_BYTES], socket.MSG_DONTWAIT)
+
+
 class HealthMonitor:
-    """Make it before the slots are forked. They call `task_failed`, and the main process calls `check`."""
+    """Make it before the slots are started. They call `task_failed`, and the main process calls `check`."""
 
     def __init__(self, scratch: Path, free_space: Callable[[], None]) -> None:
         self.problem: str | None = None
         """Why the worker should take no tasks, as of the last `check`."""
         self._scratch, self._free_space = scratch, free_space
-        self._reader, self._writer = socket.socketpair(type=socket.SOCK_DGRAM)
-        self._writer.setblocking(False)
+        self._reader, writer = socket.socketpair(type=socket.SOCK_DGRAM)
+        self.task_failed = partial(_send_notice, writer)
+        """Says that the machine made a task fail. It can be pickled for a spawned slot."""
         self._task_error: str | None = None
         self._rest_seconds = self._rest_until = 0.0
-
-    def task_failed(self, message: str) -> None:
-        """Say that the machine made a task fail."""
-        with suppress(BlockingIOError):  # other slots have said so already
-            self._writer.send(message.encode()[:_MAX_NOTICE_BYTES])
 
     def check(self, wait_seconds: float = 0) -> None:
         """Bring `problem` up to date, after waiting at most this long for a slot to report a failure."""

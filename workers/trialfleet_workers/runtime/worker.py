@@ -1,6 +1,5 @@
 """A worker of a fleet: a Celery worker with one process for each slot."""
 
-import gc
 import multiprocessing
 import os
 import signal
@@ -9,36 +8,26 @@ import time
 import warnings
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
-from functools import cache, partial
-from importlib import import_module
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-from billiard.process import current_process
 from celery import signals
 from celery.exceptions import CPendingDeprecationWarning, SecurityWarning
 from celery.worker import state
 from celery.worker.consumer import Consumer
 
 from trialfleet_broker.interface import Member
-from trialfleet_broker.queues import define_tasks
 from trialfleet_broker.redis import RedisBroker
-from trialfleet_core.protocol.tasks import Job
 from trialfleet_workers import sandboxes
-from trialfleet_workers.plugins.context import Slot
-from trialfleet_workers.plugins.registry import find
-from trialfleet_workers.runtime import tracing
 from trialfleet_workers.runtime.blobs import BlobCache
-from trialfleet_workers.runtime.consumer import TaskConsumer
 from trialfleet_workers.runtime.health import HealthMonitor
-from trialfleet_workers.runtime.leaving import HAND_BACK_SIGNAL, Departure, SlotSignals
+from trialfleet_workers.runtime.leaving import Departure
 from trialfleet_workers.runtime.presence import Presence
-from trialfleet_workers.runtime.runner import Runner
 from trialfleet_workers.runtime.scratch import scratch_folder
+from trialfleet_workers.runtime.slot_process import SlotSetup, prepare_slots
 
 _EVENT_SECONDS = 0.1
-_MANY_SLOTS = 4
-_SLOT_SIGNALS = (signal.SIGTERM, HAND_BACK_SIGNAL)
 
 
 @dataclass(frozen=True)
@@ -113,7 +102,6 @@ def serve(broker: RedisBroker, settings: WorkerSettings) -> int:
     name = f"{'+'.join(settings.queues)}-{os.getpid()}@{socket.gethostname()}"
     warnings.simplefilter("ignore", SecurityWarning)  # as root, Celery advises a flag that we do not have
     sandboxes.sweep()
-    _preload(settings)
     with scratch_folder() as scratch:
         # Otherwise the pool makes a `pymp-*` folder of its own, which a killed worker leaves behind for good.
         vars(multiprocessing.current_process())["_config"]["tempdir"] = str(scratch)
@@ -121,14 +109,10 @@ def serve(broker: RedisBroker, settings: WorkerSettings) -> int:
         health.check()
         member = Member(name, settings.queues, settings.slots)
         presence = Presence(broker, member, health, settings.lease_seconds, settings.status_file)
-        consumer = cache(
-            lambda: _slot_consumer(broker, settings, name, scratch, health)
-        )  # made after the fork
-        define_tasks(broker.app, lambda message: consumer().handle(message))
-        signals.worker_process_init.connect(_block_sigterm)
+        setup = SlotSetup(name, os.getpid(), scratch, settings.allow, settings.gpus, health.task_failed)
+        prepare_slots(broker, setup, settings.queues, settings.slots)
         signals.worker_ready.connect(lambda **_: _quit_on(signal.SIGQUIT), weak=False)
         signals.worker_shutting_down.connect(lambda **_: _quit_on(signal.SIGINT), weak=False)
-        signals.worker_process_shutdown.connect(lambda **_: tracing.flush(), weak=False)
         worker = broker.app.Worker(
             hostname=name,
             pool="prefork",
@@ -148,51 +132,6 @@ def serve(broker: RedisBroker, settings: WorkerSettings) -> int:
 
 def _slot_pids(worker: Any) -> list[int]:
     return list(worker.pool.info["processes"])
-
-
-def _preload(settings: WorkerSettings) -> None:
-    """Import the common plug-ins before the fork, so that each slot does not have to do it again."""
-    find("sandbox", "process")
-    for model in (Job, *(find("evaluator", kind) for kind in ("command", "python", "table"))):
-        model.model_rebuild()
-    # Importing SciPy would delay each slot's first forecast. A small worker of all pools may never need it.
-    guides = [queue in ("forecast", "allocate") for queue in settings.queues]
-    if all(guides) or (any(guides) and settings.slots >= _MANY_SLOTS):
-        import_module("trialfleet_workers.forecasters.gp.ensemble")
-        import_module("trialfleet_workers.allocators.batch")
-    gc.freeze()
-
-
-def _slot_consumer(
-    broker: RedisBroker, settings: WorkerSettings, name: str, scratch: Path, health: HealthMonitor
-) -> TaskConsumer:
-    slot_signals = _survive_signals()
-    process: Any = current_process()
-    gpu = settings.gpus[process.index] if settings.gpus else None
-    return TaskConsumer(
-        broker,
-        Runner(name, BlobCache(scratch / "blobs")),
-        Slot(scratch, settings.allow, gpu),
-        health.task_failed,
-        slot_signals,
-    )
-
-
-def _block_sigterm(**_: Any) -> None:
-    """A service manager signals the whole process group, and a slot must still finish its task.
-
-    The pool installs a handler of its own after this call, so ours has to wait for the first task.
-    """
-    signal.pthread_sigmask(signal.SIG_BLOCK, _SLOT_SIGNALS)
-
-
-def _survive_signals() -> SlotSignals:
-    """Use handlers, because a blocked or ignored signal would stay so in programs."""
-    noted = SlotSignals()
-    for number in _SLOT_SIGNALS:
-        signal.signal(number, noted.note)
-    signal.pthread_sigmask(signal.SIG_UNBLOCK, _SLOT_SIGNALS)
-    return noted
 
 
 def _quit_on(number: int) -> None:

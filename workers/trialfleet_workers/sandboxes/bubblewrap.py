@@ -11,7 +11,7 @@ from pathlib import Path
 
 from trialfleet_core.errors import FaultKind
 from trialfleet_workers.sandboxes import launcher
-from trialfleet_workers.sandboxes.faults import Unavailable
+from trialfleet_workers.sandboxes.faults import Unavailable, require_linux
 from trialfleet_workers.sandboxes.interface import (
     DEFAULT_DISK_BYTES,
     DEFAULT_PROCESSES,
@@ -55,6 +55,7 @@ class Bubblewrap(Sandbox):
     shows = _SYSTEM
 
     def run(self, launch: Launch) -> Ending:
+        require_linux("Bubblewrap")
         if not (bwrap := shutil.which("bwrap")):
             raise Unavailable("Bubblewrap is not installed", "install it (apt-get install bubblewrap)")
         python, limits = interpreter_for(launch.command[0]), launch.limits

@@ -8,6 +8,7 @@ import subprocess
 from contextlib import suppress
 from pathlib import Path
 
+from trialfleet_workers.platforms import uses_linux_calls
 from trialfleet_workers.sandboxes import resource_usage
 
 LABEL = "trialfleet.owner"
@@ -30,7 +31,7 @@ def remove_command(podman: str, *names: str) -> list[str]:
 
 def sweep() -> None:
     """Remove the containers of dead workers. A missing or broken Podman is ignored: `diagnose` reports it."""
-    if not owner() or not (podman := shutil.which("podman")):
+    if not (uses_linux_calls() and owner()) or not (podman := shutil.which("podman")):
         return
     with suppress(OSError, ValueError, subprocess.SubprocessError):
         command = [podman, "ps", "--all", f"--filter=label={LABEL}", "--format=json"]

@@ -15,7 +15,7 @@ from typing import Any
 
 from trialfleet_core.digests import Json
 from trialfleet_workers.sandboxes.excerpts import excerpt
-from trialfleet_workers.sandboxes.faults import Unavailable
+from trialfleet_workers.sandboxes.faults import Unavailable, require_linux
 from trialfleet_workers.sandboxes.interface import Launch
 from trialfleet_workers.sandboxes.output import Output
 from trialfleet_workers.sandboxes.supervisor_client import supervise
@@ -36,6 +36,7 @@ class Host:
 
 
 def executable() -> str:
+    require_linux("The Podman sandbox")
     if found := shutil.which("podman"):
         return found
     raise Unavailable("Podman is not installed", "install it (apt-get install podman runc)")

@@ -1,6 +1,7 @@
 """Faults that prevent a program from starting."""
 
 from trialfleet_core.errors import Fault, FaultKind
+from trialfleet_workers.platforms import uses_linux_calls
 
 
 class Unavailable(Fault):
@@ -10,6 +11,11 @@ class Unavailable(Fault):
         super().__init__(f"{problem}; {remedy}", kind)
         self.problem = problem
         self.remedy = remedy
+
+
+def require_linux(sandbox: str) -> None:
+    if not uses_linux_calls():
+        raise Unavailable(f"{sandbox} needs Linux", 'use a Linux worker, or isolation = "process"')
 
 
 def cannot_start(program: str, why: str, remedy: str) -> Fault:

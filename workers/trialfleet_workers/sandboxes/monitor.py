@@ -4,6 +4,7 @@ import math
 import os
 import resource
 import signal
+import sys
 import time
 from contextlib import suppress
 
@@ -12,6 +13,9 @@ from trialfleet_workers.sandboxes.supervisor_messages import ProcessSpec
 
 POLL_SECONDS = 0.02
 _BURST_SECONDS = 0.1
+_LIST_SECONDS = 1
+"""How often a program without limits has its processes listed, where that is the only way to know orphans."""
+_MAXRSS_BYTES = 1 if sys.platform == "darwin" else 1024
 
 
 class ResourceMonitor:
@@ -23,12 +27,14 @@ class ResourceMonitor:
         self.throttles = True
         self._reaped_cpu_seconds = self._cpu_seconds = self._cpu_debt = 0.0
         has_limits = spec.memory_bytes or spec.processes or spec.cpus or spec.disk_bytes
-        self.due = self._last_poll + POLL_SECONDS if has_limits else math.inf
+        without_limits = math.inf if tree.keeps_orphans else _LIST_SECONDS
+        self._interval = tree.poll_seconds if has_limits else without_limits
+        self.due = self._last_poll + self._interval
         """When to poll next. A slow poll is followed by a longer wait, which bounds the CPU cost."""
 
     def record_exit(self, usage: resource.struct_rusage) -> None:
         """Record the resource usage of a process that has ended."""
-        self._peak_bytes = max(self._peak_bytes, usage.ru_maxrss << 10)
+        self._peak_bytes = max(self._peak_bytes, usage.ru_maxrss * _MAXRSS_BYTES)
         self._reaped_cpu_seconds += usage.ru_utime + usage.ru_stime
 
     def poll(self, now: float) -> str | None:
@@ -41,7 +47,7 @@ class ResourceMonitor:
             spec.memory_bytes and resource_usage.exceeds_memory(processes, spec.memory_bytes)
         ):
             return "memory"
-        self.due = now + max(POLL_SECONDS, 20 * (time.process_time() - before))
+        self.due = now + max(self._interval, 20 * (time.process_time() - before))
         if now >= self._disk_due:
             if self._exceeds_disk(processes):
                 return "disk"
@@ -79,7 +85,11 @@ class ResourceMonitor:
             signal_all(processes, signal.SIGSTOP if self._cpu_debt > 0 else signal.SIGCONT)
 
 
-def signal_all(processes: list[resource_usage.ProcessInfo], number: int) -> None:
+def signal_all(processes: list[resource_usage.ProcessInfo], number: int) -> bool:
+    """Return whether any of them got the signal."""
+    signalled = False
     for one in processes:
         with suppress(OSError):
             os.kill(one.pid, number)
+            signalled = True
+    return signalled

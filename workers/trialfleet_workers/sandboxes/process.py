@@ -2,9 +2,10 @@
 
 import errno
 import os
-import sys
+import shutil
 
 from trialfleet_core.errors import Fault
+from trialfleet_workers.platforms import uses_linux_calls
 from trialfleet_workers.sandboxes.faults import Unavailable, cannot_start
 from trialfleet_workers.sandboxes.interface import Cause, Ending, Launch, Sandbox
 from trialfleet_workers.sandboxes.ports import open_port
@@ -21,10 +22,8 @@ class Process(Sandbox):
 
     def run(self, launch: Launch) -> Ending:
         limits = launch.limits
-        if sys.platform != "linux" and (limits.memory_bytes or limits.processes or limits.cpus):
-            raise Unavailable(
-                "memory, cpus and max_processes need Linux", "remove them, or use a Linux worker"
-            )
+        if not (uses_linux_calls() or shutil.which("ps", path=os.defpath)):
+            raise Unavailable("programs cannot be supervised without /bin/ps", "install it")
         _, variables = open_port(launch, private_network=False)
         spec = ProcessSpec(
             launch.command,

@@ -3,11 +3,12 @@
 import errno
 import os
 import stat
-import sys
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from typing import NamedTuple
+
+from trialfleet_workers.platforms import uses_linux_calls
 
 _PAGE_BYTES = os.sysconf("SC_PAGE_SIZE")
 _TICKS_PER_SECOND = os.sysconf("SC_CLK_TCK")
@@ -41,12 +42,17 @@ def process_info(pid: int) -> ProcessInfo | None:
 class Descendants:
     """Lists this process's descendants. That includes orphans, because the supervisor is a subreaper."""
 
+    poll_seconds = 0.02
+    """The least time between two checks of a program's limits."""
+    keeps_orphans = True
+
     def __init__(self) -> None:
         self._unrelated: set[tuple[int, int]] = set()
 
+    def follow(self, program: int) -> None:
+        """A new program has started, in a session of its own."""
+
     def __call__(self) -> list[ProcessInfo]:
-        if sys.platform != "linux":
-            return []
         # The inode distinguishes a process from an earlier one that had the same id.
         listed = {(int(entry.name), entry.inode()) for entry in os.scandir("/proc") if entry.name.isdigit()}
         self._unrelated &= listed
@@ -84,6 +90,8 @@ def exceeds_memory(processes: list[ProcessInfo], limit_bytes: int) -> bool:
 
 
 def _proportional_bytes(one: ProcessInfo) -> int:
+    if not uses_linux_calls():
+        return one.resident_bytes
     try:
         with open(f"/proc/{one.pid}/smaps_rollup", "rb") as file:
             return sum(int(line.split()[1]) << 10 for line in file if line.startswith(b"Pss:"))
@@ -119,7 +127,7 @@ def _walk(folder: str) -> Iterator[os.stat_result]:
 
 
 def _deleted(processes: Iterable[ProcessInfo]) -> Iterator[os.stat_result]:
-    for one in processes:
+    for one in processes if uses_linux_calls() else ():
         with suppress(OSError):
             for entry in list(os.scandir(f"/proc/{one.pid}/fd")):
                 status = entry.stat()

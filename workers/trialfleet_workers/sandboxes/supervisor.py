@@ -14,13 +14,14 @@ import signal
 import socket
 import struct
 import subprocess
-import sys
 import time
 from contextlib import suppress
 
+from trialfleet_workers.platforms import uses_linux_calls
 from trialfleet_workers.sandboxes import resource_usage
 from trialfleet_workers.sandboxes.monitor import POLL_SECONDS, ResourceMonitor, signal_all
 from trialfleet_workers.sandboxes.namespace_listener import send_listener
+from trialfleet_workers.sandboxes.ps import PsDescendants
 from trialfleet_workers.sandboxes.supervisor_messages import (
     START_SECONDS,
     TERMINATE,
@@ -76,6 +77,7 @@ class SupervisedProcess:
             self.launcher_end.close()
             for stream in streams:
                 os.close(stream)
+        self.tree.follow(self.child.pid)
         _send(self.control, self.child.pid)
         return True
 
@@ -130,7 +132,7 @@ class SupervisedProcess:
         """Wait until the program has ended, its grace is over, it exceeds a limit, or the worker cancels."""
         self.report.limit = "terminated"
         self.monitor.throttles = False
-        termination = Termination(self.tree, self.child.pid, self.launcher_pid, self.spec.grace_seconds)
+        termination = Termination(self.tree, self.launcher_pid, self.spec.grace_seconds)
         while termination.poll() or (not self.spec.uses_launcher and self.child.returncode is None):
             now = time.monotonic()
             exceeded = now >= self.monitor.due and self.monitor.poll(now)
@@ -184,6 +186,9 @@ class SupervisedProcess:
     def _kill_all(self) -> None:
         if self.spec.cleanup:
             self._remove_sandbox()
+        # Orphans that are not our children cannot be waited for, so they are listed until none is left.
+        while not self.tree.keeps_orphans and signal_all(self.tree(), signal.SIGKILL):
+            self._wait(POLL_SECONDS)
         with suppress(OSError):
             os.killpg(self.child.pid, signal.SIGKILL)
         while self._reap():
@@ -230,7 +235,7 @@ def _spawn(spec: ProcessSpec, streams: list[int]) -> "subprocess.Popen[bytes]":
 
 
 def _prctl(option: int, value: int) -> None:
-    if sys.platform == "linux":
+    if uses_linux_calls():
         _LIBC.prctl(option, ctypes.c_ulong(value), 0, 0, 0)
 
 
@@ -252,7 +257,8 @@ def serve() -> None:
     signal.signal(signal.SIGCHLD, lambda *_: None)
     for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
         signal.signal(number, lambda *_: control.shutdown(socket.SHUT_RD))
-    tree, lines = resource_usage.Descendants(), control.makefile("rb")
+    tree = resource_usage.Descendants() if uses_linux_calls() else PsDescendants()
+    lines = control.makefile("rb")
     with suppress(ConnectionError):
         while (received := socket.recv_fds(control, 1, _STREAMS))[0]:
             if not (streams := received[1]):

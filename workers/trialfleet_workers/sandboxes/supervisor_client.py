@@ -16,6 +16,7 @@ from contextlib import ExitStack, suppress
 from pathlib import Path
 
 from trialfleet_core.errors import Fault, FaultKind
+from trialfleet_workers.platforms import PORTABLE_VARIABLE, uses_linux_calls
 from trialfleet_workers.sandboxes.interface import Launch
 from trialfleet_workers.sandboxes.output import MAX_OUTPUT_BYTES, Output
 from trialfleet_workers.sandboxes.supervisor_messages import (
@@ -37,13 +38,14 @@ _TERMINAL_SIZE = (50, 500)  # It is wide, because programs cut or wrap their lin
 class _Supervisor:
     def __init__(self) -> None:
         self.control, theirs = socket.socketpair()
+        env = {name: value for name, value in os.environ.items() if name == "LD_LIBRARY_PATH"}
         with theirs:
             self.process = subprocess.Popen(
                 [sys.executable, "-I", "-S", "-c", _BOOT, str(Path(__file__).parents[2])],
                 stdin=theirs.fileno(),
                 stdout=subprocess.DEVNULL,
                 cwd="/",
-                env={name: value for name, value in os.environ.items() if name == "LD_LIBRARY_PATH"},
+                env=env if uses_linux_calls() else env | {PORTABLE_VARIABLE: "1"},
                 # A signal to the worker's process group must not kill the supervisor before the program.
                 start_new_session=True,
             )
@@ -129,7 +131,7 @@ def _send(
 ) -> Sequence[int]:
     """Send `spec` and the program's streams to the supervisor. Return the pipe ends that the worker reads."""
     with ExitStack() as theirs:
-        launch.stdout.from_terminal = launch.terminal and sys.platform == "linux"
+        launch.stdout.from_terminal = launch.terminal
         ends = [_own(_terminal() if launch.stdout.from_terminal else os.pipe(), ours, theirs)]
         ends += [_own(os.pipe(), ours, theirs) for _ in range(1, pipes)]
         readers, writers = zip(*ends, strict=True)
@@ -165,7 +167,7 @@ def _own(ends: tuple[int, int], ours: ExitStack, theirs: ExitStack) -> tuple[int
     reader, writer = ends
     ours.callback(os.close, reader)
     theirs.callback(os.close, writer)
-    if sys.platform == "linux":
+    if uses_linux_calls():
         os.fchmod(writer, 0o622)  # This lets a program that runs as another user open /dev/stdout.
     return reader, writer
 
@@ -174,7 +176,8 @@ def _read_until_report(supervisor: _Supervisor, launch: Launch, pipes: dict[int,
     """Read until the supervisor has reported or died, and the pipes are empty. Return its messages."""
     control, received, waiting = supervisor.control, b"", True
     terminated = False
-    with selectors.PollSelector() as selector:
+    # On macOS `poll` does not work with a terminal.
+    with selectors.PollSelector() if uses_linux_calls() else selectors.DefaultSelector() as selector:
         for stream in (control.fileno(), *pipes):
             selector.register(stream, selectors.EVENT_READ)
         while (ready := selector.select(_STOP_POLL_SECONDS if waiting else 0)) or waiting:

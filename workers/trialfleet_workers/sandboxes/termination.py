@@ -2,9 +2,7 @@
 
 import os
 import signal
-import sys
 import time
-from contextlib import suppress
 
 from trialfleet_workers.sandboxes.monitor import signal_all
 from trialfleet_workers.sandboxes.resource_usage import Descendants, ProcessInfo, descendants_of
@@ -17,8 +15,8 @@ class Termination:
     started is also told.
     """
 
-    def __init__(self, tree: Descendants, child: int, launcher: int | None, grace_seconds: float) -> None:
-        """`child` is the process that the supervisor started, and `launcher` the one inside a sandbox."""
+    def __init__(self, tree: Descendants, launcher: int | None, grace_seconds: float) -> None:
+        """`launcher` is the process that started the program inside a sandbox."""
         self.deadline = time.monotonic() + grace_seconds
         self._tree, self._launcher = tree, launcher
         self._parent = os.getpid() if launcher is None else None
@@ -29,9 +27,6 @@ class Termination:
                 signal_all([one], signal.SIGSTOP)
                 self._parent = one.parent
         signal_all(self._processes(), signal.SIGCONT)  # The limit on CPU time may have paused them.
-        if sys.platform != "linux":
-            with suppress(OSError):
-                os.killpg(child, signal.SIGTERM)
 
     def poll(self) -> bool:
         """Signal the processes whose turn it is. Return whether any process of the program is left."""
