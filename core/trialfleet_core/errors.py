@@ -41,6 +41,9 @@ class FaultKind(StrEnum):
     STOPPED = "stopped"  # the run was cancelled or the worker is shutting down, so it is not counted
     MISSING_BLOB = "missing-blob"  # one of the task's inputs is not in the broker
     UNHEALTHY = "unhealthy"  # the worker's machine is at fault, as with a full disk; another may succeed
+    BUDGET = (
+        "budget"  # the attempt needed more of the budget than it had reserved; the next one reserves more
+    )
 
 
 class Fault(TrialfleetError):

@@ -2,7 +2,7 @@
 
 import json
 import time
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Self, TypeVar
 
@@ -227,7 +227,9 @@ class Ledger:
         )
         return [(Result(*row[:-2]), row[-2]) for row in rows], (rows[-1][-1] if rows else 0) or arrival
 
-    def reusable(self, others: Sequence[RunRow], keys: Sequence[str]) -> list[Result]:
+    def reusable(
+        self, others: Sequence[RunRow], keys: Sequence[str], holds: Callable[[Result], bool] = lambda _: True
+    ) -> list[Result]:
         """Results that other runs hold for these keys, each naming the run that made it."""
         tested = {row.id for row in others if row.tested}
         found: dict[str, Result] = {}
@@ -235,7 +237,8 @@ class Ledger:
             query = sa.select(*_RESULT, results.c.run).where(results.c.run.in_([row.id for row in others]))
             rows = self.db.read(query.where(results.c.key.in_(some)).order_by(results.c.run))
             for key, body, hashed, _, source, run in sorted(rows, key=lambda row: row.run in tested):
-                found[key] = Result(key, body, hashed, None, source or run, run in tested)
+                if holds(result := Result(key, body, hashed, None, source or run, run in tested)):
+                    found[key] = result
         return list(found.values())
 
     def live_records(self, run: str, after: int = 0, name: str | None = None) -> list[LiveRow]:

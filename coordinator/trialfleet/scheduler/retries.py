@@ -18,6 +18,7 @@ MAX_ATTEMPTS: dict[FaultKind, float] = {
     FaultKind.MISSING_BLOB: 20,
     FaultKind.FATAL: 1,
     FaultKind.STOPPED: math.inf,
+    FaultKind.BUDGET: math.inf,
     FaultKind.UNHEALTHY: math.inf,
 }
 """The run pauses once one task has had this many errors of one kind."""
@@ -73,7 +74,7 @@ class Retries:
 
     def wait_seconds(self, error: TaskError, kind: FaultKind) -> float:
         """How long to wait before the next attempt. It doubles with each error that time might cure."""
-        if kind is FaultKind.STOPPED:
+        if kind in (FaultKind.STOPPED, FaultKind.BUDGET):
             return 0
         doublings = 0 if kind in (FaultKind.INVALID, FaultKind.UNHEALTHY) else self.count(error.key, kind) - 1
         return min(
