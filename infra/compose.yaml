@@ -18,11 +18,17 @@ x-trialfleet: &trialfleet
 x-broker: &broker
   TRIALFLEET_BROKER: redis://:${REDIS_PASSWORD:?run make fleet}@redis:6379/0
 
+# Credentials for an artifact store go in store.env, which workers, the coordinator and the dashboard read.
+x-store: &store
+  path: store.env
+  required: false
+
 # Workers are given the broker's URL and not the ledger's. Keys for models and evaluators go in workers.env.
 x-worker: &worker
   <<: *trialfleet
   environment: *broker
   env_file:
+    - *store
     - path: workers.env
       required: false
   stop_grace_period: 10m # a worker that is told to stop finishes its tasks first
@@ -62,6 +68,7 @@ services:
   coordinator:
     <<: *trialfleet
     command: [coordinator]
+    env_file: [*store]
     environment:
       <<: *broker
       TRIALFLEET_LEDGER: postgresql://trialfleet:${POSTGRES_PASSWORD:?run make fleet}@postgres/trialfleet
@@ -83,6 +90,7 @@ services:
   dashboard:
     <<: *trialfleet
     command: [dashboard, --address, 0.0.0.0, --port, "8484"]
+    env_file: [*store]
     environment:
       <<: *broker
       TRIALFLEET_LEDGER: postgresql://trialfleet:${POSTGRES_PASSWORD:?run make fleet}@postgres/trialfleet

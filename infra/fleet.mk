@@ -18,6 +18,8 @@ fleet-down: $(VENV)/.compose
 fleet-test: system $(VENV)/.dev $(VENV)/.compose
 	$(BIN)/pytest tests/operating/compose_check.py $(ARGS)
 
+include infra/clusters.mk
+
 $(VENV)/.compose: $(VENV)/.installed
 	$(INSTALL) podman-compose
 	@touch $@

@@ -21,6 +21,14 @@ def test_workers_and_flower_have_no_way_to_the_database(name):
     assert all(network["driver_opts"]["isolate"] == "true" for network in COMPOSE["networks"].values())
 
 
+def test_all_who_use_the_artifact_store_get_its_credentials_and_only_workers_get_the_keys():
+    def readers(file):
+        return {name for name, service in SERVICES.items() if file in str(service.get("env_file"))}
+
+    assert readers("workers.env") == {"forecast", "allocate", "evaluate"}
+    assert readers("store.env") == readers("workers.env") | {"coordinator", "dashboard"}
+
+
 def test_ports_are_published_on_loopback_alone():
     ports = [port for service in SERVICES.values() for port in service.get("ports", ())]
     assert len(ports) == 4
@@ -36,7 +44,7 @@ def test_no_service_is_root():
 
 def test_passwords_have_no_default_and_their_files_are_ignored():
     assert set(re.findall(r"\$\{\w+PASSWORD(..)", TEXT)) == {":?"}
-    assert {".env", "workers.env"} <= set((ROOT / "infra/.gitignore").read_text().split())
+    assert {".env", "store.env", "workers.env"} <= set((ROOT / "infra/.gitignore").read_text().split())
 
 
 def test_redis_evicts_nothing():

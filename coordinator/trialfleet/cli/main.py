@@ -46,6 +46,7 @@ COMMANDS = {
     "up": "up",
     "worker": "fleet",
     "coordinator": "fleet",
+    "slurm": "slurm",
     "flower": "flower",
     "doctor": "doctor",
     "mcp": "mcp",

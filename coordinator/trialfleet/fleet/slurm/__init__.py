@@ -1,0 +1,1 @@
+"""Worker jobs on a Slurm cluster, started as demand needs them."""
