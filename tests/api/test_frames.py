@@ -105,3 +105,12 @@ def test_a_run_shows_itself_as_a_frame_a_line_a_page_and_a_plot(here, capsys):
         run.plot("parameter")
     with pytest.raises(BadInput, match='too few results of the kind that the plot "pareto"'):
         run.plot("pareto")
+
+
+@pytest.mark.parametrize("further", [{}, {"seconds": {}}])
+def test_optunas_objectives_are_read_in_the_order_in_which_the_metrics_are_written(here, further):
+    study = optuna.create_study(directions=["minimize", "maximize"])
+    study.optimize(lambda trial: trial.set_user_attr("seconds", 3) or (100, objective(trial)), n_trials=1)
+    found, warnings = remembered(study, metrics={"size": {"at_most": 150}, "score": "max"} | further)
+    assert found[0]["metrics"].items() >= {"size": 100, "score": study.trials[0].values[1]}.items()
+    assert "is to minimize" not in warnings

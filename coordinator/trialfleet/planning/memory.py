@@ -38,11 +38,12 @@ def read_memory(
     partial: bool,
     warnings: list[str],
     prune: Prune | None = None,
+    written: Sequence[str] = (),
 ) -> list[Observation]:
-    """With `partial`, a result may lack some of the metrics."""
+    """With `partial`, a result may lack some of the metrics. `written` is the study's `written_order`."""
     names, found = [metric.name for metric in metrics], []
-    for table in _tables(source, folder, metrics, warnings):
-        found += observations_in(table, space.columns, names, warnings, partial)
+    for table in _tables(source, folder, metrics, written, warnings):
+        found += observations_in(table, space.columns, names, warnings, partial, written)
     for run in source.runs:
         for one in earlier.observations(run):
             outcome = one.outcome
@@ -61,19 +62,23 @@ def read_memory(
 
 
 def _tables(
-    source: EarlierResults, folder: Path, metrics: Sequence[Metric], warnings: list[str]
+    source: EarlierResults,
+    folder: Path,
+    metrics: Sequence[Metric],
+    written: Sequence[str],
+    warnings: list[str],
 ) -> Iterator[Table]:
     if source.file is not None:
         yield read_table(source, folder, "memory", warnings, distinct=False)
     if source.storage is not None:
         with stored_study(source.storage, source.study_name, folder) as study:
-            yield trials_table(study, metrics, warnings)
+            yield trials_table(study, metrics, written, warnings)
     if isinstance(source, GivenResults):
         given = source.given
         if hasattr(given, "columns") or isinstance(given, list):
             yield table_of("[memory]", "memory", _columns(given))
         else:
-            yield trials_table(given, metrics, warnings)
+            yield trials_table(given, metrics, written, warnings)
 
 
 def _columns(frame: Any) -> list[tuple[str, Any]]:

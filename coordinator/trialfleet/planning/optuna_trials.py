@@ -60,14 +60,19 @@ def _chosen(name: str | None, names: Sequence[str]) -> str:
     return name
 
 
-def trials_table(study: Any, metrics: Sequence[Metric], warnings: list[str]) -> Table:
+def trials_table(study: Any, metrics: Sequence[Metric], written: Sequence[str], warnings: list[str]) -> Table:
     """The columns are named as in Optuna's own `trials_dataframe`, which needs pandas."""
     title, directions = f'the Optuna study "{study.study_name:.60}"', study.directions
     names = study.metric_names or range(len(directions))
     by_name = set(names) <= {metric.name for metric in metrics}
     headings = [f"values_{name if by_name else index}" for index, name in enumerate(names)]
     headings = headings if by_name or len(headings) > 1 else ["value"]
-    ours = [next(one for one in metrics if one.name == name) for name in names] if by_name else metrics
+    trials = study.get_trials(deepcopy=False)
+    attributes = {name for trial in trials for name in trial.user_attrs}
+    in_order = sorted(metrics, key=lambda one: written.index(one.name)) if written else metrics
+    unnamed = [one for one in in_order if one.name not in attributes]
+    numbered = next((some for some in (in_order, unnamed) if len(some) == len(directions)), metrics)
+    ours = [next(one for one in metrics if one.name == name) for name in names] if by_name else numbered
     for metric, direction in zip(ours, directions, strict=False):
         if metric.goal and not direction.name.lower().startswith(metric.goal):
             warnings.append(
@@ -79,7 +84,7 @@ def trials_table(study: Any, metrics: Sequence[Metric], warnings: list[str]) -> 
         | dict(zip(headings, trial.values or [None] * len(headings), strict=True))
         | {f"params_{name}": value for name, value in trial.params.items()}
         | {f"user_attrs_{name}": value for name, value in trial.user_attrs.items()}
-        for trial in study.get_trials(deepcopy=False)
+        for trial in trials
     ]
     columns = dict.fromkeys(name for row in rows for name in row)
     return table_of(title, "memory", [(name, [row.get(name) for row in rows]) for name in columns])

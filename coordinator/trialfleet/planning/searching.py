@@ -72,9 +72,17 @@ class SpacePlanner(DesignPlanner):
         return space
 
     def _earlier_results(self, source: EarlierResults) -> bytes:
-        metrics = list(self.study.metrics.values())
+        study, metrics = self.study, list(self.study.metrics.values())
         partial = self.takes_partial_results or len(guiding(metrics)) < len(metrics)
         found = read_memory(
-            source, self.folder, self.space, metrics, self.earlier, partial, self.warnings, self.study.prune
+            source,
+            self.folder,
+            self.space,
+            metrics,
+            self.earlier,
+            partial,
+            self.warnings,
+            study.prune,
+            study.written_order,
         )
         return encode([one.to_json() for one in found])

@@ -52,13 +52,18 @@ def read_results(
 
 
 def observations_in(
-    table: Table, columns: Sequence[Column], metrics: Sequence[str], warnings: list[str], partial: bool
+    table: Table,
+    columns: Sequence[Column],
+    metrics: Sequence[str],
+    warnings: list[str],
+    partial: bool,
+    written: Sequence[str] = (),
 ) -> list[Observation]:
     """Every row that has a result, typed to match `columns`. Their order ignores the file's.
 
     With `partial`, a row that has only some of the metrics is a success with the others unknown.
     """
-    results = results_in(table, columns, metrics, warnings, partial)
+    results = results_in(table, columns, metrics, warnings, partial, written=written)
     for parameter, found in zip(columns, results.options.columns, strict=True):
         if parameter.name in results.table:
             warnings += unknown_level_warnings(results.table, parameter, found)
@@ -114,10 +119,14 @@ def results_in(
     warnings: list[str],
     partial: bool = False,
     statuses: Sequence[str] = (),
+    written: Sequence[str] = (),
 ) -> Results:
-    """`statuses` are columns to read as a status although they are parameters."""
+    """`statuses` are columns to read as a status although they are parameters.
+
+    `written` is the study's `written_order`, by which numbered columns are matched to metrics.
+    """
     names = [column.name for column in columns]
-    table = with_study_names(table, names, metrics, warnings)
+    table = with_study_names(table, names, metrics, warnings, written)
     present = _present_metrics(table, metrics, partial, warnings)
     statuses = [*statuses, *status_columns(table, [name for name in (*names, *metrics) if name in table])]
     marks, left_out = marked_rows(table, statuses, present, partial, warnings)

@@ -18,9 +18,16 @@ _OBJECTIVE = re.compile(r"value|values_\d+")
 
 
 def with_study_names(
-    table: Table, parameters: Sequence[str], metrics: Sequence[str], warnings: list[str]
+    table: Table,
+    parameters: Sequence[str],
+    metrics: Sequence[str],
+    warnings: list[str],
+    written: Sequence[str],
 ) -> Table:
-    """The table with the study's own names on its columns. A name that is not found is left to the caller."""
+    """The table with the study's own names on its columns. A name that is not found is left to the caller.
+
+    `metrics` has the objectives first. `written` has them in the user's order, if that is another.
+    """
     table, own = _with_dictionaries_expanded(table), set(map(fold, (*parameters, *metrics)))
     found: dict[str, str] = {}
     for names, prefixes in (parameters, _PARAMETER_PREFIXES), (metrics, _METRIC_PREFIXES):
@@ -28,7 +35,7 @@ def with_study_names(
             headings = (prefix + name for prefix in prefixes if not prefix or fold(prefix + name) not in own)
             if heading := next((heading for heading in headings if heading in table), None):
                 found[name] = heading
-    for name, heading in _unnamed_objectives(table, metrics, found):
+    for name, heading in _unnamed_objectives(table, metrics, written or metrics, found):
         found[name] = heading
         warnings.append(f'{table.file}: Optuna\'s "{heading}" is read as the metric "{name}"')
     for heading in found.values():
@@ -53,7 +60,9 @@ def _varies(cells: Cells) -> bool:
     return sum(map(bool, cells.texts)) > 1
 
 
-def _unnamed_objectives(table: Table, metrics: Sequence[str], found: dict[str, str]) -> list[tuple[str, str]]:
+def _unnamed_objectives(
+    table: Table, metrics: Sequence[str], written: Sequence[str], found: dict[str, str]
+) -> list[tuple[str, str]]:
     """Optuna numbers its objectives. They stand, in order, for the metrics that have no column by name."""
     if not any(fold(name).startswith("params_") for name in table.names):
         return []
@@ -62,9 +71,11 @@ def _unnamed_objectives(table: Table, metrics: Sequence[str], found: dict[str, s
     ]
     objectives.sort(key=lambda name: (len(name), name))
     if len(objectives) == len(metrics):
-        return [pair for pair in zip(metrics, objectives, strict=True) if pair[0] not in found]
+        return [pair for pair in zip(written, objectives, strict=True) if pair[0] not in found]
     if metrics[0] in found:
         return []
+    if len(unnamed := [name for name in written if name not in found]) == len(objectives):
+        return list(zip(unnamed, objectives, strict=True))
     return list(zip((name for name in metrics if name not in found), objectives, strict=False))
 
 

@@ -41,7 +41,9 @@ class TableEvaluator(Evaluator, TableFile):
         warnings: list[str] = []
         table = read_table(self._spec(pinning), pinning.folder, pinning.place, warnings, distinct=False)
         statuses = _unignored_statuses(table, pinning)
-        results = results_in(table, pinning.columns, metrics, warnings, statuses=statuses)
+        results = results_in(
+            table, pinning.columns, metrics, warnings, statuses=statuses, written=pinning.study.written_order
+        )
         pinning.warnings += [warning for warning in warnings if warning not in pinning.warnings]
         pinning.answers.add((pinning.folder / table.file).resolve())
         listed = _with_results(table, results, pinning.listed, pinning)
