@@ -4,6 +4,8 @@ import csv
 import io
 import shutil
 
+import pytest
+
 from support.desk import Desk
 
 ASYNC = {"kind": "async", "evaluations": 4, "sample": 4}
@@ -81,3 +83,11 @@ def test_the_argument_of_an_inactive_parameter_is_left_out(desk):
     assert {line["notes"] for line in desk.export("small")} == {"adam", "sgd --momentum 1 m=1"}
     inline = {"kind": "command", "command": ["sh", "-c", "train {kind} {momentum}"]}
     assert "an argument of its own" in desk.call("check", desk.study(evaluator=inline, **tables)).err
+
+
+@pytest.mark.parametrize(("levels", "warned"), [(["adam", "sgd"], True), ([False, True], False)])
+def test_a_parameter_that_only_a_condition_uses_is_warned_of_unless_it_is_on_or_off(desk, levels, warned):
+    grid = {"mode": levels, "momentum": {"min": 0, "max": 1, "when": {"mode": levels[1]}}}
+    evaluator = {"kind": "command", "command": ["echo", "--momentum={momentum}"]}
+    done = desk.call("check", desk.study(options={"grid": grid}, evaluator=evaluator))
+    assert ('never uses the parameter "mode"' in done.err) == warned

@@ -48,8 +48,9 @@ class CommandEvaluator(ProgramEvaluator):
             pinning.blobs[manifest[name]["digest"]] for name in manifest if os.path.basename(name) in named
         ]
         if len(unused) < len(names):
-            # A parameter that only switches others on and off shows in their arguments.
-            switches = {name for column in pinning.columns for name in column.when or ()}
+            # A boolean that switches others on and off shows in their arguments. Any other value does not.
+            parents = {name for column in pinning.columns for name in column.when or ()}
+            switches = parents & {one.name for one in pinning.columns if set(map(type, one.levels)) == {bool}}
             return [name for name in unused if name not in switches]
         return unused if any(_PARSER.search(text) and b"stdin" not in text for text in scripts) else []
 
