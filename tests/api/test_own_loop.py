@@ -82,3 +82,11 @@ def test_a_result_that_cannot_be_read_is_refused_and_the_trial_stays_open(here):
             run.tell(*arguments)
     run.tell(trial, 3)
     assert run.state == "finished"
+
+
+def test_a_tuple_is_read_as_the_metrics_are_written_and_a_number_is_the_first_objective(here, caplog):
+    run = started(metrics={"cost": {"at_most": 40}, "loss": "min"})
+    run.tell(run.ask(), (30, 1))
+    run.tell(run.ask(), 2)
+    assert run.frame().select("cost", "loss").rows() == [(30, 1), (None, 2)]
+    assert "tell: the result is recorded with cost unknown" in caplog.text

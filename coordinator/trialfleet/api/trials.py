@@ -2,6 +2,7 @@
 
 import logging
 import math
+import re
 from collections.abc import Callable, Mapping
 from copy import deepcopy
 from dataclasses import dataclass, field
@@ -97,6 +98,7 @@ class OwnLoop:
 
 def _for_python(message: str) -> str:
     """The lab's messages speak of a sheet and of the command line."""
+    message = re.sub(r"^tell: row 1: (?=(is|has|was) )", "tell: the result ", message)
     return message.replace("tell: row 1: ", "tell: ").replace("`tell --correct`", "correct=True")
 
 
@@ -116,7 +118,7 @@ def _identified(manual: ManualRun, trial: object) -> Json:
 def _result(manual: ManualRun, value: object, status: object) -> Json:
     """The cells of a result. As from a function, a value that is not a finite number is a failure."""
     metrics = manual.plan.as_written(list(manual.columns.metrics))
-    values = _named(plain(value, metrics), metrics)
+    values = _named(plain(value, metrics), metrics, first := manual.plan.metrics[0].name)
     notes = None if values.get(NOTES) is None else str(values[NOTES])
     text = status.name if isinstance(status, Enum) else "ok" if status is None else str(status)
     if text.lower() == SKIPPED:
@@ -130,8 +132,8 @@ def _result(manual: ManualRun, value: object, status: object) -> Json:
         }
     known = [name for name in metrics if values.get(name) is not None]
     if not known:
-        hint = suggestion(metrics[0], values) if isinstance(value, Mapping) else ""
-        raise BadInput(f'tell needs a value for "{metrics[0]}", or a status such as "failed"{hint}')
+        hint = suggestion(first, values) if isinstance(value, Mapping) else ""
+        raise BadInput(f'tell needs a value for "{first}", or a status such as "failed"{hint}')
     outcome = Outcome.measured(values, known, notes)
     if outcome.status == "ok":
         cells = {manual.columns.metrics[name]: number for name, number in outcome.metrics.items()}
@@ -141,10 +143,10 @@ def _result(manual: ManualRun, value: object, status: object) -> Json:
     return {STATUS: outcome, NOTES: notes}
 
 
-def _named(value: object, metrics: list[str]) -> Json:
-    if isinstance(value, dict):
-        return value
-    listed = value if isinstance(value, list) else [value]
-    if isinstance(value, list) and len(listed) != len(metrics):
-        raise BadInput(f"tell was given {count(len(listed), 'value')} for {', '.join(metrics)}")
-    return dict(zip(metrics, listed, strict=False))
+def _named(value: object, metrics: list[str], first: str) -> Json:
+    """A single number is the first objective's, even if a limit is written before that."""
+    if not isinstance(value, list):
+        return value if isinstance(value, dict) else {first: value}
+    if len(value) != len(metrics):
+        raise BadInput(f"tell was given {count(len(value), 'value')} for {', '.join(metrics)}")
+    return dict(zip(metrics, value, strict=True))
