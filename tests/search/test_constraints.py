@@ -192,3 +192,9 @@ def test_a_first_option_that_breaks_a_rule_is_refused_but_a_baseline_may():
     planned(options=options, design=design | {"first": [{"a": 33.3, "b": 33.3, "c": 33.4}]})
     with pytest.raises(BadInput, match=r"breaks \[options\] constraints, rule 1"):
         planned(options=options, design=design | {"first": [{"a": 33.3, "b": 33.3, "c": 33.3}]})
+
+
+def test_a_refusal_does_not_claim_that_a_region_is_empty_if_its_solutions_may_only_be_rare():
+    wide = {name: {"min": 0, "max": 1000, "integer": True} for name in "abc"}
+    with pytest.raises(BadInput, match="or too few do to find one"):
+        grid(wide, constraints=["2 * a + 4 * b + 6 * c == 1001"])

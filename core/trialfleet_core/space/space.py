@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from trialfleet_core.digests import Json, encode
 from trialfleet_core.errors import BadInput
-from trialfleet_core.space.axes import Numbers, catalogue_of, locate, on_axis
+from trialfleet_core.space.axes import Numbers, catalogue_of, extent, locate, on_axis
 from trialfleet_core.space.conditions import (
     describe_condition,
     is_active,
@@ -83,7 +83,13 @@ class Space:
             nearly = "" if certain else ", or too nearly so to find one"
             return BadInput(_NONE_LEFT.replace("every option", f"every option{nearly}"))
         rules = self.rules if self.rules and has_option(self.constraints, ()) else ()
-        return _unmet(self.constraints, lambda some: has_option(some, rules), rules)
+        return _unmet(self.constraints, lambda some: has_option(some, rules), rules, self._may_miss)
+
+    def _may_miss(self, constraints: Sequence[Constraint]) -> bool:
+        """Whether a draw may miss every solution. Equalities among many whole numbers can have very few."""
+        named = {index for one in constraints if one.relation == "==" for index in one.columns}
+        sizes = [size for index in named if (size := extent(self.columns[index]))]
+        return math.prod(sizes) > MAX_LISTED
 
     @property
     def size(self) -> int | None:
@@ -220,6 +226,7 @@ def _unmet(
     constraints: Sequence[Constraint],
     has_option: Callable[[Sequence[Constraint]], bool],
     rules: Sequence[Rule],
+    may_miss: Callable[[Sequence[Constraint]], bool] = lambda _: False,
 ) -> BadInput:
     """The error for constraints that leave no option. It names a set from which no rule can be left out."""
     last = next((n for n in range(1, len(constraints)) if not has_option(constraints[:n])), len(constraints))
@@ -229,7 +236,8 @@ def _unmet(
             needed = others
     *earlier, rule = dict.fromkeys(one.rule for one in needed)
     together = f" together with {' and '.join(earlier)}" if earlier else ""
+    nearly = ", or too few do to find one" * may_miss(needed)
     return BadInput(
-        f"[options] constraints: no option {'that exclude allows ' * bool(rules)}meets {rule}{together}; "
-        "loosen it, or change the bounds or steps of its parameters"
+        f"[options] constraints: no option {'that exclude allows ' * bool(rules)}meets {rule}{together}"
+        f"{nearly}; loosen it, or change the bounds or steps of its parameters"
     )
