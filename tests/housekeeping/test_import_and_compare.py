@@ -38,8 +38,10 @@ def test_an_unfinished_import_runs_only_once_its_study_is_submitted(desk, collea
     desk.run(code=3, budget={"evaluations": 2}, **tables)
     assert "paused with 2 evaluations" in colleague.call("import", bundle_of(desk)).out
 
-    colleague.call("resume", "small")
+    for command in ("resume", "finish"):
+        assert "run its study file" in colleague.call(command, "small", code=2).err
     with colleague.history("small") as history, running.fleet(history.ledger, None, 1) as broker:
+        history.ledger.ask(history.row.id, "resume", {})
         row = running.drive(history.ledger, broker, history.row.id, 10)
     assert row.state == "paused" and "run its study file" in row.reason and len(desk.starts()) == 2
 
@@ -88,3 +90,9 @@ def test_compare_shows_runs_side_by_side_and_what_differs(desk):
     assert [run["best"] for run in compared["runs"]] == [second["best"], first["best"]] != [first["best"]] * 2
     assert [run["best_after_common"] for run in compared["runs"]] == [first["best"]["metrics"]] * 2
     assert compared["runs"][1]["differences"] == "design.evaluations (30 to 6)"
+
+
+def test_the_command_that_import_suggests_opens_the_run(desk, colleague):
+    desk.run(design=ASYNC)
+    said = colleague.call("import", bundle_of(desk), "--ledger", "received.db").out
+    colleague.call(*said.partition("Next: trialfleet ")[2].split())

@@ -431,3 +431,9 @@ def test_a_sheet_comes_back_from_libreoffice_as_it_was_asked(lab):
     assert "8 rows told before" in lab.desk.call("tell", "small", "saved/sheet.xlsx").out
     assert lab.yields == [row / 4 for row in range(2, 10)]
     assert all(line["params"] in asked for line in lab.lines)
+
+
+def test_a_correction_prints_no_progress_line_with_the_value_that_it_replaces(lab):
+    lab.run()
+    (typo,) = lab.measure(150)
+    assert "best yield 150" not in lab.tell([typo | {"yield": 15}], "--correct").err

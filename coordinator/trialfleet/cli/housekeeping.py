@@ -119,4 +119,6 @@ def import_(
         show(f"Imported {row.id}, which is {row.state} with {count(row.evaluations, 'evaluation')}.")
     else:
         show(f"The ledger already has all of {row.id}.")
-    show(f"Next: trialfleet report {shlex.quote(row.id)}")
+    # A database's address may hold a password.
+    flag = f" --ledger {'URL' if '://' in ledger else shlex.quote(ledger)}" if ledger else ""
+    show(f"Next: trialfleet report {shlex.quote(row.id)}{flag}")

@@ -124,7 +124,8 @@ def tell(
         row = store.run(told.run)
         if row.state in ACTIVE and running.continues_here(row, settings):
             with noticed(notifier, store, row.id):
-                row = drive_here(store, None, row.id, settings, workers)
+                # A line at once would show the count and the best from before this sheet.
+                row = drive_here(store, None, row.id, settings, workers, progress_at_once=False)
         if row.state in ACTIVE:
             return show(
                 f"{row.id} is {row.state}; a coordinator will continue it. Follow it with `trialfleet wait`."

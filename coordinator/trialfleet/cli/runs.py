@@ -85,6 +85,7 @@ def drive_here(
     settings: "Settings",
     workers: int | None,
     gpus: str | None = None,
+    progress_at_once: bool = True,
 ) -> "RunRow":
     from trialfleet.results.watching import progress
     from trialfleet.scheduler import running
@@ -93,7 +94,10 @@ def drive_here(
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, signal.default_int_handler)
     try:
-        with running.fleet(store, remote, workers, run, devices) as broker, progress() as watch:
+        with (
+            running.fleet(store, remote, workers, run, devices) as broker,
+            progress(progress_at_once) as watch,
+        ):
             return running.drive(store, broker, run, settings.lease_seconds, say, watch)
     except KeyboardInterrupt:
         flag = f" --gpus {','.join(devices)}" if devices else ""
@@ -207,7 +211,7 @@ def resume(
         if accept_failed:
             say(f"Accepting {count(count_acceptable(store, row), 'evaluation')} as failed.")
         request = {"accept_failed": True} if accept_failed else {}
-        if store.ask(row.id, "resume", request) and running.continues_here(row, settings):
+        if running.resume(store, row, request) and running.continues_here(row, settings):
             with noticed(notifier, store, row.id):
                 show_and_exit(store, drive_here(store, None, row.id, settings, workers, gpus), as_json=False)
         if notifier.wanted:

@@ -42,7 +42,7 @@ def _resume(runs: Runs, row: RunRow, form: Form) -> Answer:
     request = {"accept_failed": True} if form.fields.get("accept_failed") else {}
     if request:
         count_acceptable(runs.ledger(), row)
-    asked = runs.ledger().ask(row.id, "resume", request)
+    asked = running.resume(runs.ledger(), row, request)
     return Answer(row.id, ["Resumed." if asked else f"{row.id} is already finished."])
 
 

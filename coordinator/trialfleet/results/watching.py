@@ -13,9 +13,10 @@ _LINE_SECONDS = 10
 
 
 @contextmanager
-def progress() -> Iterator[Callable[[RunRow], None]]:
+def progress(at_once: bool = True) -> Iterator[Callable[[RunRow], None]]:
+    """Without `at_once`, no line is printed for a run that halts within seconds."""
     if not sys.stderr.isatty():
-        yield _Lines()
+        yield _Lines(at_once)
         return
     from rich.console import Console, Group
     from rich.live import Live
@@ -45,13 +46,14 @@ def progress() -> Iterator[Callable[[RunRow], None]]:
 
 
 class _Lines:
-    def __init__(self) -> None:
+    def __init__(self, at_once: bool = True) -> None:
         self._said: tuple[int, str | None] | None = None
-        self._began = self._next = time.monotonic()
+        self._began = self._next = time.monotonic() + (0 if at_once else _LINE_SECONDS)
 
     def __call__(self, row: RunRow) -> None:
-        if self._said is None and row.state == "queued" and time.monotonic() < self._began + 1:
-            return  # it is about to be taken
+        # A queued run gets a second, since it is usually about to be taken.
+        if self._said is None and time.monotonic() < self._began + (row.state == "queued"):
+            return
         now, state = time.monotonic(), (row.evaluations, row.held_up)
         if (
             self._said is None

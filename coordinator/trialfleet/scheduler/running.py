@@ -10,7 +10,7 @@ from functools import partial
 from trialfleet.fleet.open_files import make_room
 from trialfleet.fleet.settings import Settings, default_slots
 from trialfleet.ledger.disk import LedgerFull
-from trialfleet.ledger.records import ACTIVE, TOLD, RunRow, State
+from trialfleet.ledger.records import ACTIVE, IMPORTED, TOLD, RunRow, State
 from trialfleet.ledger.store import Ledger
 from trialfleet.planning.differences import differences
 from trialfleet.planning.planner import Planned
@@ -23,6 +23,7 @@ from trialfleet.scheduler.pacing import GUIDANCE_SLOTS
 from trialfleet.scheduler.run_loop import timestamp
 from trialfleet_broker.interface import Broker
 from trialfleet_core.designs.interface import study_commit
+from trialfleet_core.digests import Json
 from trialfleet_core.errors import BadInput, Unreachable
 from trialfleet_core.protocol.receipts import chain
 
@@ -109,7 +110,14 @@ def finish(ledger: Ledger, row: RunRow) -> bool:
             f'only a run with [design] kind = "async" can be finished early; `trialfleet cancel {row.id}` '
             "stops this one, and keeps its results"
         )
-    return ledger.ask(row.id, "resume", {"finish": True})
+    return resume(ledger, row, {"finish": True})
+
+
+def resume(ledger: Ledger, row: RunRow, request: Json) -> bool:
+    """Queue a halted run, with a request for its owner. Return false if it is finished already."""
+    if row.config.get("imported") and row.state != State.FINISHED:
+        raise BadInput(f"{row.id} cannot go on by itself: {IMPORTED}")
+    return ledger.ask(row.id, "resume", request)
 
 
 def connect(url: str) -> Broker:
