@@ -1,5 +1,6 @@
 import json
 import random
+from dataclasses import replace
 
 import pytest
 
@@ -67,3 +68,35 @@ def test_shortened_text_fits_keeps_both_ends_and_counts_what_is_missing():
         assert len(short) <= limit and (short[0], short[-1]) == ("<", ">")
         missing = len(text) - 2 - short.count("x")
         assert short == text if len(text) <= limit else f" {missing:,} characters left out" in short
+
+
+@pytest.mark.parametrize(
+    ("cases", "status", "starts"),
+    [({"a": 0}, "pruned", 1), ({"a": 1}, "ok", 2), ({"a": 0, "b": 1}, "ok", 1), ({"b": 0}, "ok", 2)],
+    ids=["worse", "as good", "it ignores only", "it lacks the case"],
+)
+def test_the_full_evaluation_follows_a_first_stage_only_if_it_is_needed(
+    bound, tmp_path, cases, status, starts
+):
+    evaluate = bound(f"cat >> {tmp_path}/starts; echo '{json.dumps({'score': 1, 'cases': cases})}'")
+    request = replace(evaluate.request(), first_stage={"cases": {"a": 1}})
+    assert evaluate.evaluator.evaluate(request, evaluate.fresh_context()).status == status
+    given = [json.loads(line).get("only") for line in (tmp_path / "starts").read_text().splitlines()]
+    assert given == [["a"], None][:starts]
+
+
+@pytest.mark.parametrize("correct", [True, False])
+def test_shinkaevolves_results_are_read(bound, correct):
+    metrics = {"combined_score": 2, "public": {"n": 26}, "private": {"key": 7}, "text_feedback": "Spread out"}
+    files = {"m": json.dumps(metrics, indent=4), "c": json.dumps({"correct": correct, "error": "overlap"})}
+    outcome = bound(
+        "mkdir results; cp m results/metrics.json; cp c results/correct.json",
+        tables={"metrics": {"combined_score": "max"}},
+        write=files,
+        files=[*files],
+        metrics_file="results/metrics.json",
+    )()
+    if correct:
+        assert (outcome.metrics, outcome.notes) == ({"combined_score": 2}, "Spread out\nn: 26")
+    else:
+        assert (outcome.status, outcome.metrics) == ("failed", {}) and outcome.reason.endswith(": overlap")

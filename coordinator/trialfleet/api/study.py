@@ -32,6 +32,7 @@ class Keys(TypedDict, total=False):
     arms: Table
     memory: Any
     budget: Table
+    scorer: Table
     gateway: Table
     evolve: Table
     proposer: Table

@@ -27,6 +27,9 @@ def export(
     receipts: Annotated[
         bool, typer.Option("--receipts", help="Write the receipts instead of the evaluations.")
     ] = False,
+    cases: Annotated[
+        bool, typer.Option("--cases", help="Write a row for each case of each evaluation.")
+    ] = False,
     bundle: Annotated[
         bool, typer.Option("--bundle", help="Write the whole record as a zip file that `verify` can check.")
     ] = False,
@@ -38,9 +41,12 @@ def export(
     ledger: LedgerUrl = None,
 ) -> None:
     """Write a run's evaluations, its receipts, or a bundle for audit."""
+    from trialfleet.results.cases import case_lines, case_table
     from trialfleet.results.exports import evaluation_lines, flattened
     from trialfleet_core.tables.writer import write_table
 
+    if cases and (bundle or receipts):
+        raise BadInput("--cases cannot be given with --bundle or --receipts")
     if bundle:
         if output is None or receipts or format:
             raise BadInput("--bundle needs a file, such as -o run.zip, and takes no --receipts or --format")
@@ -53,12 +59,20 @@ def export(
     if format is Format.PARQUET and output is None and sys.stdout.isatty():
         raise BadInput("Parquet is not text; name a file with -o")
     with opened(run, ledger) as history:
-        lines = [receipt.to_json() for receipt in history.receipts] if receipts else evaluation_lines(history)
+        if receipts:
+            lines = [receipt.to_json() for receipt in history.receipts]
+        elif not cases:
+            lines = evaluation_lines(history)
+        elif not (lines := list(case_lines(history))):
+            say(f'No evaluation of {history.row.id} has returned "cases" beside its metrics.')
         with destination(output) as out:
             if format is Format.JSONL:
                 out.writelines(json.dumps(line).encode() + b"\n" for line in lines)
             else:
-                names, rows = (list(lines[0]), lines) if receipts else flattened(history.plan, lines)
+                if receipts:
+                    names, rows = list(lines[0]), lines
+                else:
+                    names, rows = case_table(history) if cases else flattened(history.plan, lines)
                 write_table(rows, names, "csv" if format is Format.CSV else "parquet", out)
     return None
 

@@ -31,7 +31,14 @@ def logs(
     ledger: LedgerUrl = None,
 ) -> None:
     """Show programs' output, agents' conversations, cards, and attempts that failed."""
-    streams = ("stdout", "stderr", "patch", *(("calls", "gateway") if calls else ()))
+    streams = (
+        "stdout",
+        "stderr",
+        "scorer stdout",
+        "scorer stderr",
+        "patch",
+        *(("calls", "gateway") if calls else ()),
+    )
     chosen = _Chosen(failed, option, streams)
     with opened(run, ledger) as history:
         if follow:

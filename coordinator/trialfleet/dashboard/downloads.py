@@ -12,11 +12,12 @@ from trialfleet.dashboard.site import Handler
 from trialfleet.lab.measurements import ManualRun
 from trialfleet.report.page import render
 from trialfleet.results.artifacts import files_of
+from trialfleet.results.cases import case_table
 from trialfleet.results.exports import evaluation_lines, flattened
 from trialfleet_core.errors import BadInput, TrialfleetError
 from trialfleet_core.tables.writer import write_table
 
-RUN_FILES = ("report.html", "evaluations.csv", "sheet.csv", "sheet.xlsx")
+RUN_FILES = ("report.html", "evaluations.csv", "cases.csv", "sheet.csv", "sheet.xlsx")
 
 
 class RunFile(Handler):
@@ -33,7 +34,10 @@ class RunFile(Handler):
         history = runs.followed(runs.row(run)).history()
         if name == "report.html":
             return render(history).encode()
-        names, rows = flattened(history.plan, evaluation_lines(history))
+        if name == "cases.csv":
+            names, rows = case_table(history)
+        else:
+            names, rows = flattened(history.plan, evaluation_lines(history))
         write_table(rows, names, "csv", out := io.BytesIO())
         return out.getvalue()
 

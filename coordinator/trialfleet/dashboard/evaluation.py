@@ -21,6 +21,7 @@ from trialfleet.report.sections.failures import errors_of
 from trialfleet.results.artifacts import WHY_GONE, files_of
 from trialfleet.results.conversations import events_of
 from trialfleet_core.designs.evolve.candidates import Candidate
+from trialfleet_core.designs.evolve.feedback import worst_first
 from trialfleet_core.digests import Json
 from trialfleet_core.protocol.messages import OUTPUT
 
@@ -28,7 +29,8 @@ _LOG_BYTES_SHOWN = 20_000
 _DIFF_LINES = 3000
 _CURVES_DRAWN = 6
 _OTHERS_LISTED = 50
-_STREAMS = ("stdout", "stderr")
+_CASES_LISTED = 500
+_STREAMS = ("stdout", "stderr", "scorer stdout", "scorer stderr")
 _CALL_LOGS = ("calls", "gateway")
 
 
@@ -117,6 +119,13 @@ def change(page: EvaluationPage) -> ReportSection | None:
     return ReportSection("change", "The change", {"diff": diff})
 
 
+def cases(page: EvaluationPage) -> ReportSection | None:
+    if not ((outcome := page.evaluation.outcome) and outcome.cases):
+        return None
+    listed = [(name, outcome.cases[name]) for name in worst_first(outcome.cases)[:_CASES_LISTED]]
+    return ReportSection("cases", "Cases", {"listed": listed, "left_out": len(outcome.cases) - len(listed)})
+
+
 def artifacts(page: EvaluationPage) -> ReportSection | None:
     if (found := files_of(page.history, page.evaluation)) is None:
         return None
@@ -168,6 +177,7 @@ def repeats(page: EvaluationPage) -> ReportSection | None:
 PARTS: tuple[Callable[[EvaluationPage], ReportSection | None], ...] = (
     outcome,
     change,
+    cases,
     steps,
     artifacts,
     conversation,

@@ -14,6 +14,7 @@ from trialfleet.dashboard.rendering import environment, template
 from trialfleet.report.data import ReportData
 from trialfleet.report.page import Build, builds
 from trialfleet.report.rendering import rendered
+from trialfleet.report.sections.cases import has_cases
 from trialfleet.report.selection import Selection
 
 
@@ -38,6 +39,7 @@ VIEWS = {
         View("", "Overview", ("search", "progress", "lineage", "running", "agents", "ranking", "answer")),
         View("sheet", "Lab sheet", ("sheet",), lambda run: run.plan.evaluator.traits.manual),
         View("evaluations", "Evaluations", ("evaluations",)),
+        View("cases", "Cases", ("cases",), has_cases),
         View("curves", "Curves", ("curves", "evaluations"), lambda run: run.plan.prune or run.steps),
         View(
             "parameters", "Parameters", ("parallel", "parameters", "evaluations"), lambda run: run.plan.space

@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 
 import sqlalchemy as sa
 
@@ -10,6 +10,7 @@ from trialfleet.ledger.artifact_folders import Folder, mark_removed, read_folder
 from trialfleet.ledger.records import ACTIVE, RunRow
 from trialfleet.ledger.references import References, tables_of_runs
 from trialfleet.ledger.schema import artifact_folders, attempts, meta, payloads, runs
+from trialfleet.ledger.sealed_uses import TOMBSTONE_FIELD, uses_of
 from trialfleet.ledger.store import Ledger, chunks, tombstone_key
 from trialfleet_core.digests import Json
 from trialfleet_core.errors import BadInput
@@ -36,6 +37,8 @@ def require_halted(run: str, state: str) -> None:
 def delete_rows(ledger: Ledger, rows: Sequence[RunRow], remembered: Mapping[str, list[Json]]) -> Deleted:
     """`remembered` has the outcomes to keep of each run that another study's `[memory]` names."""
     doomed, own, others = {row.id for row in rows}, References(), References()
+    uses = [asdict(use) for use in uses_of(ledger)]
+    kept = {run: _kept_of(ledger, run, remembered.get(run), uses) for run in doomed}
     # Reading every run takes long, so it is done first. Under the lock, only changed runs are read again.
     read = {(row.id, row.created_at, row.writes) for row in ledger.runs()}
     for run, *_ in read:
@@ -53,7 +56,7 @@ def delete_rows(ledger: Ledger, rows: Sequence[RunRow], remembered: Mapping[str,
             if (run, created_at, writes) not in read:
                 (own if run in doomed else others).add_run(connection, run)
         for run in doomed.intersection(row.id for row in current):
-            _leave_tombstone(connection, run, remembered.get(run))
+            _leave_tombstone(connection, run, kept[run])
             for table in tables_of_runs():
                 connection.execute(sa.delete(table).where(table.c.run == run))
             connection.execute(sa.delete(runs).where(runs.c.id == run))
@@ -73,14 +76,19 @@ def delete_rows(ledger: Ledger, rows: Sequence[RunRow], remembered: Mapping[str,
     return ledger.db.write(work)
 
 
-def _leave_tombstone(connection: sa.Connection, run: str, outcomes: list[Json] | None) -> None:
+def _kept_of(ledger: Ledger, run: str, outcomes: list[Json] | None, uses: Sequence[Json]) -> Json:
+    own = [*ledger.tombstone(run).get(TOMBSTONE_FIELD, ()), *(use for use in uses if use["run"] == run)]
+    return {"outcomes": outcomes} | ({TOMBSTONE_FIELD: own} if own else {})
+
+
+def _leave_tombstone(connection: sa.Connection, run: str, kept: Json) -> None:
     """The same study can be run again under the same id. It then counts its epochs and attempts on from
     these, so that nothing that a worker or the broker still holds of the deleted run is taken for its own."""
     last = connection.scalar(sa.select(sa.func.max(attempts.c.number)).where(attempts.c.run == run))
     epoch, first = connection.execute(
         sa.select(runs.c.epoch, runs.c.retries_reset_after).where(runs.c.id == run)
     ).one()
-    value = {"epoch": epoch, "attempts": last or first, "outcomes": outcomes}
+    value = {"epoch": epoch, "attempts": last or first, **kept}
     connection.execute(sa.delete(meta).where(meta.c.key == tombstone_key(run)))
     connection.execute(sa.insert(meta), {"key": tombstone_key(run), "value": json.dumps(value)})
 

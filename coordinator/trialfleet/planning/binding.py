@@ -54,6 +54,11 @@ class Binder:
     def evaluator(self, pinning: Pinning | None = None) -> Binding:
         table = {key: value for key, value in self.study.evaluator.items() if key not in CONTROLS}
         binding = self.bind("evaluator", table, pinning := pinning or self.pinning("evaluator"))
+        if self.study.scorer is not None and "scorer" not in binding.traits.data:
+            raise BadInput(
+                f'[scorer] scores the files that a program leaves, and an evaluator of kind "{binding.kind}" '
+                'runs none; use kind = "command" or "python"'
+            )
         self._evaluator_only = _evaluator_only_files(pinning)
         self._has_sealed_files = bool(pinning.sealed)
         self.unseen |= {path.resolve() for path in pinning.answers}

@@ -1,14 +1,18 @@
 """What `check` shows of an evaluator that runs a program."""
 
+import json
 import shlex
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
-from trialfleet.results.text import Block, values
+from trialfleet.results.text import Block, few, values
+from trialfleet_core.digests import Json
 from trialfleet_core.protocol.plan import Plan
 from trialfleet_core.space.options import Option
 from trialfleet_core.space.space import Space
-from trialfleet_workers.evaluators.program import OUT_VARIABLE, ProgramEvaluator
+from trialfleet_workers.evaluators.program import ProgramEvaluator
 from trialfleet_workers.evaluators.python import InterpretedEvaluator
+from trialfleet_workers.evaluators.reporting import OUT_VARIABLE, SCORER
+from trialfleet_workers.evaluators.scorer.program import scorer_of
 from trialfleet_workers.plugins.interfaces import EvaluateRequest
 from trialfleet_workers.plugins.registry import find
 from trialfleet_workers.programs.local_paths import LocalPaths
@@ -17,16 +21,44 @@ from trialfleet_workers.sandboxes.launcher import WORK
 _EXAMPLE_SEED = 1
 
 
-def describe_program(plan: Plan, space: Space | None) -> list[Block]:
+def describe_program(
+    plan: Plan, space: Space | None, blobs: Mapping[str, bytes] | None = None
+) -> list[Block]:
     binding = plan.evaluator
     kind = find("evaluator", binding.kind, binding.version)
     if not issubclass(kind, ProgramEvaluator):
         return []
-    return [Block(f"Evaluator: {binding.kind}", list(_rows(kind.parse(binding.settings), plan, space)))]
+    rows = _rows(kind.parse(binding.settings), binding.traits.data, plan, space)
+    return [
+        Block(f"Evaluator: {binding.kind}", list(rows)),
+        *(_describe_scorer(plan, blobs) if blobs else ()),
+    ]
 
 
-def _rows(evaluator: ProgramEvaluator, plan: Plan, space: Space | None) -> Iterator[tuple[str, str]]:
-    data = plan.evaluator.traits.data
+def _describe_scorer(plan: Plan, blobs: Mapping[str, bytes]) -> list[Block]:
+    if (scorer := scorer_of(data := plan.evaluator.traits.data)) is None:
+        return []
+    theirs, ours = (json.loads(blobs[one["files"]]) for one in (data, data[SCORER]))
+    alone = sorted({*ours, *plan.evaluator.sealed} - theirs.keys())
+    rows = [
+        ("runs", shlex.join(scorer.command)),
+        ("in", f"its own folder, with {scorer.isolation} isolation"),
+        (
+            "timeout",
+            f"{scorer.timeout:.10g} s",
+        ),
+    ]
+    return [
+        Block(
+            "Scorer:",
+            [*rows, ("gets", few(scorer.inputs) or "no file"), ("alone has", few(alone) or "no file")],
+        )
+    ]
+
+
+def _rows(
+    evaluator: ProgramEvaluator, data: Json, plan: Plan, space: Space | None
+) -> Iterator[tuple[str, str]]:
     paths = LocalPaths.of(data)
     if isinstance(evaluator, InterpretedEvaluator):
         yield "calls", evaluator.target
@@ -41,7 +73,7 @@ def _rows(evaluator: ProgramEvaluator, plan: Plan, space: Space | None) -> Itera
         hidden = dict.fromkeys(evaluator.secret_literals(), "****")
         yield "with", " ".join(f"{name}={shlex.quote(text)}" for name, text in (variables | hidden).items())
     yield "in", paths.cwd or f"a private copy of the pinned files, with {evaluator.isolation} isolation"
-    by_default = "timeout" not in plan.evaluator.settings
+    by_default = "timeout" not in evaluator.model_fields_set
     yield "timeout", f"{evaluator.timeout:.10g} s" + " (the default)" * by_default
 
 

@@ -11,7 +11,7 @@ from trialfleet_core.digests import Json
 from trialfleet_core.protocol.outcomes import Outcome
 from trialfleet_core.protocol.plan import Binding, Plan
 from trialfleet_core.space.options import Option, Params, fold
-from trialfleet_workers.evaluators.command import CONDITIONAL
+from trialfleet_workers.evaluators.reporting import SCORER
 from trialfleet_workers.programs import local_paths, placeholders
 from trialfleet_workers.programs.confinement import Confinement
 from trialfleet_workers.programs.results import OVER_LIMIT
@@ -19,7 +19,8 @@ from trialfleet_workers.programs.results import OVER_LIMIT
 _LIMITS = ("timeout", "memory", "disk", "cpus", "max_processes")
 _SANDBOX_KEYS = (*_LIMITS, "isolation", "network", "terminal", "sealed", "artifacts", "checkpoint")
 """Keys that decide whether a program may finish and which files are kept, and not what it measures."""
-_DERIVED_DATA = (local_paths.DATA_KEY, CONDITIONAL)
+_OVER_LIMITS = (OVER_LIMIT, OVER_LIMIT.replace("program", SCORER))
+_DERIVED_DATA = (local_paths.DATA_KEY, placeholders.CONDITIONAL)
 """These follow from where the project lies and from its options, and not from the evaluator."""
 
 
@@ -64,6 +65,9 @@ class EvaluatorChange:
             patterns = {name: text for name, text in settings.pop("patterns").items() if name in shared}
             settings |= {"patterns": patterns} if patterns else {}
         data = {key: value for key, value in evaluator.traits.data.items() if key not in _DERIVED_DATA}
+        if scorer := data.get(SCORER):
+            kept = {key: value for key, value in scorer["settings"].items() if key not in _SANDBOX_KEYS}
+            data[SCORER] = {"files": scorer["files"], "settings": kept}
         traits = type(evaluator.traits)(data=data)
         return evaluator.model_copy(
             update={"version": "", "settings": settings, "traits": traits, "sealed": {}}
@@ -81,12 +85,12 @@ class EvaluatorChange:
 
     def stopped_by_old_limit(self, outcome: Outcome) -> bool:
         """Whether a limit ended the program, and some limit is higher now."""
-        if outcome.status != "timeout" and not (outcome.reason or "").startswith(OVER_LIMIT):
+        if outcome.status != "timeout" and not (outcome.reason or "").startswith(_OVER_LIMITS):
             return False
         before, now = (_limits(plan.evaluator) for plan in (self.old, self.new))
         return any(
             now[key] != before[key] and (now[key] is None or before[key] is None or now[key] > before[key])
-            for key in _LIMITS
+            for key in now.keys() & before.keys()
         )
 
     def _tables_agree(self) -> bool:
@@ -123,4 +127,12 @@ class EvaluatorChange:
 
 
 def _limits(evaluator: Binding) -> Json:
-    return {key: evaluator.settings.get(key, Confinement.model_fields[key].default) for key in _LIMITS}
+    tables = {
+        "evaluator": evaluator.settings,
+        SCORER: evaluator.traits.data.get(SCORER, {}).get("settings", {}),
+    }
+    return {
+        f"{place}.{key}": settings.get(key, Confinement.model_fields[key].default)
+        for place, settings in tables.items()
+        for key in _LIMITS
+    }

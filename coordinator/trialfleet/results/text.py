@@ -94,3 +94,10 @@ def duration(seconds: float) -> str:
     name, length = time_unit(seconds)
     amount = seconds / length
     return "under 0.1 seconds" if amount < 0.1 else f"{amount:,.{int(amount < 10)}f} {name}"
+
+
+def second_look(earlier: Sequence[str]) -> str:
+    return (
+        f"This is a second look at the sealed cases, which were used before by {few(earlier)}. The best of "
+        "several looks is probably too good; seal new cases for an independent figure."
+    )

@@ -5,7 +5,6 @@ import re
 from collections.abc import Sequence
 
 from trialfleet_core.digests import Json
-from trialfleet_core.space.options import fold
 from trialfleet_core.study.pinned import Manifest
 from trialfleet_workers.evaluators.program import ProgramEvaluator
 from trialfleet_workers.plugins.interfaces import EvaluateRequest
@@ -14,8 +13,6 @@ from trialfleet_workers.programs import placeholders
 from trialfleet_workers.programs.program import Command
 from trialfleet_workers.programs.unpinned import named_scripts
 
-CONDITIONAL = "conditional"
-"""The key in `Traits.data` for the names of the parameters that an option may lack."""
 _PARSER = re.compile(rb"^\s*(?:import|from) (?:argparse|click|typer|fire|hydra|absl)\b", re.MULTILINE)
 
 
@@ -36,8 +33,7 @@ class CommandEvaluator(ProgramEvaluator):
                 f"{key} never uses the parameter{'s' * (len(unused) > 1)} {listed}; add an argument such as "
                 f'"--{unused[0]}={{{unused[0]}}}", unless the program reads its standard input'
             )
-        conditional = sorted(column.name for column in pinning.columns if column.when)
-        return {CONDITIONAL: conditional} if conditional else {}
+        return placeholders.conditional_data(pinning.columns)
 
     def _unused_parameters(self, manifest: Manifest, pinning: Pinning) -> list[str]:
         """A command with no placeholders is taken to read its standard input, unless it parses arguments."""
@@ -55,7 +51,4 @@ class CommandEvaluator(ProgramEvaluator):
         return unused if any(_PARSER.search(text) and b"stdin" not in text for text in scripts) else []
 
     def command_for(self, request: EvaluateRequest, data: Json, out: str) -> Sequence[str]:
-        params = request.option.params
-        inactive = set(map(fold, data.get(CONDITIONAL, ()))) - set(map(fold, params))
-        values = {"seed": request.seed, placeholders.OUT: placeholders.Folder(out), **params}
-        return placeholders.fill(self.command, values, inactive)
+        return placeholders.for_option(self.command, request.option.params, request.seed, data, out)

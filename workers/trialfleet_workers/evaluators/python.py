@@ -78,6 +78,9 @@ class InterpretedEvaluator(ProgramEvaluator):
         own = [name for name in own if (pinning.folder / name).is_file()]
         return [*self.files, *(() if self.git else map(escape, own))]
 
+    def own_scripts(self) -> Sequence[str]:
+        return _target(self.target).sources
+
     def _beside_study(self, names: list[str], pinning: Pinning) -> list[str]:
         """The module's files as paths from the study's folder. With `cwd`, it is imported from there."""
         if self.cwd is None:

@@ -6,6 +6,7 @@ This text is run with `-c` by the study's interpreter, which may be as old as 3.
 from __future__ import annotations
 
 import importlib
+import importlib.util
 import inspect
 import json
 import os
@@ -14,6 +15,7 @@ import stat
 import sys
 import time
 import traceback
+import types
 from functools import partial
 from pathlib import Path
 from typing import Any, TextIO
@@ -28,7 +30,7 @@ class Terminated(BaseException):
 def load(folder: str, module: str, name: str) -> Any:
     sys.path[:1] = [os.path.abspath(folder), os.getcwd()]
     found = importlib.import_module(module)
-    for part in name.split("."):
+    for part in filter(None, name.split(".")):
         found = getattr(found, part)
     return found
 
@@ -39,6 +41,8 @@ def call_function(function: Any, request: dict[str, Any]) -> Any:
     extras = {"seed": request["seed"], "cases": request.get("cases", "search")}
     arguments = inspect.signature(function).parameters
     wanted = {name: value for name, value in extras.items() if name in arguments}
+    if "only" in request and "only" in arguments:
+        wanted["only"] = request["only"]
     first = next(iter(arguments.values()), None)
     # An argument that has a default and is followed by a parameter stands for one that is inactive.
     inactive = first and first.default is not first.empty and (params.keys() - extras) & arguments.keys()
@@ -109,6 +113,66 @@ def run_generator(generator: Any, request: dict[str, Any], replies: TextIO) -> A
         os.kill(os.getpid(), signal.SIGTERM)
 
 
+def provide_evaluation_result() -> None:
+    """Many evaluators import OpenEvolve only for the class that holds their metrics and artifacts."""
+
+    class EvaluationResult:
+        def __init__(self, metrics: Any, artifacts: Any = None) -> None:
+            self.metrics, self.artifacts = metrics, artifacts or {}
+
+    for name in ("openevolve", "openevolve.evaluation_result"):
+        sys.modules[name] = types.ModuleType(name)
+        vars(sys.modules[name]).update(EvaluationResult=EvaluationResult)
+
+
+def openevolve_stages(module: Any, program: str, settings: dict[str, Any]) -> Any:
+    """Yield the score of each stage that another follows. Return the metrics, with the artifacts as notes."""
+    metrics: dict[str, Any] = {}
+    artifacts: dict[str, Any] = {}
+
+    def run(function: Any) -> None:
+        result = function(program)
+        given = getattr(result, "metrics", result)
+        metrics.update(given if hasattr(given, "keys") else zip(settings["metrics"], [given]))  # noqa: B905
+        artifacts.update(getattr(result, "artifacts", None) or {})
+
+    stages: list[Any] = []
+    while settings["cascade"] and hasattr(module, f"evaluate_stage{len(stages) + 1}"):
+        stages.append(getattr(module, f"evaluate_stage{len(stages) + 1}"))
+    *gates, last = stages if len(stages) > 1 else [*stages, module.evaluate]
+    for index, stage in enumerate(gates):
+        run(stage)
+        yield {"stage_score": (score := stage_score(metrics))}
+        if any(not score >= bar for bar in settings["bars"][index : index + 1]):
+            reason = f"it scored {score:.6g} in stage {index + 1}, and needed {settings['bars'][index]:.6g}"
+            return {"stopped": reason, "notes": as_notes(metrics, artifacts)}
+    run(last)
+    absent = [one for one in settings["metrics"] if one not in metrics and one.split(".")[0] not in metrics]
+    if absent and last is not module.evaluate:
+        run(module.evaluate)
+    return {"values": metrics, "notes": as_notes(metrics, artifacts)}
+
+
+def stage_score(metrics: dict[str, Any]) -> float:
+    """As OpenEvolve has it: `combined_score`, or else the mean of the numbers other than `error`."""
+    values = {
+        name: value if isinstance(value, (int, float, str)) else to_builtin(value)
+        for name, value in metrics.items()
+    }
+    numbers = {k: v for k, v in values.items() if isinstance(v, (int, float)) and not isinstance(v, bool)}
+    numbers.pop("error", None)
+    return float(numbers.get("combined_score", sum(numbers.values()) / max(len(numbers), 1)))
+
+
+def as_notes(metrics: dict[str, Any], artifacts: dict[str, Any]) -> str | None:
+    texts = {name: metrics[name] for name in ("notes", "error") if isinstance(metrics.get(name), str)}
+    for name, value in artifacts.items():
+        if isinstance(value, bytes):
+            value = f"({len(value):,} bytes)" if b"\0" in value else value.decode(errors="replace")
+        texts[name] = value
+    return "\n".join(f"{name}: {text}" for name, text in texts.items()) or None
+
+
 def main() -> None:
     request = json.load(sys.stdin)
     # Whatever the function prints, from C or at exit too, goes to standard error.
@@ -117,13 +181,19 @@ def main() -> None:
     sys.stdout = sys.stderr
     *target, program = sys.argv[1:]
     del sys.argv[1:]
+    if "openevolve" in request and not importlib.util.find_spec("openevolve"):
+        provide_evaluation_result()
     try:
         function = load(*target)
     except Exception:
         traceback.print_exc()
         print(json.dumps({"unloadable": True}), file=replies, flush=True)
         sys.exit(1)
-    if program:  # OpenEvolve's evaluators take the path of the program.
+    if "openevolve" in request:
+        returned = openevolve_stages(
+            load(target[0], target[1], ""), os.path.abspath(program), request["openevolve"]
+        )
+    elif program:  # The first version of the `openevolve` evaluator read only the metrics.
         returned = function(os.path.abspath(program))
         returned = getattr(returned, "metrics", returned)
     else:

@@ -6,9 +6,12 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from difflib import get_close_matches
 from typing import Any
 
+from trialfleet_core.digests import Json
 from trialfleet_core.errors import BadInput, suggestion
-from trialfleet_core.space.options import Column, fold
+from trialfleet_core.space.options import Column, Params, fold
 
+CONDITIONAL = "conditional"
+"""The key in `Traits.data` for the names of the parameters that an option may lack."""
 OUT = "out"
 BUILT_IN = ("seed", OUT)
 
@@ -137,3 +140,15 @@ def _require_boolean(column: Column | None, name: str, key: str) -> None:
             f'{key} has {{flag:{name}}}, but the values of "{name}" are not true and false; '
             f'to pass its value, write "--{name}={{{name}}}"'
         )
+
+
+def conditional_data(columns: Sequence[Column]) -> Json:
+    """What `for_option` needs in `Traits.data`."""
+    conditional = sorted(column.name for column in columns if column.when)
+    return {CONDITIONAL: conditional} if conditional else {}
+
+
+def for_option(command: Sequence[str], params: Params, seed: int, data: Json, out: str) -> Sequence[str]:
+    """The command of one evaluation. `out` is its output folder as the program sees it."""
+    inactive = set(map(fold, data.get(CONDITIONAL, ()))) - set(map(fold, params))
+    return fill(command, {"seed": seed, OUT: Folder(out), **params}, inactive)

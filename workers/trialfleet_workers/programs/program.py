@@ -85,12 +85,15 @@ class Program(Confinement, Plugin):
 
     def bind(self, pinning: Pinning) -> Traits:
         self.check_keys(pinning.place)
-        manifest = self.pin(pinning)
+        data = self.data_for(self.pin(pinning), pinning)
+        return Traits(data=data, prepares=self.sandbox.uses_image, confined=self.sandbox.confines)
+
+    def data_for(self, manifest: Manifest, pinning: Pinning) -> Json:
+        """Check the keys against these files, and return what tasks get as `context.data`."""
         paths = self.local_paths(manifest, pinning)
         pinning.warnings += self._warnings(manifest, paths, pinning)
         data = {"files": pinning.keep(encode(manifest)), **paths.as_data()}
-        data |= self.bind_settings(manifest, pinning)
-        return Traits(data=data, prepares=self.sandbox.uses_image, confined=self.sandbox.confines)
+        return data | self.bind_settings(manifest, pinning)
 
     def pin(self, pinning: Pinning) -> Manifest:
         """Pin the files that are copied into the program's work folder."""

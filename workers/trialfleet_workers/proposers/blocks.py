@@ -1,9 +1,11 @@
 """EVOLVE-BLOCK markers, which limit the edits to a file to the lines between them."""
 
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 
 from trialfleet_core.designs.evolve.decisions import Decision, Ruling
+from trialfleet_core.protocol.trees import matches
+from trialfleet_workers.plugins.pinning import Pinning
 from trialfleet_workers.sandboxes.workspace import File
 
 # A comment of any language that begins with the marker. A line that only mentions one is not a marker.
@@ -30,6 +32,18 @@ def fixed_lines(data: bytes) -> list[bytes] | None:
     if opened:
         raise UnpairedMarker(f"EVOLVE-BLOCK-START on line {opened} has no end")
     return fixed if marked else None
+
+
+def marked_files(pinning: Pinning, editable: Sequence[str]) -> tuple[str, ...]:
+    """The editable files of the starting tree that have blocks."""
+    marked = []
+    for name, file in sorted(pinning.starting_tree().items()):
+        if matches(name, editable) and b"EVOLVE-BLOCK-" in (data := pinning.blobs[file["digest"]]):
+            try:
+                marked += [name] if fixed_lines(data) else []
+            except UnpairedMarker as problem:
+                pinning.warnings.append(f"{name}: {problem}, so the whole file may be changed")
+    return tuple(marked)
 
 
 def outside_blocks(

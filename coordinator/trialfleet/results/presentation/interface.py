@@ -10,7 +10,7 @@ from typing import ClassVar
 
 from trialfleet.ledger.records import State
 from trialfleet.results.history import History
-from trialfleet.results.text import Block, count, metric_values, number, signed, span, values
+from trialfleet.results.text import Block, count, metric_values, number, second_look, signed, span, values
 from trialfleet_core.digests import Json
 from trialfleet_core.space.options import Params
 from trialfleet_core.study.spec import objectives
@@ -116,6 +116,8 @@ class Presentation(ABC):
         if best["cases"] == "sealed":
             sides = [self.measured(best[key]) or "nothing" for key in ("search_metrics", "metrics")]
             sentences.append(f"On the search cases: {sides[0]}. On the sealed cases: {sides[1]}.")
+            if earlier := self.summary.get("sealed", {}).get("earlier_runs"):
+                sentences.append(second_look(earlier))
         if "versus_baseline" in best:
             sentences.append(self._baseline_sentence(best, best["versus_baseline"]))
         return sentences

@@ -145,7 +145,8 @@ def first_stage(plan: Plan, measurements: Sequence[Outcome], seed: int, examples
     if parent is None or not plan.rules.detailed_feedback:
         return {}
     stage: Json = {}
-    if stages := [step[STAGE_SCORE] for step in parent.steps if STAGE_SCORE in step]:
+    stages = [step[STAGE_SCORE] for step in parent.steps if STAGE_SCORE in step]
+    if stages and None not in stages:
         stage["stages"] = stages
     scores, size = parent.case_scores, plan.design.first_stage
     if size and size < len(scores):
