@@ -40,15 +40,6 @@ def design(**keys):
             "should be a number",
         ),
         ({"evaluator": {"kind": "manual", "version": 2}}, 'version, which needs [design] kind = "async"'),
-        (
-            {
-                "design": design(),
-                "options": None,
-                "evolve": {"editable": "*"},
-                "proposer": {"kind": "command"},
-            },
-            "[evolve], which works in rounds",
-        ),
     ],
 )
 def test_bad_keys_are_refused_before_anything_is_recorded(desk, tables, message):

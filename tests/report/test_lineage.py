@@ -84,7 +84,7 @@ def test_a_run_that_has_not_begun_or_is_within_a_round_has_a_report(desk, report
     desk.run(code=3, budget={"evaluations": 0}, **study)
     assert "lineage" not in sections(report())
     desk.run(code=3, budget={"evaluations": 1}, **study)
-    assert "its round has not ended" in report().inner_text("#lineage")
+    assert "still to be measured" in report().inner_text("#lineage")
 
 
 def test_a_long_night_gives_a_page_of_bounded_size(desk, shown):

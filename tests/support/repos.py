@@ -54,14 +54,15 @@ def evolving(desk, agent, isolation="bubblewrap", files=None, evaluator=None, pr
     desk.write("agent.py", AGENT + textwrap.dedent(agent) + '\nprint(json.dumps({"hypothesis": said}))')
     python = [sys.executable if isolation == "process" else "python3", "-S"]
     program = {"kind": "command", "isolation": isolation}
-    confirm = {"confirm": {"repeats": 2}}
+    design = tables.get("design", {})
+    rounds = {} if design.get("kind") == "async" else {"batch": 1, "rounds": 1, "arms": ["memory"]}
     return {
         "options": None,
         "evolve": {"editable": ["knobs.txt", "extra/**"], "hidden": ["checks/**"]},
         "proposer": {**program, "command": [*python, "agent.py"], "files": ["agent.py"], **(proposer or {})},
         "evaluator": {**program, "command": [*python, "checks/bench.py"], **(evaluator or {})},
         **tables,
-        "design": {"batch": 1, "rounds": 1, "arms": ["memory"], **confirm, **tables.get("design", {})},
+        "design": {**rounds, "confirm": {"repeats": 2}, **design},
     }
 
 

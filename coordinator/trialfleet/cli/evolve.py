@@ -58,7 +58,7 @@ def _show_reviews(history: "History", reviews: list["Candidate"]) -> None:
 
     for one in reversed(reviews):
         assert one.retest and one.patch
-        show(f"== {one.name}, round {one.round}, {one.arm}: {one_line(one.hypothesis)}")
+        show(f"== {one.name}, {one.origin}, {one.arm}: {one_line(one.hypothesis)}")
         before, after = (
             metric_values(side, history.plan.metrics) for side in (one.retest.incumbent, one.retest.metrics)
         )

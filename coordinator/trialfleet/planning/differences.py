@@ -43,6 +43,10 @@ def _plan_changes(old: Plan, new: Plan, read: Callable[[str], bytes]) -> Iterato
         )
     if old.evolve and new.evolve:
         yield from _changed("evolve.", {"commit": old.evolve.commit[:8]}, {"commit": new.evolve.commit[:8]})
+        keys = {"parents", "features", "cells"}
+        yield from _changed(
+            "evolve.", old.evolve.model_dump(include=keys), new.evolve.model_dump(include=keys)
+        )
         yield from plugin_changes("proposer", old.evolve.proposer, new.evolve.proposer, read)
     yield from plugin_changes("allocator", old.allocator, new.allocator, read)
     yield from plugin_changes("evaluator", old.evaluator, new.evaluator, read)

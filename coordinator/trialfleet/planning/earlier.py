@@ -7,7 +7,9 @@ from dataclasses import dataclass
 from trialfleet.ledger.database import NoLedger
 from trialfleet.ledger.records import ACTIVE
 from trialfleet.ledger.store import Ledger
+from trialfleet.results.deleting import remembered
 from trialfleet.results.history import History
+from trialfleet_core.digests import Json
 from trialfleet_core.errors import BadInput
 from trialfleet_core.protocol.outcomes import Observation
 
@@ -43,18 +45,36 @@ class EarlierRuns:
         return [History(self._ledger, row) for row in reversed(self._ledger.runs_by_last_run(name))]
 
     def observations(self, run: str) -> Sequence[Observation]:
-        """For `[memory] runs`. The run must be named in full and halted, so that they cannot change."""
+        """For `[memory] runs`."""
+        if isinstance(found := self._remembered(run), History):
+            return found.observations()
+        return [Observation.from_json(one) for one in found]
+
+    def experiments(self, run: str) -> list[Json]:
+        """For `[memory] runs` of a study that evolves a repository."""
+        found = self._remembered(run)
+        stored = remembered(found) if isinstance(found, History) else found
+        if not any("extra" in one for one in stored):
+            raise BadInput(
+                f"[memory] runs: {run} has decided on no change to a repository, so it has none to show"
+            )
+        return stored
+
+    def _remembered(self, run: str) -> History | list[Json]:
+        """The run, or what its deletion left. It must be named in full, and halted so it cannot change."""
         if isinstance(self._ledger, NoLedger):
             raise self._ledger
-        outcomes = None if self._ledger.has_run(run) else self._ledger.tombstone(run).get("outcomes")
-        if outcomes is not None:
-            return [Observation.from_json(one) for one in outcomes]
+        left: list[Json] | None = (
+            None if self._ledger.has_run(run) else self._ledger.tombstone(run).get("outcomes")
+        )
+        if left is not None:
+            return left
         row = self._ledger.run(run)
         if row.id != run or row.state in ACTIVE:
             raise BadInput(
                 f"[memory] runs needs the whole id of a run that is not running; {row.id} is {row.state}"
             )
-        return History(self._ledger, row).observations()
+        return History(self._ledger, row)
 
 
 NO_FLAGS = Flags()

@@ -17,10 +17,12 @@ from trialfleet_core.protocol.usage import Usage
 from trialfleet_core.study.spec import Confirm, StudySpec
 
 
-class EvolvePlanner(DesignPlanner):
+class TreePlanner(DesignPlanner):
+    """What the designs that evolve a repository share."""
+
     def implied(self, study: StudySpec) -> Json:
-        """The sample is the starting tree, and the final tree is always confirmed against it."""
-        return {"sample": 1, "confirm": study.design.confirm or Confirm()}
+        """The final tree is always confirmed against the starting one."""
+        return {"confirm": study.design.confirm or Confirm()}
 
     def bind(self) -> Json:
         assert self.study.evolve
@@ -31,6 +33,28 @@ class EvolvePlanner(DesignPlanner):
     def config(self) -> Json:
         assert self.study.evolve
         return {"repo": str(repository(self.study.evolve, self.folder))}
+
+    def check(self, plan: Plan, estimate: Usage) -> None:
+        if not EvolveDesign(plan).confined:
+            self.warnings.append(
+                'isolation = "process" confines nothing: hidden files can be read, and every gain will await '
+                '`trialfleet approve`; use "bubblewrap" or "podman" for the proposer and the evaluator'
+            )
+
+    def describe_options(self, plan: Plan) -> Block:
+        evolve = EvolveDesign(plan).evolve
+        rules = evolve.proposer.traits.data["evolve"]
+        seen = json.loads(self.binder.blobs[rules["tree"]])
+        editable = [name for name in seen if matches(name, rules["editable"])]
+        groups = {"editable": editable, "protected": seen.keys() - editable, "unseen": rules["closed"]}
+        rows = [(kind, count(len(names), "file"), few(sorted(names))) for kind, names in groups.items()]
+        return Block(f"Starting tree: commit {evolve.commit[:12]}", rows)
+
+
+class EvolvePlanner(TreePlanner):
+    def implied(self, study: StudySpec) -> Json:
+        """The sample is the starting tree."""
+        return super().implied(study) | {"sample": 1}
 
     def estimate(self, plan: Plan) -> Usage:
         """It leaves out the retests, whose number depends on what is proposed."""
@@ -45,25 +69,12 @@ class EvolvePlanner(DesignPlanner):
         )
 
     def check(self, plan: Plan, estimate: Usage) -> None:
-        if not EvolveDesign(plan).confined:
-            self.warnings.append(
-                'isolation = "process" confines nothing: hidden files can be read, and every gain will await '
-                '`trialfleet approve`; use "bubblewrap" or "podman" for the proposer and the evaluator'
-            )
+        super().check(plan, estimate)
         if len(plan.arms) > 1 and plan.design.replicates < MIN_REPLICATES:
             self.warnings.append(
                 f"each of the {len(plan.arms)} arms pays for its own proposals, and a verdict needs "
                 f'{MIN_REPLICATES} replicates; for improvement alone, set [design] arms = ["memory"]'
             )
-
-    def describe_options(self, plan: Plan) -> Block:
-        evolve = EvolveDesign(plan).evolve
-        rules = evolve.proposer.traits.data["evolve"]
-        seen = json.loads(self.binder.blobs[rules["tree"]])
-        editable = [name for name in seen if matches(name, rules["editable"])]
-        groups = {"editable": editable, "protected": seen.keys() - editable, "unseen": rules["closed"]}
-        rows = [(kind, count(len(names), "file"), few(sorted(names))) for kind, names in groups.items()]
-        return Block(f"Starting tree: commit {evolve.commit[:12]}", rows)
 
     def describe_design(self, plan: Plan, estimate: Usage) -> list[Block]:
         lines = describe_cost(plan, estimate, ", before retests")

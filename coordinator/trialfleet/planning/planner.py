@@ -8,6 +8,7 @@ from functools import partial
 from pathlib import Path
 
 from trialfleet.planning.artifacts import describe_files, store_config
+from trialfleet.planning.async_evolve import AsyncEvolvePlanner
 from trialfleet.planning.asynchronous import AsyncPlanner
 from trialfleet.planning.binding import CONTROLS
 from trialfleet.planning.command_preview import describe_program
@@ -18,6 +19,7 @@ from trialfleet.planning.interface import DesignPlanner
 from trialfleet.planning.rounds import RoundsPlanner
 from trialfleet.planning.versions import Versions
 from trialfleet.results.text import Block
+from trialfleet_core.designs.async_evolve.design import AsyncEvolveDesign
 from trialfleet_core.designs.asynchronous.design import AsyncDesign
 from trialfleet_core.designs.evolve.design import EvolveDesign
 from trialfleet_core.designs.interface import Design
@@ -38,6 +40,7 @@ _PLANNERS: dict[type[Design], type[DesignPlanner]] = {
     RoundsDesign: RoundsPlanner,
     EvolveDesign: EvolvePlanner,
     AsyncDesign: AsyncPlanner,
+    AsyncEvolveDesign: AsyncEvolvePlanner,
 }
 _LENGTH_KEYS = ("rounds", "replicates", "confirm", "plateau")
 """Keys of `[design]` that can change without changing the tasks that a run has already done."""

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from trialfleet.planning.binding import Binder
 from trialfleet_core.designs.evolve.proposals import DESCRIPTION, MAX_DESCRIPTION
-from trialfleet_core.digests import digest, encode
+from trialfleet_core.digests import Json, digest, encode
 from trialfleet_core.errors import BadInput, suggestion
 from trialfleet_core.protocol.plan import Binding, EvolvePlan, Traits
 from trialfleet_core.protocol.trees import matches
@@ -69,7 +69,10 @@ def bind_evolution(binder: Binder, evolve: Evolve) -> tuple[EvolvePlan, Binding]
         history = git(repo, "rev-parse", "--absolute-git-dir", key=_KEY).decode().strip()
         binder.unseen |= {(repo / name).resolve() for name in (*unseen, history, ".trialfleet")}
     proposer = _bind_proposer(binder, evolve, replace(start, files=visible), closed)
-    return EvolvePlan(commit=tree.commit, tree=binder.keep(encode(files)), proposer=proposer), evaluator
+    keys: Json = {"parents": evolve.parents, "features": evolve.features, "cells": evolve.cells}
+    return EvolvePlan(
+        commit=tree.commit, tree=binder.keep(encode(files)), proposer=proposer, **keys
+    ), evaluator
 
 
 def _bind_proposer(binder: Binder, evolve: Evolve, start: StartingTree, closed: list[str]) -> Binding:

@@ -112,7 +112,7 @@ class ReportData:
     @cached_property
     def starts(self) -> list[Evaluation]:
         """Round 0 of each replicate."""
-        return [one for one in self.history.picks if one.round == 0]
+        return [one for one in self.history.picks if one.round == 0 and not isinstance(one, Candidate)]
 
     @cached_property
     def keeps(self) -> list[Candidate]:

@@ -11,6 +11,7 @@ from trialfleet.report.columns import Column
 from trialfleet.report.scales import Numbers
 from trialfleet.report.text import clipped
 from trialfleet.results.presentation.interface import Presentation
+from trialfleet_core.designs.async_evolve.candidates import AsyncCandidate
 from trialfleet_core.designs.asynchronous.picks import Pick
 from trialfleet_core.designs.evolve.candidates import Candidate
 from trialfleet_core.protocol.evaluations import Evaluation
@@ -66,6 +67,8 @@ class EvaluationTable:
             return IN_PROGRESS
         if isinstance(one, Pick) and one.withdrawn:
             return "skipped"
+        if isinstance(one, AsyncCandidate) and one.proposing:
+            return "being proposed"
         return "waiting" if one.key and self._history.row.state != State.FINISHED else "not measured"
 
     @cached_property

@@ -31,6 +31,7 @@ from trialfleet.report.sections import (
     timeline,
 )
 from trialfleet.results.history import History
+from trialfleet_core.designs.async_evolve.design import AsyncEvolveDesign
 from trialfleet_core.designs.asynchronous.design import AsyncDesign
 from trialfleet_core.designs.evolve.design import EvolveDesign
 from trialfleet_core.designs.interface import Design
@@ -68,6 +69,13 @@ _DESIGN_SECTIONS: dict[type[Design], dict[str, Build]] = {
         "changes": changes.section,
         "arms": arms.section,
         "calibration": calibration.section,
+        "curves": curves.section,
+    },
+    AsyncEvolveDesign: {
+        "answer": answer.of_one_search,
+        "lineage": lineage.section,
+        "changes": changes.section,
+        "evidence": evidence.section,
         "curves": curves.section,
     },
 }

@@ -2,7 +2,7 @@
 
 import json
 import logging
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from datetime import datetime
 from pathlib import Path
 
@@ -30,7 +30,7 @@ def branch_name(run: str) -> str:
 
 
 def kept(history: History) -> list[Candidate]:
-    """The keeps that lead from the starting tree to the best one, in order."""
+    """The candidates that lead from the starting tree to the best one, each after its parents."""
     best = history.findings["best"]
     for keep in tips(history.picks, history.plan.metrics):
         if best and keep.option.id == best["option"]:
@@ -87,7 +87,8 @@ def write_branch(history: History, repo: Path) -> int:
         stream += writer.commit(
             f"The starting tree\n\nIt was commit {evolve.commit}.\n", history.receipts[0], start
         )
-    ask("fast-import", "--quiet", "--force", stdin=b"".join([*stream, *writer.keeps(keeps, start)]))
+    root = evolve.commit if has_start else ":1"
+    ask("fast-import", "--quiet", "--force", stdin=b"".join([*stream, *writer.keeps(keeps, start, root)]))
     return len(keeps)
 
 
@@ -97,22 +98,39 @@ class _Writer:
     def __init__(self, history: History, ref: str, prefix: str) -> None:
         self._history, self._ref, self._prefix = history, ref, prefix
 
-    def keeps(self, keeps: list[Candidate], start: Manifest) -> Iterator[bytes]:
-        decided = {(r.replicate, r.round): r for r in self._history.receipts if r.phase == "decide"}
-        before: Changes = {}
+    def keeps(self, keeps: list[Candidate], start: Manifest, root: str) -> Iterator[bytes]:
+        """A candidate with two parents is a merge. `root` names the commit of the starting tree."""
+        receipts, marks = self._decided_by(), {one.name: mark for mark, one in enumerate(keeps, 2)}
+        trees: dict[str | None, Changes] = {None: {}}
         for keep in keeps:
-            after: Changes = json.loads(self._history.payload(str(keep.option.params["tree"])))
+            before = trees[keep.parent]
+            after = trees[keep.name] = json.loads(self._history.payload(str(keep.option.params["tree"])))
             files = {name: after.get(name, start.get(name)) for name in {*before, *after}}
             step = {name: file for name, file in files.items() if file != before.get(name, start.get(name))}
-            receipt = decided[keep.replicate, keep.round]
-            yield from self.commit(self._message(keep, receipt), receipt, step)
-            before = after
+            receipt = receipts.get(keep.name, self._history.receipts[0])
+            parents = [root] * (keep.parent is None) + [f":{marks[name]}" for name in keep.parents]
+            yield from self.commit(self._message(keep, receipt), receipt, step, marks[keep.name], parents)
 
-    def commit(self, message: str, receipt: Receipt, files: Changes) -> Iterator[bytes]:
+    def _decided_by(self) -> dict[str, Receipt]:
+        """For each candidate that this run decided on, the receipt that first did."""
+        found: dict[str, Receipt] = {}
+        for receipt, output in self._history.picking_outputs():
+            listed = [
+                *output.get("decisions", ()),
+                *(one.get("extra", {}) for one in output.get("picks", ())),
+            ]
+            for details in (one for one in listed if one.get("decision")):
+                found.setdefault(details["candidate"], receipt)
+        return found
+
+    def commit(
+        self, message: str, receipt: Receipt, files: Changes, mark: int = 1, parents: Sequence[str] = ()
+    ) -> Iterator[bytes]:
         """Its date is the receipt's, so the same ledger always gives the same commits."""
         when = int(datetime.fromisoformat(receipt.at).timestamp())
-        yield f"commit {self._ref}\ncommitter trialfleet <{_EMAIL}> {when} +0000\n".encode()
+        yield f"commit {self._ref}\nmark :{mark}\ncommitter trialfleet <{_EMAIL}> {when} +0000\n".encode()
         yield _data(message.encode(errors="replace"))
+        yield from (f"{word} {one}\n".encode() for word, one in zip(("from", "merge"), parents, strict=False))
         for name, file in sorted(files.items(), key=lambda entry: (entry[1] is not None, entry[0])):
             path = "".join(f"\\{byte:03o}" for byte in (self._prefix + name).encode(errors="surrogateescape"))
             if file is None:
@@ -122,8 +140,6 @@ class _Writer:
                 yield _data(self._history.payload(file["digest"]))
 
     def _message(self, keep: Candidate, receipt: Receipt) -> str:
-        metrics, retest = self._history.plan.metrics, keep.retest
-        assert retest and retest.gain is not None and retest.interval
         words = "".join(c if c.isprintable() else " " for c in keep.hypothesis).split()
         hypothesis = " ".join(words) or "No hypothesis was given"
         lines = (
@@ -133,17 +149,33 @@ class _Writer:
         )
         lines += [
             "",
-            f"Kept in round {keep.round}: {keep.why}.",
-            f"Before: {metric_values(retest.incumbent, metrics)}",
-            f"After:  {metric_values(retest.metrics, metrics)}",
-            f"Gain:   {number(retest.gain)} ({span(retest.interval)}), "
-            f"from {retest.n} fresh measurements of each",
+            *self._evidence(keep),
             "",
             f"Trialfleet-Run: {self._history.row.id}",
             f"Trialfleet-Candidate: {keep.name}",
             f"Trialfleet-Receipt: {receipt.hash}",
         ]
         return "\n".join(lines) + "\n"
+
+    def _evidence(self, keep: Candidate) -> list[str]:
+        metrics, retest = self._history.plan.metrics, keep.retest
+        if not (retest and keep.precedence):
+            return [
+                f"Proposed in {keep.origin}. It was never the best tree, but a later one was built on it.",
+                f"Measured: {metric_values(keep.estimate.metrics, metrics)}",
+            ]
+        assert retest.gain is not None
+        fresh = (
+            f" ({span(retest.interval)}), from {retest.n} fresh measurements of each"
+            if retest.interval
+            else ""
+        )
+        return [
+            f"Kept in {keep.origin}: {keep.why}.",
+            f"Before: {metric_values(retest.incumbent, metrics)}",
+            f"After:  {metric_values(retest.metrics, metrics)}",
+            f"Gain:   {number(retest.gain)}{fresh}",
+        ]
 
 
 def _data(data: bytes) -> bytes:

@@ -11,6 +11,9 @@ from trialfleet.ledger.store import Ledger
 from trialfleet.results.artifacts import path_of
 from trialfleet.results.history import History
 from trialfleet.results.retention import apply_retention, sweep, uses_store
+from trialfleet_core.designs.async_evolve.candidates import as_experiment
+from trialfleet_core.designs.evolve.candidates import candidates_in
+from trialfleet_core.digests import Json
 from trialfleet_core.errors import Unreachable
 from trialfleet_workers.artifacts.store import Store
 
@@ -25,19 +28,23 @@ class Freed:
     warnings: list[str] = field(default_factory=list)
 
 
+def remembered(history: History) -> list[Json]:
+    """What `[memory] runs` takes from a run, and so what deleting the run must leave."""
+    if not history.plan.evolve:
+        return [one.to_json() for one in history.observations()]
+    decided = (one for one in candidates_in(history.picks) if one.decision)
+    return [as_experiment(one, history.row.id) for one in decided]
+
+
 def delete_runs(ledger: Ledger, rows: Sequence[RunRow]) -> Freed:
     """Delete all the runs or none. Files go after that, and any that cannot are tried again the next time."""
     for row in rows:
         require_halted(row.id, row.state)
     ids = {row.id for row in rows}
     named = {run for row in ledger.runs() if row.id not in ids for run in row.config.get("remembers", ())}
-    remembered = {
-        row.id: [one.to_json() for one in History(ledger, row).observations()]
-        for row in rows
-        if row.id in named
-    }
+    left = {row.id: remembered(History(ledger, row)) for row in rows if row.id in named}
     size = ledger.db.file_bytes()
-    deleted = delete_rows(ledger, rows, remembered)
+    deleted = delete_rows(ledger, rows, left)
     freed = Freed(deleted.shared_payload_bytes + deleted.shared_artifact_bytes)
     places = {(folder.store, folder.made_by): list[Folder]() for folder in deleted.unneeded}
     places |= {(store_address(ledger, row.config), row.id): [] for row in rows if uses_store(row)}

@@ -21,14 +21,12 @@ _PLACE = ("phase", "replicate", "round", "arm", "option")
 def evaluation_lines(history: History, after: int = 0) -> list[Json]:
     """The lines of `trialfleet export`, skipping the first `after`.
 
-    While a paced search is active, its lines are only ever appended. So they are in the order in which their
-    results arrived, and do not yet say whether they are on the Pareto front.
+    While a paced search is active, its lines are only ever appended. So they do not yet say whether they are
+    on the Pareto front.
     """
     design = history.design
-    picks = [one for one in history.picks if design.is_exported(one)]
-    if design.paced:
-        arrival = {key: number for number, key in enumerate(history.results)}
-        picks.sort(key=lambda one: -1 if one.inherited_from else arrival.get(one.key, -1))
+    arrival = {key: number for number, key in enumerate(history.results)}
+    picks = design.exported(history.picks, arrival, active=history.row.state in ACTIVE)
     lines = [
         design.export_line(one, history.times(one.key)) | _other_values(one, history) for one in picks[after:]
     ]

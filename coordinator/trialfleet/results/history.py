@@ -205,7 +205,7 @@ class History:
         }
 
     def _memory_best(self) -> Json:
-        if not self.plan.earlier_results:
+        if not (self.plan.earlier_results and self.plan.space):
             return {}
         return {"memory_best": best_of_memory(*self.design.read_space(self.payload), self.plan.metrics)}
 

@@ -15,6 +15,8 @@ from trialfleet_core.protocol.machine import Protocol
 from trialfleet_core.protocol.plan import Plan
 from trialfleet_core.protocol.tasks import Result
 
+_CAN_FAIL = ("evaluate", "propose")
+
 
 class PacedSearch:
     def __init__(
@@ -28,7 +30,7 @@ class PacedSearch:
     ) -> None:
         self._plan, self._row, self._protocol, self._dispatch = plan, row, protocol, dispatch
         self.pacing = Pacing(plan)
-        recent = [one for one in attempts if one.phase == "evaluate" and one.number > row.retries_reset_after]
+        recent = [one for one in attempts if one.phase in _CAN_FAIL and one.number > row.retries_reset_after]
         recent.sort(key=lambda one: one.ended_at or 0, reverse=True)
         self.streak = FailureStreak(
             results[key]
@@ -43,18 +45,22 @@ class PacedSearch:
 
     @property
     def _slots(self) -> int:
-        return slots_serving(self._queue, self._dispatch.members)
+        picking = (
+            [queue_name("forecast", self._dispatch.config.queue)] if self.pacing.picks_take_slots else []
+        )
+        return max(slots_serving(queue, self._dispatch.members) for queue in (self._queue, *picking))
 
     @property
     def one_at_a_time(self) -> bool:
         config = self._dispatch.config
         return 1 in (config.parallel, config.concurrency, self._slots)
 
-    def evaluated(self, results: Sequence[Result], seconds: float, now: float) -> None:
-        """Take the outcomes of one attempt, which took `seconds`."""
-        for result in results:
+    def reported(self, phase: str | None, results: Sequence[Result], seconds: float, now: float) -> None:
+        """Take the results of one attempt, which took `seconds`."""
+        for result in results if phase in _CAN_FAIL else ():
             self.streak.add(result)
-            self.pacing.evaluated(seconds / len(results), now)
+            if phase == "evaluate":
+                self.pacing.evaluated(seconds / len(results), now)
 
     def schedule(self, seconds: float) -> None:
         """Tell the protocol what is wanted now that the run has been active for `seconds`."""

@@ -5,6 +5,7 @@ from collections import deque
 from statistics import fmean, median
 
 from trialfleet_core.designs.asynchronous.search import PAID_BATCH
+from trialfleet_core.designs.registry import design_class
 from trialfleet_core.digests import Json
 from trialfleet_core.protocol.lane import Schedule
 from trialfleet_core.protocol.plan import Plan, RunConfig
@@ -23,7 +24,7 @@ class Pacing:
     """It learns from the caller how long evaluations and decisions take."""
 
     def __init__(self, plan: Plan) -> None:
-        self._plan = plan
+        self._plan, self.picks_take_slots = plan, design_class(plan).picks_take_slots
         self._evaluation_seconds: deque[float] = deque(maxlen=100)
         self._decision_seconds: deque[float] = deque(maxlen=7)
         self._decision_began: float | None = None
@@ -58,6 +59,8 @@ class Pacing:
         paid = plan.arms[0].forecaster.traits.metered
         if plan.evaluator.traits.manual:  # a person's time is worth waiting for a decision
             return Schedule(parallel, window=None, stop=stop)
+        if self.picks_take_slots:
+            return Schedule(parallel, window=parallel, stop=stop)
         if parallel == 1:  # nothing that was measured may enter, or the result would depend on timing
             return Schedule(1 + paid, PAID_BATCH if paid else 1, window=1, stop=stop)
         # A fleet's slots are a limit in themselves, so further evaluations can wait in the queue.

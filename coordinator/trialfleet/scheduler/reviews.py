@@ -38,7 +38,7 @@ def settle(ledger: Ledger, history: History, candidate: str | None) -> None:
     task = review_task(reviews)
     if row.state != "paused" or row.reason != task.args["reason"].replace("{run}", row.id):
         raise BadInput(
-            f"{row.id} is {row.state}; reviews are settled when it has paused after its last round"
+            f"{row.id} is {row.state}; reviews are settled when it has paused at the end of its search"
         )
     chosen = next((one.name for one in reviews if candidate in (one.name, one.option.id)), None)
     if candidate is not None and chosen is None:

@@ -202,8 +202,8 @@ class RunLoop:
 
     def _record_report(self, report: Report, now: float) -> None:
         new = [result for result in self._live.results(report) if self._record_result(result)]
-        if self._paced and self._dispatch.phase_of(report) == "evaluate":
-            self._paced.evaluated(new, report.ended - report.started, now)
+        if self._paced:
+            self._paced.reported(self._dispatch.phase_of(report), new, report.ended - report.started, now)
         self._record_payloads(report.blobs)
         self._dispatch.close_with_report(report, now, self._changes)
 

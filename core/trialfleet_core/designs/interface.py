@@ -57,6 +57,8 @@ class Design(ABC):
     """Whether a task's result is taken from another run of the same name that has it."""
     paced: ClassVar[bool] = False
     """Whether its search picks whenever the coordinator's `Schedule` asks, and can end at any time."""
+    picks_take_slots: ClassVar[bool] = False
+    """Whether making a pick is itself a long task, so that it counts towards `design.parallel`."""
     added_fields: ClassVar[tuple[str, ...]] = ("steps",)
     """Fields of its export lines that give way, in a table, to a parameter or metric of the same name."""
 
@@ -183,8 +185,11 @@ class Design(ABC):
         """Those of a run's evaluation tasks that measure no pick, without their outcomes."""
         return iter(())
 
-    def is_exported(self, pick: Evaluation) -> bool:
-        return pick.outcome is not None
+    def exported(
+        self, picks: Sequence[Evaluation], arrival: Mapping[str, int], active: bool
+    ) -> list[Evaluation]:
+        """The picks that have export lines, in order. `arrival` numbers the results, by key, as they came."""
+        return [pick for pick in picks if pick.outcome]
 
     def export_line(self, pick: Evaluation, times: tuple[float | None, float | None]) -> Json:
         """`times` are when the attempt that measured it started and ended."""

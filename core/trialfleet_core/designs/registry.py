@@ -1,5 +1,6 @@
 """Choosing a run's design. This is the only place that asks which one a plan has."""
 
+from trialfleet_core.designs.async_evolve.design import AsyncEvolveDesign
 from trialfleet_core.designs.asynchronous.design import AsyncDesign
 from trialfleet_core.designs.evolve.design import EvolveDesign
 from trialfleet_core.designs.interface import Design
@@ -10,7 +11,7 @@ from trialfleet_core.study.spec import StudySpec
 
 def design_class(source: Plan | StudySpec) -> type[Design]:
     if source.design.kind == "async":
-        return AsyncDesign
+        return AsyncEvolveDesign if source.evolve else AsyncDesign
     return EvolveDesign if source.evolve else RoundsDesign
 
 

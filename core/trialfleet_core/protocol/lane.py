@@ -189,6 +189,16 @@ class Lane:
         self.after = [entry.output]
         yield Commit(entry, {**kept, entry.input: given, entry.output: made})
 
+    def commit_events(
+        self, phase: str, round: int, output: Json, events: Sequence[Arrival | Reached]
+    ) -> Steps[None]:
+        """End a phase with a receipt that lists the events since the last one, and binds their results."""
+        output = {**output, "arrived": [one.number if isinstance(one, Arrival) else one for one in events]}
+        arrived = [one for one in events if isinstance(one, Arrival)]
+        return self.commit(
+            phase, round, output, [one.task for one in arrived], [one.result for one in arrived]
+        )
+
     def phase(self, phase: str, round: int | None, tasks: Sequence[Task]) -> Steps[list[Json]]:
         """Do the tasks, commit their results, and return their values."""
         results = yield from self.work(tasks)

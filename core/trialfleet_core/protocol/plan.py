@@ -81,6 +81,9 @@ class EvolvePlan(Record):
     tree: str
     """The digest of the starting tree's manifest, which has no sealed file."""
     proposer: Binding
+    parents: str = "best"
+    features: tuple[str, ...] = ()
+    cells: int = 10
 
 
 class Inheritance(Record):
@@ -92,6 +95,8 @@ class Inheritance(Record):
     """The user asked to start again, so no later run inherits from before this one."""
     picks: str | None = None
     """The digest of a list of the earlier picks that are kept."""
+    candidates: str | None = None
+    """The digest of a list of the earlier changes to a repository that are kept."""
     scores: dict[str, tuple[float, ...]] = {}
     """For each control arm, the scores of its comparisons so far."""
     comparisons: int = 0
@@ -123,7 +128,7 @@ class Plan(Record):
     """For `Context.secrets`. They are kept out of jobs, so that changing a model repeats no evaluation."""
     baseline: Json | None = None
     earlier_results: str | None = Field(None, alias="memory")
-    """The digest of the observations that the study's `[memory]` table names."""
+    """The digest of the observations, or with `evolve` the candidates, that the study's `[memory]` names."""
 
     evaluator_version: str | None = None
     """The user's own version of the evaluator. While it is unchanged, outcomes are inherited."""
@@ -149,9 +154,9 @@ class Plan(Record):
     def pinned(self) -> set[str]:
         """The digests of all payloads that the run starts with, apart from sealed files."""
         own = (self.space, self.catalogue, self.earlier_results, self.evolve.tree if self.evolve else None)
-        inherited = self.inheritance.picks if self.inheritance else None
+        inherited = (self.inheritance.picks, self.inheritance.candidates) if self.inheritance else ()
         return {
-            *filter(None, (*own, inherited)),
+            *filter(None, (*own, *inherited)),
             *(name for _, plugin in self.plugins for name in plugin.needs),
         }
 

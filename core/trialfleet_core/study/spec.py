@@ -40,6 +40,12 @@ _ROUNDS_KEYS = {
     "replicates": "one search gives the verdict; set controls, the most evaluations spent on it",
     "reuse": "no option is measured twice; set repeats to measure those in [memory] again",
 }
+_NOT_FOR_ASYNC_EVOLVE = {
+    "plateau": "set patience, the candidates without a new best after which it ends",
+    "proposals": "every proposal is measured; set parallel, the most at once",
+    "first": "it begins with the starting tree",
+    "repeats": "no tree is a candidate twice",
+}
 NAME = re.compile(r"\w[\w.-]{0,63}")
 
 
@@ -274,6 +280,17 @@ class Evolve(Section):
     hidden: Names = ()
     disjoint: Names = ()
     blocks: bool = True
+    parents: Literal["best", "pareto", "archive"] = "best"
+    features: Names = Field((), max_length=8)
+    cells: int = Field(10, ge=2, le=1000)
+
+    @model_validator(mode="after")
+    def _grid_of_archive(self) -> Self:
+        if self.parents != "archive" and (stray := sorted(self.model_fields_set & {"features", "cells"})):
+            raise ValueError(f'{stray[0]} needs parents = "archive"')
+        if self.parents == "archive" and not self.features:
+            raise ValueError('parents = "archive" needs features, the metrics whose ranges make its cells')
+        return self
 
 
 class StudySpec(Section):
@@ -344,8 +361,8 @@ class StudySpec(Section):
                 raise ValueError(f"has {extra[0]}, which needs [evolve]")
         elif self.proposer is None:
             raise ValueError("has [evolve], which needs [proposer]")
-        elif "options" in given or self.memory or design.reuse != "per-arm":
-            raise ValueError("has [evolve], which cannot be used with [options], [memory] or [design] reuse")
+        elif "options" in given or design.reuse != "per-arm":
+            raise ValueError("has [evolve], which cannot be used with [options] or [design] reuse")
         elif (design.proposals or design.batch) < design.batch:
             raise ValueError("has [design] proposals below batch")
         return self
@@ -357,12 +374,41 @@ class StudySpec(Section):
                 raise ValueError('has [evaluator] version, which needs [design] kind = "async"')
             if self.prune:
                 raise ValueError('has [prune], which needs [design] kind = "async"')
-        elif self.evolve:
-            raise ValueError('has [evolve], which works in rounds; remove [design] kind = "async"')
         elif self.arms:
             raise ValueError(
                 f"has [arms.{next(iter(self.arms))}], which belongs to the rounds design; with "
                 'kind = "async", set [forecaster] for the search and [design] controls for its verdict'
+            )
+        return self
+
+    @model_validator(mode="after")
+    def _keys_for_a_repository(self) -> Self:
+        if (evolve := self.evolve) is None:
+            return self
+        if self.design.kind != "async":
+            if evolve.parents != "best" or self.memory:
+                what = "[memory] with [evolve]" if self.memory else f'[evolve] parents = "{evolve.parents}"'
+                raise ValueError(f'has {what}, which needs [design] kind = "async"')
+            return self
+        for key in (key for key in _NOT_FOR_ASYNC_EVOLVE if key in self.design.model_fields_set):
+            raise ValueError(
+                f"has [design] {key}, which an async [evolve] cannot use; {_NOT_FOR_ASYNC_EVOLVE[key]}"
+            )
+        if self.prune:
+            raise ValueError(
+                "has [prune], which [evolve] cannot use; [design] first_stage stops candidates early"
+            )
+        if self.memory and self.memory.model_fields_set != {"runs"}:
+            raise ValueError(
+                'has [evolve], so [memory] can only have "runs": earlier runs that evolved a repository'
+            )
+        if evolve.parents == "archive" and self.design.first_stage:
+            raise ValueError(
+                'has [design] first_stage, which would stop the worse trees that an "archive" keeps'
+            )
+        for name in (name for name in evolve.features if name not in self.metrics):
+            raise ValueError(
+                f'has "{name}" in [evolve] features, but not in [metrics]; add {name} = {{}} there'
             )
         return self
 

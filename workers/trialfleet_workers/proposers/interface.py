@@ -28,6 +28,8 @@ class ProposeRequest:
     """What the user has said since the run began, oldest first."""
     details: Json = field(default_factory=dict)
     """What else the design tells it, such as the "notes" and "cases" of these files."""
+    merged: "Draft | None" = None
+    """If it has a second parent whose changes apply without a conflict, the result. No proposer is asked."""
 
     def briefing(self) -> Json:
         metrics = [metric.model_dump(exclude_none=True) for metric in self.metrics]

@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from difflib import unified_diff
 from pathlib import PurePosixPath
 
@@ -16,7 +17,8 @@ from trialfleet_core.protocol.trees import changed, matches
 from trialfleet_core.study.pinned import Manifest, Pinned
 from trialfleet_workers.plugins.context import Context
 from trialfleet_workers.proposers.blocks import outside_blocks
-from trialfleet_workers.proposers.interface import Proposer, ProposeRequest, pinned
+from trialfleet_workers.proposers.interface import Draft, Proposer, ProposeRequest, pinned
+from trialfleet_workers.proposers.merging import merge_trees
 from trialfleet_workers.sandboxes.workspace import File
 
 MAX_PATCH_BYTES = 8 * 2**20
@@ -40,12 +42,31 @@ def propose_request(job: Job, args: Json, context: Context) -> ProposeRequest:
     files = changed(context.parsed(rules["tree"], json.loads), args["changes"])
     seen = (briefing.pop("history"), briefing.pop("best"), job.metrics, args["seed"], context.steering)
     details = briefing | ({"blocks": rules["blocks"]} if "blocks" in rules else {})
-    return ProposeRequest(files, args["changes"], rules["editable"], *seen, details=details)
+    request = ProposeRequest(files, args["changes"], rules["editable"], *seen, details=details)
+    return _with_second_parent(request, args["merge"], context) if "merge" in args else request
+
+
+def _with_second_parent(request: ProposeRequest, merge: Json, context: Context) -> ProposeRequest:
+    """If the parents conflict, the proposer gets the second one's diff from their common ancestor."""
+    start, told = context.parsed(context.data["evolve"]["tree"], json.loads), request.details["second_parent"]
+    base, donor = changed(start, merge["base"]), changed(start, merge["donor"])
+    merged = merge_trees(base, request.files, donor, context.blob)
+    if not merged.conflicts:
+        return replace(request, merged=Draft(f"Merge: {told['hypothesis']}", merged.edits))
+    names = [name for name in sorted(base.keys() | donor.keys()) if base.get(name) != donor.get(name)]
+    sides = (
+        [_file(tree[name], context) if name in tree else None for tree in (base, donor)] for name in names
+    )
+    diff = "".join(
+        line for name, (old, new) in zip(names, sides, strict=True) for line in _diff(name, old, new)
+    )
+    told = told | {"diff": clipped(diff, MAX_DIFF), "conflicts": merged.conflicts}
+    return replace(request, details=request.details | {"second_parent": told})
 
 
 def propose(plugin: Proposer, request: ProposeRequest, context: Context) -> Json:
     """The result has `changes` if the candidate can be measured, and a `decision` if it cannot."""
-    draft = plugin.propose(request, context)
+    draft = request.merged or plugin.propose(request, context)
     value: Json = {"hypothesis": draft.hypothesis[:MAX_NOTES]}
     value |= {"steering": context.steering} if context.steering else {}
     edits = {n: file for n, file in sorted(draft.edits.items()) if pinned(file) != request.files.get(n)}

@@ -37,7 +37,7 @@ def section(run: ReportData) -> ReportSection | None:
 def _largest(lines: Sequence[Candidate], most: int) -> list[Candidate]:
     """Those that gained most, in the order in which they were made."""
     chosen = sorted(lines, key=lambda line: -((line.retest and line.retest.gain) or 0))[:most]
-    return sorted(chosen, key=lambda line: (line.replicate, line.arm, line.round))
+    return sorted(chosen, key=lambda line: (line.lineage, line.place))
 
 
 def _with_diffs(run: ReportData, lines: Sequence[Candidate]) -> list[tuple[Candidate, Diff]]:

@@ -3,6 +3,7 @@
 import json
 import shlex
 from collections import Counter
+from collections.abc import Sequence
 
 from trialfleet.ledger.records import ACTIVE, State
 from trialfleet.results.presentation.interface import Presentation, interval_text, p_text, verdict_caveats
@@ -11,14 +12,15 @@ from trialfleet_core.designs.asynchronous.comparisons import is_corrected_member
 from trialfleet_core.designs.asynchronous.picks import Pick
 from trialfleet_core.designs.findings import best_seen
 from trialfleet_core.digests import Json
+from trialfleet_core.protocol.evaluations import Evaluation
 from trialfleet_core.protocol.steps import at_rungs
 from trialfleet_core.space.axes import bound_reached
 from trialfleet_core.stats.betting import THRESHOLD
 from trialfleet_core.study.spec import objectives
 
 _VERDICTS = {
-    "helps": "Picks made from the true outcomes ranked higher than those from shuffled outcomes or none.",
-    "harms": "Picks made from the true outcomes ranked lower than those from shuffled outcomes or none.",
+    "helps": "{}s made from the true outcomes ranked higher than those from shuffled outcomes or none.",
+    "harms": "{}s made from the true outcomes ranked lower than those from shuffled outcomes or none.",
 }
 _SCOPE = (
     "That holds for some stage of this one search. It does not show that the best result is better for it, "
@@ -27,10 +29,16 @@ _SCOPE = (
 
 
 class AsyncPresentation(Presentation):
+    pick = "pick"
+    unit = "evaluation"
+    """What the arms make, and what `design.evaluations` counts."""
+
     def overview(self) -> str:
         if not self.has_controls:
             return ""
-        return "It is one search, with a few control picks in it that test whether its guidance learned."
+        return (
+            f"It is one search, with a few control {self.pick}s in it that test whether its guidance learned."
+        )
 
     def settings(self) -> list[tuple[str, str]]:
         design, inheritance = self.plan.design, self.plan.inheritance
@@ -114,7 +122,7 @@ class AsyncPresentation(Presentation):
             ]
             for row in verdict["comparisons"]
         ]
-        spent = count(verdict["control_evaluations"], "control evaluation")
+        spent = count(verdict["control_evaluations"], f"control {self.unit}")
         evidence = Block(f"Evidence from {spent} (an e-value of {THRESHOLD:g} decides):", rows)
         title = f"Verdict{'' if self.finished else ' so far'}: {verdict['result']}"
         return [evidence] * (verdict["result"] != "untested") + [
@@ -123,11 +131,13 @@ class AsyncPresentation(Presentation):
 
     def verdict_sentences(self, verdict: Json) -> list[str]:
         if not self.has_controls:
-            return ["It has no control picks. Set [design] controls, for example to 30, to get a verdict."]
+            return [
+                f"It has no control {self.pick}s. Set [design] controls, for example to 30, to get a verdict."
+            ]
         if verdict["result"] == "untested":
             return [f"No comparison {'was' if self.finished else 'has been'} completed after the sample."]
         sentences = (
-            [_VERDICTS[verdict["result"]], _SCOPE]
+            [_VERDICTS[verdict["result"]].format(self.pick.capitalize()), _SCOPE]
             if verdict["result"] in _VERDICTS
             else self._undecided(verdict)
         )
@@ -165,11 +175,15 @@ class AsyncPresentation(Presentation):
             sentences.append(f"To gather more evidence, raise [design] {keys} and run the study again.")
         return sentences
 
+    def counted(self) -> Sequence[Evaluation]:
+        """The picks that are a `unit` each."""
+        return self.history.picks
+
     def closing_blocks(self) -> list[Block]:
         row, lines = self.history.row, list[str]()
-        if sources := Counter(run for one in self.history.picks if (run := one.inherited_from)):
+        if sources := Counter(run for one in self.counted() if (run := one.inherited_from)):
             runs = ", ".join(sources) if len(sources) <= 3 else count(len(sources), "earlier run")
-            lines.append(f"Inherited {count(sources.total(), 'evaluation')} from {runs}.")
+            lines.append(f"Inherited {count(sources.total(), self.unit)} from {runs}.")
         lines += self._nothing_to_prune()
         amended = Counter(one.amended for one in self.history.picks if one.amended and one.outcome)
         if amended:
@@ -215,9 +229,9 @@ class AsyncPresentation(Presentation):
         if cause == "finish":
             return "It was finished on request. To search on, change the study and run it again."
         reasons = {
-            "evaluations": "It made all its evaluations",
+            "evaluations": f"It made all its {self.unit}s",
             "stop_at": f"{metric.label} reached {number(metric.quantity(design.stop_at or 0))}",
-            "patience": f"There was no new best in {count(design.patience or 0, 'evaluation')}",
+            "patience": f"There was no new best in {count(design.patience or 0, self.unit)}",
             "minutes": "Its time was up",
         }
         return f"{reasons[cause]}. To search on, change [design] {cause} and run the study again."

@@ -5,6 +5,7 @@ from functools import cached_property
 
 from trialfleet.results.branch import branch_name, kept
 from trialfleet.results.failures import cause_rows, group_failures
+from trialfleet.results.presentation.interface import Presentation
 from trialfleet.results.presentation.rounds import RoundsPresentation
 from trialfleet.results.text import Block, count
 from trialfleet_core.designs.evolve.candidates import candidates_in
@@ -13,10 +14,11 @@ from trialfleet_core.digests import Json
 from trialfleet_core.space.options import Params
 
 
-class EvolvePresentation(RoundsPresentation):
+class TreePresentation(Presentation):
+    """What the designs that evolve a repository share."""
+
     subject = "tree"
     baseline = start = "starting tree"
-    ways = "proposing changes to a repository"
     notes = {
         "progress": "Only a change that was kept counts as the best so far.",
         "arms": "A pick is a candidate's first measurement, and one that was invalid, empty or crashed "
@@ -29,18 +31,6 @@ class EvolvePresentation(RoundsPresentation):
     def commit(self) -> str:
         assert self.plan.evolve
         return self.plan.evolve.commit
-
-    def settings(self) -> list[tuple[str, str]]:
-        design = self.plan.design
-        text = f"{count(design.rounds, 'round')} of {count(design.batch, 'candidate')}"
-        text += (
-            f" from {count(design.proposals, 'proposal')} for each arm"
-            if design.proposals
-            else " for each arm"
-        )
-        text += f", or until {count(design.plateau, 'round')} without a keep" if design.plateau else ""
-        text += f"; up to {design.retests:,} retests; {count(design.replicates, 'replicate')}"
-        return [("starting commit", self.commit), ("design", f"{text}; seed {self.plan.seed}")]
 
     def roles(self) -> dict[str, list[str]]:
         """A forecaster and an allocator are used only to choose among surplus proposals."""
@@ -66,10 +56,7 @@ class EvolvePresentation(RoundsPresentation):
         title, keeps = f"Candidates: {tally or 'none decided yet'}", kept(self.history)
         if keeps:
             title += f"\nKept on the branch {branch_name(self.history.row.id)}:"
-        rows = [
-            (f"round {one.round}", self.measured(one.retested.metrics), f"{one.hypothesis:.70}")
-            for one in keeps
-        ]
+        rows = [(one.origin, self.measured(one.estimate.metrics), f"{one.hypothesis:.70}") for one in keeps]
         return [
             Block(self.best_title(), paragraphs=self.best_sentences()),
             Block(title, rows),
@@ -87,6 +74,22 @@ class EvolvePresentation(RoundsPresentation):
 
     def unconfirmed_sentences(self, best: Json) -> list[str]:
         return []
+
+
+class EvolvePresentation(TreePresentation, RoundsPresentation):
+    ways = "proposing changes to a repository"
+
+    def settings(self) -> list[tuple[str, str]]:
+        design = self.plan.design
+        text = f"{count(design.rounds, 'round')} of {count(design.batch, 'candidate')}"
+        text += (
+            f" from {count(design.proposals, 'proposal')} for each arm"
+            if design.proposals
+            else " for each arm"
+        )
+        text += f", or until {count(design.plateau, 'round')} without a keep" if design.plateau else ""
+        text += f"; up to {design.retests:,} retests; {count(design.replicates, 'replicate')}"
+        return [("starting commit", self.commit), ("design", f"{text}; seed {self.plan.seed}")]
 
     def meaning(self, result: str) -> list[str]:
         return [

@@ -102,6 +102,9 @@ class Comparisons:
         usual = math.fsum(known) / len(known)
         return EProcess.of([*test.values, *(usual if score is None else score for score in scores)]).decided
 
+    def e_values(self) -> dict[str, float]:
+        return {arm: self.test(arm).e_value for arm in CONTROL_ARMS if self._plan.design.control_budget}
+
     def verdict(self, final: bool) -> Json:
         plan = self._plan
         tests = {arm: self.test(arm, final) for arm in CONTROL_ARMS if plan.design.control_budget}

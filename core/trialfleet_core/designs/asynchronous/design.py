@@ -1,6 +1,6 @@
 """The async design."""
 
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import ClassVar
 
 from trialfleet_core.designs.asynchronous.comparisons import Comparisons
@@ -76,6 +76,13 @@ class AsyncDesign(Design):
         """A result is bound by whichever receipt comes next after it."""
         of_search = {"reflect", "forecast", "allocate", "evaluate"}.intersection(task_phases)
         return {*task_phases, *(_SEARCH_PHASES if of_search else ())}
+
+    def exported(
+        self, picks: Sequence[Evaluation], arrival: Mapping[str, int], active: bool
+    ) -> list[Evaluation]:
+        """In the order in which their results arrived, so that lines are only ever appended."""
+        measured = super().exported(picks, arrival, active)
+        return sorted(measured, key=lambda one: -1 if one.inherited_from else arrival.get(one.key, -1))
 
     def export_line(self, pick: Evaluation, times: tuple[float | None, float | None]) -> Json:
         added = dict.fromkeys(self.added_fields) | {"started": times[0], "ended": times[1]}

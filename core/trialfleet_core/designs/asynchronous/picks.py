@@ -2,7 +2,7 @@
 
 import json
 from dataclasses import dataclass, field
-from typing import Self
+from typing import Any, Self
 
 from trialfleet_core.designs.interface import Read
 from trialfleet_core.digests import Json
@@ -77,7 +77,7 @@ class InheritedPick(Pick):
         return stored | {"outcome": self.outcome and self.outcome.to_json()}
 
     @classmethod
-    def from_stored(cls, stored: Json) -> Self:
+    def from_stored(cls, stored: Json, **more: Any) -> Self:
         option, outcome = Option(stored["option"], stored["params"]), stored["outcome"]
         fields = {name: stored[name] for name in _STORED}
         fields["artifacts"] = stored.get("artifacts")
@@ -86,6 +86,7 @@ class InheritedPick(Pick):
             "amended": stored.get("amended"),
             "beside": stored.get("beside"),
             "earlier_outcomes": earlier,
+            **more,
         }
         return cls("evaluate", 0, 0, option=option, outcome=outcome and Outcome.from_json(outcome), **fields)
 

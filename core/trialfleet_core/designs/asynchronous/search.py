@@ -269,7 +269,4 @@ class Search:
 
     def _commit(self, phase: str, output: Json) -> Steps[None]:
         events, self._arrived = self._arrived, []
-        output = {**output, "arrived": [one.number if isinstance(one, Arrival) else one for one in events]}
-        arrived = [one for one in events if isinstance(one, Arrival)]
-        tasks, results = [one.task for one in arrived], [one.result for one in arrived]
-        return self._lane.commit(phase, self._round, output, tasks, results)
+        return self._lane.commit_events(phase, self._round, output, events)

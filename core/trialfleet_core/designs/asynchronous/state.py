@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from trialfleet_core.designs.asynchronous.comparisons import CONTROL_ARMS, Comparisons
+from trialfleet_core.designs.asynchronous.comparisons import Comparisons
 from trialfleet_core.designs.asynchronous.picks import Pick
 from trialfleet_core.designs.asynchronous.pruning import Pruner
 from trialfleet_core.digests import Json
@@ -13,6 +13,14 @@ from trialfleet_core.protocol.steps import STEP
 from trialfleet_core.protocol.views import Taken
 from trialfleet_core.space.space import Space
 from trialfleet_core.study.spec import MAX_EVALUATIONS
+
+
+def cause_to_stop(plan: Plan, best: float | None, since_best: int) -> str | None:
+    """`best` is the best value of the first metric within the limits, found `since_best` outcomes ago."""
+    design, score = plan.design, plan.metrics[0].score
+    if best is not None and design.stop_at is not None and score(best) >= score(design.stop_at):
+        return "stop_at"
+    return "patience" if design.patience and since_best >= design.patience else None
 
 
 class SearchState:
@@ -76,10 +84,7 @@ class SearchState:
         self.stop = self._cause_to_stop()
 
     def _cause_to_stop(self) -> str | None:
-        design, best, score = self._plan.design, self._best, self._plan.metrics[0].score
-        if best is not None and design.stop_at is not None and score(best) >= score(design.stop_at):
-            return "stop_at"
-        return "patience" if design.patience and self._since_best >= design.patience else None
+        return cause_to_stop(self._plan, self._best, self._since_best)
 
     def _learn(self, pick: Pick, outcome: Outcome) -> None:
         metrics = self._plan.metrics
@@ -105,11 +110,11 @@ class SearchState:
         ]
 
     def progress(self) -> Json:
-        primary, arms = self._plan.metrics[0], CONTROL_ARMS if self._plan.design.control_budget else ()
+        primary = self._plan.metrics[0]
         return {
             "evaluations": len(self.picks) - len(self.open),
             "failures": self._failures,
             **({"pruned": self._pruned} if self._pruned else {}),
             "best": None if self._best is None else {primary.name: self._best},
-            "e_values": {arm: self.comparisons.test(arm).e_value for arm in arms},
+            "e_values": self.comparisons.e_values(),
         }

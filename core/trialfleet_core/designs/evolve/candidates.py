@@ -26,11 +26,13 @@ class Retest:
         return {"n": self.n, **sides, "gain": self.gain, "interval": self.interval}
 
 
-@dataclass(slots=True, kw_only=True)
+@dataclass(kw_only=True)
 class Candidate(Evaluation):
     name: str
     parent: str | None
     """The name of the candidate that it was built on, or `None` for the starting tree."""
+    second_parent: str | None = None
+    """In an async search, the name of the candidate whose changes were merged into its parent."""
     hypothesis: str
     patch: str | None
     """The digest of its diff."""
@@ -41,6 +43,26 @@ class Candidate(Evaluation):
     approved: bool = False
     retest: Retest | None = None
 
+    @property
+    def parents(self) -> list[str]:
+        """Without the starting tree."""
+        return [name for name in (self.parent, self.second_parent) if name]
+
+    @property
+    def lineage(self) -> tuple[object, ...]:
+        """It is equal for the candidates that compete for one incumbent's place."""
+        return self.replicate, self.arm
+
+    @property
+    def precedence(self) -> tuple[bool, int] | None:
+        """Of a lineage's kept candidates, the highest is its present tree. `None` if it never can be."""
+        return self.approved, self.round or 0
+
+    @property
+    def place(self) -> float:
+        """A number by which candidates sort in the order in which they are decided."""
+        return self.round or 0
+
     def decide(self, ruling: Ruling) -> None:
         self.decision, self.why = ruling.decision, ruling.why
 
@@ -49,6 +71,17 @@ class Candidate(Evaluation):
         """The mean of its retest, which unlike its first measurement was not selected for being good."""
         assert self.retest
         return Outcome("ok", self.retest.metrics)
+
+    @property
+    def estimate(self) -> Outcome:
+        """Of a candidate that was measured: its retest, or if it had none its first measurement."""
+        assert self.outcome
+        return self.retested if self.retest else self.outcome
+
+    @property
+    def origin(self) -> str:
+        """When it was proposed, in words."""
+        return f"round {self.round}"
 
     def details(self) -> Json:
         details: Json = {

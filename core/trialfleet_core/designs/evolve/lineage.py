@@ -1,7 +1,7 @@
-"""Lineages. A lineage is the candidates of one arm in one replicate."""
+"""Lineages. A lineage is the candidates of one arm in one replicate, or all those of an async search."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from trialfleet_core.designs.evolve.candidates import Candidate, candidates_in
 from trialfleet_core.designs.evolve.decisions import Decision
@@ -12,23 +12,34 @@ from trialfleet_core.study.spec import Metric
 def lineages(picks: Sequence[Evaluation]) -> list[list[Candidate]]:
     found = defaultdict(list)
     for candidate in candidates_in(picks):
-        found[candidate.replicate, candidate.arm].append(candidate)
+        found[candidate.lineage].append(candidate)
     return list(found.values())
 
 
 def ancestry(candidate: Candidate, picks: Sequence[Evaluation]) -> list[Candidate]:
-    """The candidates that lead from the starting tree to this one, which is the last."""
-    by_name = {one.name: one for one in candidates_in(picks)}
-    path = [candidate]
-    while (parent := path[-1].parent) is not None:
-        path.append(by_name[parent])
-    return path[::-1]
+    """The candidates that lead from the starting tree to this one, each after its parents."""
+    wanted, found = {candidate.name}, []
+    for one in reversed(candidates_in(picks)):
+        if one.name in wanted:
+            wanted.update(one.parents)
+            found.append(one)
+    return found[::-1]
 
 
 def tip(lineage: Sequence[Candidate]) -> Candidate | None:
     """A lineage's present tree: the candidate that a person approved, or else the last one kept."""
-    kept = [one for one in lineage if one.decision == Decision.KEEP]
-    return max(kept, key=lambda one: (one.approved, one.round or 0), default=None)
+    return _foremost(one for one in lineage if one.decision == Decision.KEEP)
+
+
+def incumbent_of(lineage: Sequence[Candidate]) -> Candidate | None:
+    """Of an async search, the tree that it builds on. Unlike the tip, it may still await review."""
+    return _foremost(one for one in lineage if one.decision in (Decision.KEEP, Decision.REVIEW))
+
+
+def _foremost(candidates: Iterable[Candidate]) -> Candidate | None:
+    return max(
+        (one for one in candidates if one.precedence), key=lambda one: one.precedence or (), default=None
+    )
 
 
 def tips(picks: Sequence[Evaluation], metrics: Sequence[Metric]) -> list[Candidate]:

@@ -1,0 +1,1 @@
+"""Evolving a repository with the async design: a free slot starts a proposal from some parent."""
