@@ -20,6 +20,7 @@ from trialfleet_core.study.prune import Prune
 from trialfleet_workers.forecasters.unfinished import with_stand_ins
 
 SCORE, PRUNE = Metric(name="score", goal="max"), Prune(grace=2)
+FINITE = st.floats(allow_nan=False, allow_infinity=False)
 
 
 def curve(*values, first=1):
@@ -133,14 +134,45 @@ def test_a_pair_with_a_pruned_member_is_compared_at_the_last_step_of_both(memory
     assert list(comparisons.test("placebo").values) == [x]
 
 
-@pytest.mark.parametrize(("ended", "expected"), [(9, [-1, -1, 3, 9]), (3, [-3, -3, 1, 3])])
-def test_a_stand_in_gets_no_later_gain_but_is_charged_a_later_loss(ended, expected):
-    outcomes = [pruned(-1, first=2), pruned(None, first=2), Outcome("running", steps=curve(3, first=2))]
-    unfinished = [Observation(Option.of({"x": x}), outcome) for x, outcome in enumerate(outcomes)]
-    evidence = [Observation(Option.of({"x": 3}), Outcome("ok", {"score": ended}, steps=curve(5, first=2)))]
-    request = with_stand_ins(ForecastRequest(None, evidence, [SCORE], 1, unfinished=unfinished))
-    seen = sorted(request.evidence, key=lambda one: one.option.params["x"])
-    assert [one.outcome.metrics["score"] for one in seen] == expected
+def stand_ins(unfinished, results, metric=SCORE):
+    seen = [Observation(Option.of({"x": x}), one) for x, one in enumerate([*unfinished, *results])]
+    count = len(unfinished)
+    request = with_stand_ins(ForecastRequest(None, seen[count:], [metric], 1, unfinished=seen[:count]))
+    ordered = sorted(request.evidence, key=lambda one: one.option.params["x"])
+    return [one.outcome.metrics["score"] for one in ordered[:count]]
+
+
+def ended_at(result, *values):
+    return Outcome("ok", {"score": result}, steps=curve(*values))
+
+
+@pytest.mark.parametrize(("result", "expected"), [(9, [-1, -1, 4, 10]), (3, [-3, -3, 0, 4])])
+def test_a_later_gain_fades_towards_the_worst_stand_in_and_a_later_loss_does_not(result, expected):
+    unfinished = [pruned(-1), pruned(None), pruned(2), Outcome("running", steps=curve(6))]
+    assert stand_ins(unfinished, [ended_at(result, 5)]) == expected
+
+
+def test_a_stand_in_keeps_its_rank_and_learns_from_those_that_stopped_later():
+    assert stand_ins([pruned(1), pruned(2)], [ended_at(20, 1), ended_at(10, 2)]) == [10, 20]
+    assert stand_ins([pruned(1), pruned(1, 7)], [ended_at(9, 2, 7)]) == [9, 9]
+    assert stand_ins([pruned(1), pruned(1, 7)], []) == [7, 7]
+
+
+def test_a_stand_in_follows_the_goal_and_does_not_pass_a_target():
+    assert stand_ins([pruned(4)], [ended_at(2, 5)], Metric(name="score", goal="min")) == [1]
+    near = Metric(name="score", target=10)
+    assert stand_ins([pruned(5), pruned(15), pruned(11)], [ended_at(8, 5)], near) == [8, 12, 10]
+
+
+@pytest.mark.filterwarnings("error")
+@given(
+    st.lists(st.lists(st.none() | FINITE, max_size=3), max_size=4),
+    st.lists(st.lists(FINITE, min_size=1, max_size=3), min_size=1, max_size=3),
+    st.sampled_from([SCORE, Metric(name="score", target=-1e308)]),
+)
+def test_stand_ins_are_finite_whatever_the_steps(stopped, ended, metric):
+    found = stand_ins([pruned(*one) for one in stopped], [finished(*one) for one in ended], metric)
+    assert len(found) == len(stopped) and all(map(math.isfinite, found))
 
 
 def test_controls_see_the_same_unfinished_outcomes_shuffled_or_none_and_the_run_rebuilds():

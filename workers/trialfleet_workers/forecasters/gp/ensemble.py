@@ -23,6 +23,7 @@ from trialfleet_workers.forecasters.gp.model import (
 )
 from trialfleet_workers.forecasters.gp.posterior import Posterior
 from trialfleet_workers.forecasters.gp.warp_family import WarpFamily
+from trialfleet_workers.forecasters.unfinished import StandIn
 from trialfleet_workers.plugins.interfaces import ForecastRequest
 
 # A cell is one pair of options in one feature.
@@ -33,6 +34,8 @@ _MIN_STEPS, _MAX_STEPS = 24, 72
 # A normal's p10 and p90 are at 1.28 standard deviations. Options are picked where the model errs on the
 # hopeful side, so their outcomes fall below a forecast more often than above it.
 _DECILES = np.array([-1.5, 0, 1.4])
+# A training that starts slowly can end well, so an estimate from its steps counts for less than a result.
+_STAND_IN_NOISE = 0.1
 
 
 def ensemble_forecast(request: ForecastRequest, flat: Forecast) -> Forecast:
@@ -44,11 +47,12 @@ def ensemble_forecast(request: ForecastRequest, flat: Forecast) -> Forecast:
     if not worked.all():
         flat = replace(flat, success=chance_of_success(features, worked, request.seed))
     quantiles, table = flat.quantiles.copy(), metric_table(request.evidence, request.metrics)
+    extra_noise = _STAND_IN_NOISE * np.array([isinstance(one.outcome, StandIn) for one in request.evidence])
     for index, metric in enumerate(request.metrics):
         known = ~np.isnan(table[:, index])
         if len(rows := np.flatnonzero(worked)[known]):
             own = [feature.with_evidence_rows(rows) for feature in features]
-            quantiles[:, index] = deciles(own, metric, table[known, index], np.zeros(len(rows)), request.seed)
+            quantiles[:, index] = deciles(own, metric, table[known, index], extra_noise[rows], request.seed)
     return replace(flat, quantiles=quantiles)
 
 
