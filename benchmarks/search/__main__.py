@@ -13,6 +13,8 @@ CAPTIONS = {
     "regret": "Regret after 50 evaluations. Not like for like: Optuna's repeated or absent suggestions "
     "go to the nearest unmeasured row, and its CPU time is in memory, with no start-up and no ledger.",
     "coverage": "Percentage of outcomes inside p10 to p90.",
+    "spaces": "Regret after 50 evaluations. Pairs of figures are for versions 1 and 2 of `gp`.",
+    "versions": "Versions 1 and 2 of `gp` on the tables, with no ledger.",
     "arylation": "direct_arylation, 5 sampled and 9 batches of 5.",
     "ranges": "Best value found less the optimum, after 100 evaluations.",
     "hypervolume": "Percentage of the whole table's hypervolume, after 50 evaluations.",
@@ -32,7 +34,7 @@ def parse() -> argparse.Namespace:
     parser.add_argument("--async-seeds", type=int, default=10, help="the same for `time`, `epochs`, `helps`")
     parser.add_argument("--timings", type=int, default=100, help="the same for `starter`")
     parser.add_argument("--until", type=int, choices=TIMES[1:], default=TIMES[-1], help="where `time` stops")
-    parser.add_argument("--searches", nargs="+", default=[""], help="only rows of `time` with such a word")
+    parser.add_argument("--searches", nargs="+", default=[""], help="regular expressions for rows of `time`")
     parser.add_argument(
         "--syne-tune-seeds", type=int, default=0, help="syne_tune_peer.py says how to install it"
     )
@@ -44,7 +46,7 @@ def parse() -> argparse.Namespace:
     given = parser.parse_args()
     for folder, parts in (
         ("tables", set(CAPTIONS) - {"ranges", "time", "epochs", "starter"}),
-        ("yahpo", {"time", "epochs", "helps"}),
+        ("yahpo", {"spaces", "time", "epochs", "helps"}),
     ):
         if parts.intersection(given.only) and not (given.data and (given.data / folder).is_dir()):
             parser.error(f"give --data, or SHARED_DATA, the folder that holds {folder}/")

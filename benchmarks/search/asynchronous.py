@@ -1,5 +1,6 @@
 """Each measurement of the async design, as the rows of a table. The first row is the heading."""
 
+import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
@@ -42,7 +43,7 @@ class AsyncComparisons:
         by_task = (f"at {time}, by task" for time in times[1:])
         yield "search", *(f"at time {time}" for time in times), *by_task, "CPU s"
         for name, (search, seeds) in self._searches().items():
-            if not (seeds and any(word in name for word in self.searches)):
+            if not (seeds and any(re.search(pattern, name) for pattern in self.searches)):
                 continue
             began = process_time()
             regrets = np.array(

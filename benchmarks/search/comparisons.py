@@ -3,15 +3,16 @@
 import json
 import subprocess
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
-from benchmarks.search import optuna_peer, product
+from benchmarks.search import in_memory, optuna_peer, product, spaces
 from benchmarks.search.problems import FUNCTIONS, GOALS, Table
+from numpy.typing import NDArray
 
 from trialfleet_core.stats.pareto import hypervolume
 
@@ -127,8 +128,40 @@ class Comparisons:
             yield name, f"{parts[-1]:.1f}"
         yield "mean", f"{Estimate.across(parts):.1f}"
 
+    def spaces(self) -> Rows:
+        yield "problem", "Optuna TPE", "`gp` 1", "`gp` 2", "inside p10 to p90", "CPU s"
+        problems = [spaces.xgboost(self.data, task) for task in spaces.XGBOOST_TASKS]
+        for problem in (*problems, spaces.switches(), spaces.mixture(self.data)):
+            theirs = [optuna_peer.search_space(problem, optuna_peer.grouped_tpe(seed)) for seed in self.seeds]
+            ours = self._by_version(problem.options, problem.gain)
+            regrets = (Estimate.of(problem.regret(np.array(best))) for best in (theirs, *ours[:, :, 0]))
+            yield problem.name, *_cells(".2f", *regrets), *_coverage_and_cpu(ours)
+
+    def versions(self) -> Rows:
+        yield "table", "inside p10 to p90", "CPU s"
+        found = []
+        for name, table in self.tables.items():
+            options = {"file": str(table.path), "ignore": list(GOALS[name])}
+            found.append(self._by_version(options, table.gain))
+            yield name, *_coverage_and_cpu(found[-1])
+        yield "mean", *_coverage_and_cpu(np.mean(found, axis=0))
+
+    def _by_version(self, options: Mapping[str, Any], gain: Callable[[Any], float]) -> NDArray[np.float64]:
+        """The axes are the version of `gp`, the seed, and the fields of `Searched`."""
+        return np.array(
+            [
+                [in_memory.search(options, gain, seed, one) for seed in self.seeds]
+                for one in in_memory.VERSIONS
+            ]
+        )
+
     def _regret(self, table: Table) -> Estimate:
         return Estimate.of([*map(table.regret, self.runs[table.name].rows(table))])
+
+
+def _coverage_and_cpu(by_version: NDArray[np.float64]) -> list[str]:
+    _, coverage, cpu_seconds = by_version.mean(axis=1).T
+    return [", ".join(_cells(".0f", *coverage)), ", ".join(_cells(".2f", *cpu_seconds))]
 
 
 def _cells(digits: str, *figures: Estimate | float) -> list[str]:

@@ -1,17 +1,20 @@
 """Searches by Optuna, in memory."""
 
+import warnings
 from collections.abc import Iterator
 from functools import partial
 
 import numpy as np
 import optuna
 from benchmarks.search.problems import BATCH, Function, Table
+from benchmarks.search.spaces import SpaceProblem
 from benchmarks.search.trainings import EPOCHS, FACTOR, GRACE, RANGES
 from optuna.distributions import CategoricalDistribution, FloatDistribution, IntDistribution
 from optuna.pruners import HyperbandPruner, MedianPruner, NopPruner, SuccessiveHalvingPruner
 from optuna.samplers import BaseSampler, NSGAIISampler, TPESampler
 
 optuna.logging.set_verbosity(optuna.logging.ERROR)
+warnings.simplefilter("ignore", optuna.exceptions.ExperimentalWarning)
 
 _RUNGS = (GRACE, GRACE * FACTOR)
 PRUNERS = {
@@ -25,6 +28,11 @@ PRUNERS = {
 
 def tpe(seed: int, sample: int = 10) -> BaseSampler:
     return TPESampler(seed=seed, n_startup_trials=sample, multivariate=True, constant_liar=True)
+
+
+def grouped_tpe(seed: int) -> BaseSampler:
+    """Without `group`, a multivariate TPE models each conditional parameter alone."""
+    return TPESampler(seed=seed, n_startup_trials=10, multivariate=True, group=True, constant_liar=True)
 
 
 def nsga(seed: int) -> BaseSampler:
@@ -60,6 +68,16 @@ def search_function(function: Function, sampler: BaseSampler) -> float:
     for size in _batches(10, 100):
         for trial in [study.ask(space) for _ in range(size)]:
             study.tell(trial, function.measure(*(trial.params[name] for name in space)))
+    return study.best_value
+
+
+def search_space(problem: SpaceProblem, sampler: BaseSampler) -> float:
+    """The greatest gain in 50 evaluations."""
+    study = optuna.create_study(direction="maximize", sampler=sampler)
+    for size in _batches(10, 50):
+        asked = [(trial, problem.suggest(trial)) for trial in (study.ask() for _ in range(size))]
+        for trial, params in asked:
+            study.tell(trial, problem.gain(params))
     return study.best_value
 
 

@@ -67,6 +67,9 @@ class Table:
     def row(self, params: Mapping[str, object]) -> int:
         return self.rows[tuple(params[name] for name in self.levels)]
 
+    def gain(self, params: Mapping[str, object]) -> float:
+        return float(self.gains[self.row(params), 0])
+
     def regret(self, rows: Sequence[int]) -> float:
         """How far the best of `rows` is from the optimum, as a percentage of the median's distance."""
         first = self.gains[:, 0]

@@ -16,7 +16,7 @@ TASKS = ("167168", "189873", "189906")
 EPOCHS = 52
 GRACE, FACTOR = 6, 3
 """Every search that prunes by halving judges at epochs 6 and 18."""
-_REFERENCE_OPTIONS = 20_000
+REFERENCE_OPTIONS = 20_000
 
 RANGES = {
     "batch_size": Range(16, 512, log=True, integer=True),
@@ -30,7 +30,7 @@ RANGES = {
 """In the order in which the model takes them."""
 
 
-def _draw(span: Range, rng: np.random.Generator, count: int) -> NDArray[np.float64]:
+def draw(span: Range, rng: np.random.Generator, count: int) -> NDArray[np.float64]:
     ends = np.array([span.min - span.integer / 2, span.max + span.integer / 2])
     values = np.exp(rng.uniform(*np.log(ends), count)) if span.log else rng.uniform(*ends, count)
     return values.round() if span.integer else values
@@ -61,7 +61,7 @@ class Training:
         self._model = onnxruntime.InferenceSession(folder / "model.onnx", settings)
         self._code = json.loads((folder / "encoding.json").read_bytes())["OpenML_task_id"][task]
         rng = np.random.default_rng(0)
-        options = np.column_stack([_draw(one, rng, _REFERENCE_OPTIONS) for one in RANGES.values()])
+        options = np.column_stack([draw(one, rng, REFERENCE_OPTIONS) for one in RANGES.values()])
         seconds, accuracy = self._predict(options)
         self._unit, self._best, self._median = seconds.mean(), accuracy.max(), np.median(accuracy)
 

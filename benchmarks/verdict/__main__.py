@@ -25,7 +25,7 @@ def parse() -> argparse.Namespace:
     parser.add_argument("--seeds", type=int, default=200, help="searches for each scripted cell")
     parser.add_argument("--gp-seeds", type=int, default=20, help="searches for each cell with gp")
     parser.add_argument("--planted-seeds", type=int, default=100, help="searches for each planted bias")
-    parser.add_argument("--only-pruning", action="store_true", help="only the table with pruning")
+    parser.add_argument("--only-pruning", action="store_true", help="only the tables with pruning")
     given = parser.parse_args()
     if min(given.seeds, given.gp_seeds, given.planted_seeds) < 1:
         parser.error("each cell needs at least 1 seed")
@@ -60,20 +60,26 @@ def scripted(caption: str, scenarios: Mapping[str, Scenario], seeds: int) -> lis
     return measured
 
 
+def with_gp(seeds: int, prunes: bool) -> list[Counts]:
+    measured = []
+    heading(f"The same with `gp`, {seeds} searches a cell.", ["scenario", "8 slots"])
+    for name, scenario in WITH_GP.items():
+        measured.append(counts := count_findings(replace(scenario, prunes=prunes), 8, range(seeds)))
+        row(name, cell(counts))
+    return measured
+
+
 def with_pruning(given: argparse.Namespace) -> list[Counts]:
     measured = scripted("With pruning", WITH_PRUNING, given.seeds)
     share = sum(counts.pruned for counts in measured) / sum(counts.evaluations for counts in measured)
     real = count_findings(replace(REAL_EFFECT, prunes=True), 8, range(given.planted_seeds))
     print(f"\n{share:.0%} of the evaluations were pruned. With a real effect, on 8 slots: {cell(real)}.")
-    return measured
+    return measured + with_gp(given.gp_seeds, prunes=True)
 
 
 def without_pruning(given: argparse.Namespace) -> list[Counts]:
     measured = scripted("Without pruning", SCENARIOS, given.seeds)
-    heading(f"With `gp`, {given.gp_seeds} searches a cell.", ["scenario", "8 slots"])
-    for name, scenario in WITH_GP.items():
-        measured.append(counts := count_findings(scenario, 8, range(given.gp_seeds)))
-        row(name, cell(counts))
+    measured += with_gp(given.gp_seeds, prunes=False)
     heading(
         f"With a bias or a real effect, {given.planted_seeds} searches a cell.", ["planted", "slots", "rate"]
     )
