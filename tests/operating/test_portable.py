@@ -96,8 +96,12 @@ def test_what_ps_and_mount_print_on_macos_is_understood():
     assert [listed_file_system(Path(path), mounts) for path in paths] == ["apfs", "smbfs", "nfs4"]
 
 
-def test_spawned_slots_do_the_work_and_end_with_their_killed_worker(desk, redis_server):
-    desk.set(broker=redis_server.url, lease_seconds=2, portable=1)
+@pytest.mark.parametrize("how", ["portable", pytest.param("start method", marks=pytest.mark.slow)])
+def test_spawned_slots_do_the_work_and_end_with_their_killed_worker(desk, redis_server, how):
+    desk.set(broker=redis_server.url, lease_seconds=2, portable=int(how == "portable"))
+    if how == "start method":
+        site = desk.write("site/sitecustomize.py", "import billiard; billiard.set_start_method('spawn')")
+        desk.env["PYTHONPATH"] = str(site.parent)
     desk.write("random.py", "raise SystemExit('a file of the user was imported')")
     seen = 'print(json.dumps({"score": len(os.environ.get("PYTHONSAFEPATH", ""))}))'
     study = desk.study(design=DESIGN, evaluator=desk.program(seen))
@@ -125,7 +129,7 @@ def test_up_runs_a_study_and_stops_quietly(desk):
     run = desk.call("submit", desk.study(design=DESIGN, evaluator=desk.program())).out.strip()
     assert desk.call("wait", run, "--json").json["evaluations"] == 9
     up.signal(signal.SIGTERM)
-    assert " | " not in up.finish().err
+    assert all(line.startswith(("coordinator | ", "Stopping")) for line in up.finish().err.splitlines())
 
 
 @pytest.mark.parametrize("code", ["import trialfleet.cli.main", "from trialfleet import run"])
