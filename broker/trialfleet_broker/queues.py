@@ -1,12 +1,13 @@
 """The Celery application, its three tasks and their queues."""
 
 from collections.abc import Callable, Iterable
-from typing import Any
-
-from celery import Celery
+from typing import TYPE_CHECKING, Any
 
 from trialfleet_core.protocol.messages import AttemptMessage
 from trialfleet_core.protocol.tasks import POOLS
+
+if TYPE_CHECKING:
+    from celery import Celery
 
 _MAX_RESULT_SHOWN = 16_000
 
@@ -16,8 +17,10 @@ def queue_name(pool: str, name: str | None = None) -> str:
     return f"{pool}.{name}" if name and pool == "evaluate" else pool
 
 
-def create_app(url: str, **settings: Any) -> Celery:
+def create_app(url: str, **settings: Any) -> "Celery":
     """An application that leaves the host program's own Celery alone, and ignores `CELERY_*` variables."""
+    from celery import Celery  # slow to import, and `status` sends no message
+
     app = Celery("trialfleet", set_as_current=False, backend="disabled", fixups=[])
     app.conf.update(
         broker_url=url,
@@ -33,7 +36,7 @@ def create_app(url: str, **settings: Any) -> Celery:
     return app
 
 
-def define_tasks(app: Celery, handle: Callable[[AttemptMessage], str]) -> None:
+def define_tasks(app: "Celery", handle: Callable[[AttemptMessage], str]) -> None:
     """Make `handle` the body of each pool's task. What it returns is shown in Flower."""
 
     def task(text: str) -> str:
@@ -46,7 +49,7 @@ def define_tasks(app: Celery, handle: Callable[[AttemptMessage], str]) -> None:
         )
 
 
-def enqueue(app: Celery, messages: Iterable[tuple[str, AttemptMessage]], prefix: str = "") -> None:
+def enqueue(app: "Celery", messages: Iterable[tuple[str, AttemptMessage]], prefix: str = "") -> None:
     """Flower is shown each message's run, phase and arm, and never its tasks' arguments."""
     with app.producer_or_acquire() as producer:
         for queue, message in messages:

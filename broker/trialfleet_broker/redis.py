@@ -7,7 +7,8 @@ import time
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass
-from typing import Any
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
 from urllib.parse import urlsplit
 from uuid import uuid4
 
@@ -32,6 +33,9 @@ from trialfleet_broker.queues import create_app, enqueue
 from trialfleet_broker.urls import broker_url, masked, sentinel_url
 from trialfleet_core.errors import BadInput, Refused, Unreachable
 from trialfleet_core.protocol.messages import Answer, AttemptMessage, Report, Update
+
+if TYPE_CHECKING:
+    from celery import Celery
 
 KEEP_SECONDS = 30 * 24 * 3600
 """How long a run's keys are kept after the last write to them, in case nobody ever finishes the run."""
@@ -71,12 +75,18 @@ class RedisBroker(Broker):
             raise BadInput(
                 f"the broker {self.name} has an option that Redis does not take: {error}"
             ) from None
+        self._scripts: dict[str, Any] = {}
+        self._scans: dict[str, tuple[float, set[str]]] = {}
+        self._scanning = threading.Lock()
+
+    @cached_property
+    def app(self) -> "Celery":
         # Claims reveal a lost message, so Celery does not need to keep a copy of each one that it takes.
         options = {**_SOCKET, "max_retries": 0, "ack_emulation": False}
-        self.app = create_app(
+        return create_app(
             self._plain_url,
-            broker_transport=f"{sentinel.__name__}:Transport" if failover else None,
-            broker_transport_options=options | ({"sentinels": self._sentinels} if failover else {}),
+            broker_transport="trialfleet_broker.sentinel_transport:Transport" if self._sentinels else None,
+            broker_transport_options=options | ({"sentinels": self._sentinels} if self._sentinels else {}),
             broker_connection_retry_on_startup=True,
             broker_connection_max_retries=None,
             broker_channel_error_retry=True,
@@ -87,9 +97,6 @@ class RedisBroker(Broker):
             worker_cancel_long_running_tasks_on_connection_loss=False,
             worker_send_task_events=True,
         )
-        self._scripts: dict[str, Any] = {}
-        self._scans: dict[str, tuple[float, set[str]]] = {}
-        self._scanning = threading.Lock()
 
     def _pool(self) -> Any:
         options: dict[str, Any] = {"retry": Retry(NoBackoff(), 1), "protocol": 2, **_SOCKET}

@@ -9,14 +9,13 @@ import time
 from typing import Any
 
 import redis
-from kombu.transport import redis as kombu_redis
 from redis.backoff import NoBackoff
 from redis.retry import Retry
 from redis.sentinel import MasterNotFoundError, SentinelConnectionPool, SentinelManagedConnection
 
 from trialfleet_broker.urls import SentinelUrl
 
-_ASK_SECONDS = 1
+ASK_SECONDS = 1
 _TIMEOUT_SECONDS = 2
 
 
@@ -51,9 +50,9 @@ class Sentinels:
             if self._primary is None:
                 raise
             # Sentinels that time out must not take most of the caller's time.
-            self._valid_until = began + max(_ASK_SECONDS, 5 * (time.monotonic() - began))
+            self._valid_until = began + max(ASK_SECONDS, 5 * (time.monotonic() - began))
         else:
-            self._valid_until = time.monotonic() + _ASK_SECONDS
+            self._valid_until = time.monotonic() + ASK_SECONDS
         return self._primary
 
     def _ask(self) -> tuple[str, int]:
@@ -91,28 +90,3 @@ class Connection(SentinelManagedConnection):
 
 class SslConnection(Connection, redis.SSLConnection):
     pass
-
-
-class _Channel(kombu_redis.Channel):
-    connection_class, connection_class_ssl = Connection, SslConnection
-
-    def _get_pool(self: Any, asynchronous: bool = False) -> Any:
-        options = self._connparams(asynchronous=asynchronous)
-        self.keyprefix_fanout = self.keyprefix_fanout.format(db=options["db"])
-        return self.connection.client.transport_options["sentinels"].pool(**options)
-
-
-class Transport(kombu_redis.Transport):
-    Channel = _Channel
-
-    def register_with_event_loop(self: Any, connection: Any, loop: Any) -> None:
-        """A worker never gives back the connection on which it waits for tasks, so a timer ends that one."""
-        super().register_with_event_loop(connection, loop)
-        sentinels = self.client.transport_options["sentinels"]
-        connected_to = sentinels.discover_master()
-
-        def check() -> None:
-            if sentinels.discover_master() != connected_to:
-                raise redis.ConnectionError("Redis has a new primary")
-
-        loop.call_repeatedly(_ASK_SECONDS, check)

@@ -4,6 +4,7 @@ import atexit
 import gc
 import os
 import sys
+from copy import copy
 from importlib import import_module
 from io import TextIOWrapper
 from keyword import iskeyword
@@ -77,6 +78,13 @@ def _options(
     """
 
 
+def _with_only(names: list[str]) -> typer.Typer:
+    """Typer prepares the options of every command before it runs one, which is slow."""
+    chosen = copy(app)
+    chosen.registered_commands = [command for command in app.registered_commands if command.name in names]
+    return chosen if chosen.registered_commands else app
+
+
 def main() -> None:
     # A run keeps many small objects, which the garbage collector would by default scan again and again.
     gc.set_threshold(50_000)
@@ -87,7 +95,7 @@ def main() -> None:
     try:
         with open_files_explained():
             open_files.make_room()
-            app(prog_name="trialfleet")
+            _with_only(sys.argv[1:2])(prog_name="trialfleet")
     except BrokenPipeError:  # the reader, such as `head`, has stopped reading
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
     except Exception as error:

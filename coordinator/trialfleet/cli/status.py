@@ -26,7 +26,6 @@ def status(
     broker: BrokerUrl = None,
 ) -> None:
     """Show one run, or all runs, workers and queues."""
-    from trialfleet.cli.summary import show_run
     from trialfleet.fleet.settings import Settings
     from trialfleet.ledger.database import NoLedger
     from trialfleet.ledger.store import Ledger
@@ -36,6 +35,8 @@ def status(
     try:
         with Ledger(settings.ledger, create=False) as store:
             if run is not None:
+                from trialfleet.cli.summary import show_run
+
                 return show_run(store, store.run(run), as_json)
             rows = store.runs()
             earlier = [row for row in rows[:-_RUNS_SHOWN] if as_json or row.state in ("queued", "running")]

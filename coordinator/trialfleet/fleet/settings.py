@@ -10,9 +10,8 @@ from tempfile import NamedTemporaryFile
 from typing import Any, Self
 
 from filelock import FileLock, Timeout
-from pydantic import Field, ValidationError, field_validator
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator
 from pydantic_core import PydanticCustomError
-from pydantic_settings import BaseSettings, InitSettingsSource, SettingsConfigDict
 
 from trialfleet_core.errors import BadInput
 
@@ -21,8 +20,8 @@ _FLEET, _FLEET_LOCK = HOME / "fleet.json", HOME / "fleet.lock"
 _WEB_ADDRESS = re.compile(r"https?://([\w.-]+|\[[0-9a-fA-F:]+\])(:\d{1,5})?(/[\w.~%@-]+)*/?", re.ASCII)
 
 
-class Settings(BaseSettings):
-    model_config = SettingsConfigDict(env_prefix="TRIALFLEET_", env_ignore_empty=True, frozen=True)
+class Settings(BaseModel):
+    model_config = ConfigDict(frozen=True)
 
     ledger: str = Field(f"sqlite:///{HOME}/ledger.db", repr=False)
     broker: str | None = Field(None, repr=False)
@@ -38,12 +37,6 @@ class Settings(BaseSettings):
         return url and url.rstrip("/")
 
     @classmethod
-    def settings_customise_sources(
-        cls, settings_cls: type[BaseSettings], init_settings: Any, env_settings: Any, *_: Any, **__: Any
-    ) -> tuple[Any, ...]:
-        return init_settings, env_settings, InitSettingsSource(settings_cls, _local_fleet())
-
-    @classmethod
     def given(
         cls,
         ledger: str | None = None,
@@ -57,8 +50,11 @@ class Settings(BaseSettings):
             "lease_seconds": lease_seconds,
             "dashboard_url": dashboard_url,
         }
+        environment = {name.upper(): value for name, value in os.environ.items() if value}
+        variables = {name: environment.get(f"TRIALFLEET_{name.upper()}") for name in flags}
+        given = {name: value for name, value in (*variables.items(), *flags.items()) if value is not None}
         try:
-            return cls(**{name: value for name, value in flags.items() if value is not None})  # type: ignore[arg-type]
+            return cls.model_validate(_local_fleet() | given)
         except ValidationError as error:
             first = error.errors()[0]
             raise BadInput(

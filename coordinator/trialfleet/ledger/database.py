@@ -5,6 +5,7 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
+from importlib import import_module
 from importlib.metadata import version
 from pathlib import Path
 from tempfile import gettempdir
@@ -13,7 +14,6 @@ from uuid import uuid4
 
 import sqlalchemy as sa
 from filelock import FileLock
-from sqlalchemy.dialects import postgresql, sqlite
 
 from trialfleet.ledger import disk, schema
 from trialfleet.ledger.engines import create_engine, parse_location
@@ -82,7 +82,10 @@ class Database:
 
     def insert_new(self, table: sa.Table) -> sa.Insert:
         """An insert that does nothing where a row with the same key exists."""
-        return (sqlite.insert(table) if self.is_sqlite else postgresql.insert(table)).on_conflict_do_nothing()
+        # The engine has imported its own dialect, and importing the other would slow every command.
+        dialect = import_module(f"sqlalchemy.dialects.{self.engine.name}")
+        insert: sa.Insert = dialect.insert(table).on_conflict_do_nothing()
+        return insert
 
     def insert_many(
         self, connection: sa.Connection, table: sa.Table, rows: Sequence[tuple[object, ...]]

@@ -1,5 +1,6 @@
 """A short description of each run, cheap enough to list many."""
 
+import json
 from collections import Counter
 from collections.abc import Sequence
 from contextlib import suppress
@@ -8,9 +9,9 @@ from trialfleet.ledger.artifact_folders import kept_bytes
 from trialfleet.ledger.records import RunRow, State
 from trialfleet.ledger.references import References
 from trialfleet.ledger.store import Ledger
-from trialfleet.results.history import History
 from trialfleet_core.digests import Json
 from trialfleet_core.errors import Corrupt
+from trialfleet_core.protocol.plan import Plan
 
 _FIELDS = ("name", "state", "evaluations", "planned", "owner")
 
@@ -49,8 +50,8 @@ def _continuation(ledger: Ledger, row: RunRow) -> str | None:
         return None
     runs = ledger.runs_by_last_run(row.name)
     for later in runs[[one.id for one in runs].index(row.id) + 1 :][:1]:
-        with suppress(Corrupt, ValueError):
-            inheritance = History(ledger, later).plan.inheritance
+        with suppress(LookupError, ValueError):
+            inheritance = _plan(ledger, later).inheritance
             if inheritance and inheritance.after == row.id:
                 return f"the study has changed, and goes on as {later.id}"
     return None
@@ -62,10 +63,23 @@ def _best(ledger: Ledger, row: RunRow) -> Json | None:
         best: Json | None = row.progress["best"]
         return best
     with suppress(Corrupt, LookupError, ValueError):
-        history = History(ledger, row)
-        best, name = history.findings["best"], history.plan.metrics[0].name
+        best, name = _findings(ledger, row)["best"], _plan(ledger, row).metrics[0].name
         return best and {name: best["metrics"][name]}
     return None
+
+
+def _plan(ledger: Ledger, row: RunRow) -> Plan:
+    return Plan.decode(ledger.payloads([row.plan])[row.plan])
+
+
+def _findings(ledger: Ledger, row: RunRow) -> Json:
+    """A finished run's are recorded, so listing it needs neither its design nor NumPy, which load slowly."""
+    if row.state != State.FINISHED:
+        from trialfleet.results.history import History
+
+        return History(ledger, row).findings
+    output = ledger.receipts(row.id, last=True)[0].output
+    return dict(json.loads(ledger.payloads([output])[output]))
 
 
 def _ledger_bytes(ledger: Ledger, row: RunRow) -> int:

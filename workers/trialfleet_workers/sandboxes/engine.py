@@ -1,17 +1,14 @@
 """Podman on this machine: how it is set up, and which images it has."""
 
+import json
 import os
 import shutil
-import socket
 import subprocess
-import tempfile
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Collection
 from dataclasses import dataclass
 from functools import cache
 from glob import glob
 from threading import Event
-from typing import Any
 
 from trialfleet_core.digests import Json
 from trialfleet_workers.sandboxes.excerpts import excerpt
@@ -20,7 +17,7 @@ from trialfleet_workers.sandboxes.interface import Launch
 from trialfleet_workers.sandboxes.output import Output
 from trialfleet_workers.sandboxes.supervisor_client import supervise
 from trialfleet_workers.sandboxes.supervisor_messages import ProcessSpec
-from trialfleet_workers.sandboxes.workspace import scratch_workspace, socket_path
+from trialfleet_workers.sandboxes.workspace import scratch_workspace
 
 _PULL_SECONDS = 3600
 _present: set[str] = set()
@@ -44,8 +41,7 @@ def executable() -> str:
 
 @cache
 def host() -> Host:
-    with _client() as client:
-        info = client.info()
+    info = json.loads(_ask("info", "--format=json").stdout)
     facts = info["host"]
     rootless = bool(facts["security"]["rootless"])
     ignores_limits = rootless and facts["cgroupVersion"] == "v1"
@@ -86,8 +82,9 @@ def fetch(resolved: Json, stop: Event) -> str:
 
 
 def _find(name: str) -> Json | None:
-    with _client() as client:
-        return dict(client.images.get(name).attrs) if client.images.exists(name) else None
+    """Exit code 125 may also mean a malformed name or a broken Podman. Pulling the image then says so."""
+    done = _ask("image", "inspect", "--", name, codes=(0, 125))
+    return None if done.returncode else dict(json.loads(done.stdout)[0])
 
 
 def _pull(name: str, stop: Event) -> None:
@@ -103,40 +100,16 @@ def _pull(name: str, stop: Event) -> None:
         )
 
 
-@contextmanager
-def _client() -> Iterator[Any]:
-    """An API client of a private Podman service. The service stops when the block ends or when it is idle."""
-    podman = executable()
-    from podman import PodmanClient
-    from podman.errors import APIError
-
-    with socket_path() as path, tempfile.TemporaryFile() as log:
-        command = [podman, "system", "service", "--time=10", f"unix://{path}"]
-        service = subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=log, stderr=log, cwd="/")
-        try:
-            _wait_for_socket(service, str(path))
-            with PodmanClient(base_url=f"unix://{path}", timeout=120) as client:
-                yield client
-        except (APIError, OSError) as error:
-            log.seek(0)
-            (sandbox_output := Output()).feed(log.read())
-            why = excerpt(sandbox_output).headline if service.poll() else f"{error!s:.300}"
-            raise Unavailable(
-                f"Podman does not work: {why}", "fix its setup so that `podman info` succeeds"
-            ) from None
-        finally:
-            service.terminate()
-            service.wait()
-
-
-def _wait_for_socket(service: "subprocess.Popen[bytes]", path: str) -> None:
-    for _ in range(6000):
-        with socket.socket(socket.AF_UNIX) as probe:
-            if probe.connect_ex(path) == 0:
-                return
-        try:
-            service.wait(0.01)
-        except subprocess.TimeoutExpired:
-            continue
-        break
-    raise ConnectionError("its API service did not start")
+def _ask(*arguments: str, codes: Collection[int] = (0,)) -> "subprocess.CompletedProcess[bytes]":
+    """Run a short command of Podman's, which must exit with one of `codes`."""
+    command = [executable(), *arguments]
+    try:
+        done = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, cwd="/", timeout=120)
+    except (OSError, subprocess.TimeoutExpired) as error:
+        why = f"{error!s:.300}"
+    else:
+        if done.returncode in codes:
+            return done
+        (errors := Output()).feed(done.stderr)
+        why = excerpt(errors).headline
+    raise Unavailable(f"Podman does not work: {why}", "fix its setup so that `podman info` succeeds")
