@@ -9,6 +9,7 @@ import pytest
 
 from support.desk import Desk
 from support.trainings import ASYNC, TRAIN, files_of, stored, training
+from trialfleet_core.protocol.artifacts import Artifact
 
 
 def store_of(desk):
@@ -125,6 +126,22 @@ def test_links_and_names_cannot_leave_the_output_folder(desk):
     (desk.folder / "to/link.pt").symlink_to(canary)
     desk.call("artifacts", "small", "--best", "-o", "to")
     assert canary.read_text() == "canary" and (desk.folder / "to/link.pt").read_text() == "inside\n"
+
+
+def test_fetching_does_not_write_through_a_linked_folder(desk):
+    script = "mkdir plots; echo new > plots/a.png; echo '{\"score\": 1}'"
+    desk.run(**training(desk, script, levels=1, evaluator={"artifacts": ["plots"]}))
+    canary = desk.write("outside/a.png", "canary")
+    (desk.folder / "to").mkdir()
+    (desk.folder / "to/plots").symlink_to(canary.parent)
+    assert "through a link" in desk.call("artifacts", "small", "--best", "-o", "to", code=2).err
+    assert canary.read_text() == "canary"
+
+
+@pytest.mark.parametrize("name", ["../a", "/a", "a/../../b", "a\0"])
+def test_a_worker_or_a_bundle_cannot_list_a_name_outside_its_folder(name):
+    with pytest.raises(ValueError, match="not a path inside a folder"):
+        Artifact(name=name, digest="0" * 64, bytes=0)
 
 
 def test_sealed_evaluations_keep_nothing(desk):
