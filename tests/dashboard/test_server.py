@@ -120,3 +120,12 @@ def test_run_serves_a_dashboard_for_as_long_as_it_runs(desk):
     assert running.finish().json["state"] == "finished"
     with pytest.raises(ConnectionRefusedError):
         ask(int(port), "/")
+
+
+def test_an_inherited_evaluation_links_to_the_run_that_measured_it_only_if_that_exists(desk):
+    deleted, kept, last = (desk.run(design={"kind": "async", "evaluations": n})["run"] for n in (1, 2, 3))
+    desk.call("delete", deleted, "--yes")
+    site = Dashboard(desk)
+    names = re.findall(r'href="[^"]*evaluations/(\w+)"', site.page(f"/runs/{last}/evaluations"))
+    pages = "".join(site.page(f"/runs/{last}/evaluations/{name}") for name in set(names))
+    assert f'href="../../{kept}/evaluations/' in pages and f"{deleted}, which has been deleted" in pages
