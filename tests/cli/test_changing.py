@@ -239,3 +239,19 @@ def test_unanswered_lab_rows_carry_over_with_their_ids_unless_they_left_the_spac
     finished = desk.call("finish", "small", "--json")
     assert finished.json["evaluations"] == 3 and ask() == [] and "will stay unanswered" in finished.err
     desk.call("verify", "small", "--recompute")
+
+
+def test_correcting_a_misspelt_metric_measures_the_options_that_failed_for_it(desk):
+    grid, design = {"x": [0, 1], "y": [0]}, {"sample": 2}
+    assert run(desk, grid=grid, design=design, metrics={"scor": "max"}).summary["outcomes"]["failed"] == 2
+    assert "`run --retry-failed` measures" in desk.call("status", "small").out
+    corrected = run(desk, grid=grid, design=design)
+    assert "Dropped 2 evaluations, because they lacked a metric" in corrected.err
+    assert corrected.summary["outcomes"]["ok"] == corrected.paid == 2
+
+
+def test_reordering_the_metrics_of_a_function_says_which_names_the_kept_values_have(desk):
+    desk.write("f.py", "def f(x, y):\n    return x, y\n")
+    tables = {"evaluator": {"kind": "python", "function": "f:f"}, "design": {"evaluations": 1, "sample": 1}}
+    run(desk, metrics={"a": "max", "b": {}}, **tables)
+    assert "is in another order" in run(desk, metrics={"b": {}, "a": "max"}, **tables).err

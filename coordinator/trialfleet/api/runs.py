@@ -313,7 +313,7 @@ class Run:
             if accept_failed:
                 log.info("accepting %s as failed", count(count_acceptable(store, row), "evaluation"))
             request = {"accept_failed": True} if accept_failed else {}
-            if store.ask(self.id, "resume", request) and running.continues_here(row, self._settings):
+            if running.resume(store, row, request) and running.continues_here(row, self._settings):
                 self._drive(store, None, slots)
         return self
 

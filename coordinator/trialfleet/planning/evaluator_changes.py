@@ -23,6 +23,8 @@ _OVER_LIMITS = (OVER_LIMIT, OVER_LIMIT.replace("program", SCORER))
 _DERIVED_DATA = (local_paths.DATA_KEY, placeholders.CONDITIONAL)
 """These follow from where the project lies and from its options, and not from the evaluator."""
 
+_FAILED_METRIC = re.compile(r'(?:the metric|no line of output matches the pattern for) "(.+?)"')
+
 
 @dataclass(frozen=True)
 class EvaluatorChange:
@@ -92,6 +94,17 @@ class EvaluatorChange:
             now[key] != before[key] and (now[key] is None or before[key] is None or now[key] > before[key])
             for key in now.keys() & before.keys()
         )
+
+    def failed_on_removed_metric(self, outcome: Outcome) -> bool:
+        """Whether it failed for want of a metric that the study no longer has, such as a misspelt one."""
+        named = _FAILED_METRIC.match(outcome.reason or "")
+        return named is not None and named[1] not in {metric.name for metric in self.new.metrics}
+
+    @property
+    def reorders_values(self) -> bool:
+        """Whether values that a function returns as a tuple now go to other metrics than before."""
+        old, new = (plan.as_written([one.name for one in plan.metrics]) for plan in (self.old, self.new))
+        return self.new.evaluator.kind in ("python", "function") and old != new and set(old) == set(new)
 
     def _tables_agree(self) -> bool:
         """Only the rows and metrics that a study uses are pinned, so only those of both are compared."""

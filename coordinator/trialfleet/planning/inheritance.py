@@ -217,6 +217,9 @@ class SpaceSource(Source):
                 elif self._evaluator.stopped_by_old_limit(outcome):
                     self._dropped["a limit that is now higher stopped them, so they can be picked again"] += 1
                     continue
+                elif self._evaluator.failed_on_removed_metric(outcome):
+                    self._dropped["they lacked a metric that is now gone, so they can be picked again"] += 1
+                    continue
             if pick.closed or not pick.outside:
                 kept.append(pick)
         return kept
@@ -268,6 +271,11 @@ class SpaceSource(Source):
             yield f"Dropped {count(dropped, 'evaluation')}, because {cause}."
         if not self.usable and any(one.outcome and one.outcome.status == "ok" for one in run.picks):
             yield HOW_TO_KEEP
+        if kept and self._evaluator.reorders_values:
+            yield (
+                "[metrics] is in another order. If the function returns a tuple, the kept values have their "
+                "names from the earlier order; run with --fresh if that was wrong."
+            )
         if unmeasured and not self._flags.retry_failed:
             yield f"Carried over {count(unmeasured, 'unanswered row')}."
 

@@ -223,7 +223,9 @@ class AsyncPresentation(Presentation):
         design, metric = self.plan.design, self.plan.metrics[0]
         cause = self.summary["stopped_by"]
         if cause == "options":
-            return "Every option has been measured."
+            outcomes = self.summary["outcomes"]
+            again = " `run --retry-failed` measures the unsuccessful ones again."
+            return "Every option has been measured." + again * bool(outcomes["failed"] + outcomes["timeout"])
         if cause == "amended":
             return "A row was amended after its search had ended. To search on, change the study and run it."
         if cause == "finish":
