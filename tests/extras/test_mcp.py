@@ -5,16 +5,18 @@ import signal
 import subprocess
 import sys
 from contextlib import contextmanager
+from types import SimpleNamespace
 
 import psutil
 import pytest
 from anyio.from_thread import start_blocking_portal
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from mcp import Client, StdioServerParameters
 from mcp.client.stdio import stdio_client
 
 from support.desk import Desk
+from support.repos import evolving, git
 from support.servers import wait_for
 from trialfleet.fleet.settings import Settings
 from trialfleet.integrations.mcp import answers, tools
@@ -63,22 +65,56 @@ def size(answer):
     return len(json.dumps(answer, separators=(",", ":"), ensure_ascii=False).encode())
 
 
-def test_there_are_seven_tools_and_only_three_change_anything(agent):
+def test_only_the_tools_that_change_nothing_are_marked_read_only(agent):
     listed = agent.portal.call(agent.client.list_tools).tools
-    assert {tool.name for tool in listed} == {
-        "check",
+    reading = {tool.name for tool in listed if tool.annotations.read_only_hint}
+    assert reading == {"check", "status", "wait", "results", "logs", "diff"}
+    assert {tool.name for tool in listed} - reading == {
         "submit",
-        "status",
-        "wait",
-        "results",
+        "steer",
+        "answer",
+        "approve",
         "finish",
         "cancel",
     }
-    assert {tool.name for tool in listed if not tool.annotations.read_only_hint} == {
-        "submit",
-        "finish",
-        "cancel",
-    }
+
+
+def test_a_repository_is_steered_read_approved_and_found_on_its_branch(agent):
+    desk = agent.desk
+    proposer = """
+    print("thinking", file=sys.stderr)
+    while not os.path.exists(request["instructions"]):
+        time.sleep(0.01)
+    save(value=1 + len(request.get("steering", [""])[0]))
+    """
+    tables = {"proposer": {"instructions": str(desk.folder / "go")}, "design": {"rounds": 2, "retests": 0}}
+    study = desk.study("evolve.toml", name="knobs", **evolving(desk, proposer, "process", **tables))
+    run = agent("submit", study=study)["run"]
+    assert agent("steer", run=run, text="aim high")["state"] == "queued"
+    assert "is waiting for an answer" in agent.refusal("answer", run=run, question="q", text="yes")
+    (desk.folder / "go").touch()
+    [review] = agent.finish(run)["reviews"]
+    assert "+value=9\n" in agent("diff", run=run, candidate=review["name"])["text"]
+    assert "stderr | thinking" in agent("logs", run=run)["text"]
+    assert "either a candidate" in agent.refusal("approve", run=run)
+    assert "has no candidate" in agent.refusal("diff", run=run, candidate="nothing")
+    agent("approve", run=run, candidate=review["name"])
+    done = agent.finish(run)
+    assert (done["state"], done["reviews"], done["branch"]["kept"]) == ("finished", [], [review["name"]])
+    assert git(done["branch"]["repo"], "show", f"{done['branch']['name']}:knobs.txt") == "value=9"
+    assert "+value=9\n" in agent("diff", run=run)["text"]
+
+
+@settings(max_examples=15, derandomize=True)
+@given(st.lists(st.tuples(st.sampled_from('a"\n\x01é😀'), st.integers(0, 40_000)), max_size=3))
+def test_pages_of_text_fit_and_add_up_to_the_whole(runs):
+    pieces, read, offset = [character * times for character, times in runs], "", 0
+    history = SimpleNamespace(row=SimpleNamespace(id="run", state="running"))
+    while offset is not None:
+        page = answers.text_page(history, pieces, offset)
+        assert size(page) <= answers.MAX_BYTES
+        read, offset = read + page["text"], page["next_offset"]
+    assert read == "".join(pieces)
 
 
 def test_with_no_broker_a_study_goes_from_check_to_the_results_that_the_command_line_gives(agent, desk):

@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from trialfleet.cli.arguments import AsJson, LedgerUrl, RunName, opened
-from trialfleet.cli.terminal import one_line, say, show, show_table
-from trialfleet.results.text import count, metric_values, size
+from trialfleet.cli.terminal import say, show, show_table
+from trialfleet.results.text import count, metric_values, one_line, size
 from trialfleet_core.errors import BadInput
 
 if TYPE_CHECKING:

@@ -7,7 +7,8 @@ import typer
 
 from trialfleet.cli.arguments import BrokerUrl, LedgerUrl, RunName, Workers, opened
 from trialfleet.cli.notices import NotifyUrl, noticed
-from trialfleet.cli.terminal import one_line, show, show_table
+from trialfleet.cli.terminal import show, show_table
+from trialfleet.results.text import one_line
 from trialfleet_core.errors import BadInput
 
 if TYPE_CHECKING:

@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from trialfleet.cli.arguments import AsJson, LedgerUrl
-from trialfleet.cli.terminal import Exit, one_line, say, show, show_table
-from trialfleet.results.text import count, date, size
+from trialfleet.cli.terminal import Exit, say, show, show_table
+from trialfleet.results.text import count, date, one_line, size
 from trialfleet_core.errors import BadInput
 
 if TYPE_CHECKING:

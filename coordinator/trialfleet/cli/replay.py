@@ -5,7 +5,8 @@ from typing import Annotated
 import typer
 
 from trialfleet.cli.arguments import LedgerUrl, RunName, opened
-from trialfleet.cli.terminal import Exit, one_line, show
+from trialfleet.cli.terminal import Exit, show
+from trialfleet.results.text import one_line
 
 
 def replay(

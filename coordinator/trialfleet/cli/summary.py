@@ -3,7 +3,7 @@
 import json
 
 from trialfleet.cli.blocks import show_blocks
-from trialfleet.cli.terminal import one_line, show
+from trialfleet.cli.terminal import show
 from trialfleet.ledger.records import ACTIVE, RunRow
 from trialfleet.results.accounts import cost_sentences
 from trialfleet.results.conversations import agent_blocks
@@ -11,7 +11,7 @@ from trialfleet.results.failures import failure_blocks, outcome_counts
 from trialfleet.results.history import History, Source
 from trialfleet.results.presentation.registry import presentation_of
 from trialfleet.results.progress import progress_details
-from trialfleet.results.text import count
+from trialfleet.results.text import count, one_line
 
 
 def show_run(source: Source, row: RunRow, as_json: bool) -> None:

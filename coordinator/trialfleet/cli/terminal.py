@@ -4,7 +4,7 @@ import sys
 from collections.abc import Iterable, Sequence
 from enum import IntEnum
 
-from trialfleet.results.text import printable
+from trialfleet.results.text import one_line, printable
 
 
 class Exit(IntEnum):
@@ -14,10 +14,6 @@ class Exit(IntEnum):
     PAUSED = 3
     PENDING = 124
     INTERRUPTED = 130
-
-
-def one_line(text: str) -> str:
-    return printable(text).replace("\n", "\\n").replace("\t", "\\t")
 
 
 def show(text: str = "") -> None:

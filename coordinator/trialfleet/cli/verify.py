@@ -7,7 +7,8 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from trialfleet.cli.arguments import LedgerUrl, opened
-from trialfleet.cli.terminal import one_line, show
+from trialfleet.cli.terminal import show
+from trialfleet.results.text import one_line
 
 if TYPE_CHECKING:
     from trialfleet.audit.artifacts import CheckedArtifacts

@@ -1,10 +1,11 @@
 """What the tools answer. An answer goes into a model's context, so its size is limited."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from itertools import islice
 from typing import Any
 
+from trialfleet.integrations.mcp import changes
 from trialfleet.ledger.records import RunRow
 from trialfleet.planning.planner import Planned
 from trialfleet.results.exports import evaluation_lines
@@ -72,7 +73,23 @@ def summary(history: History) -> Json:
     sentences = shown.best_sentences() if found["evaluations"] else []
     if found["verdict"] and shown.has_controls:
         sentences += shown.verdict_sentences(found["verdict"])
+    found = found | (changes.overview(history) if history.plan.evolve else {})
     return fitted({**found, "planned": history.row.planned or None, "explanation": " ".join(sentences)})
+
+
+def text_page(history: History, pieces: Iterable[str], offset: int) -> Json:
+    """As much of a long text as fits, from the character at `offset` on. Later pieces are never made."""
+    text, start = "", 0
+    for piece in pieces:
+        text += piece[max(offset - start, 0) :][:MAX_BYTES]
+        start += len(piece)
+        if len(text) >= MAX_BYTES:
+            break
+    shown = text
+    while _size({"text": shown}) > MAX_BYTES - _ENVELOPE_BYTES:
+        shown = shown[: len(shown) * 9 // 10]
+    next_offset = offset + len(shown) if shown != text else None
+    return {"run": history.row.id, "state": history.row.state, "text": shown, "next_offset": next_offset}
 
 
 def page(history: History, best_first: bool, offset: int, limit: int) -> Json:
