@@ -47,6 +47,10 @@ class Rules:
     """The verb in the reason for pausing after a failed sample, which is part of a task's key."""
     detailed_feedback: bool = False
     """Whether proposers are shown diffs, cases and their parent's notes, and must keep to marked blocks."""
+    shared_gateway: bool = False
+    """Whether a forecaster has the gateway, and a program that calls no model reserves nothing for it."""
+    limits_outside_keys: bool = False
+    """Whether an evolve run's tasks keep their keys when a timeout or cap changes."""
 
 
 _FIRST_DRAWING = Drawing(
@@ -80,7 +84,7 @@ RULES = {
         fix_word="Fix",
     ),
 }
-RULES[3] = replace(RULES[2], detailed_feedback=True)
+RULES[3] = replace(RULES[2], detailed_feedback=True, shared_gateway=True, limits_outside_keys=True)
 
 
 def newest_protocol() -> int:

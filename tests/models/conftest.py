@@ -4,7 +4,7 @@ from support.gateway import PRICE
 from support.model_server import ModelServer
 from support.plugins import context_for, pinning_for
 from trialfleet_core.protocol.plan import Traits
-from trialfleet_workers.gateway.settings import with_gateway
+from trialfleet_workers.gateway.binding import with_gateway
 from trialfleet_workers.programs.confinement import Confinement
 
 

@@ -19,8 +19,9 @@ from support.plugins import pinning_for
 from trialfleet_core.errors import BadInput, Fault, FaultKind
 from trialfleet_core.protocol.plan import Traits
 from trialfleet_core.protocol.usage import Usage
+from trialfleet_workers.gateway.binding import max_gateway_usage, with_gateway
 from trialfleet_workers.gateway.session import serving
-from trialfleet_workers.gateway.settings import GatewaySettings, max_gateway_usage, with_gateway
+from trialfleet_workers.gateway.settings import GatewaySettings
 from trialfleet_workers.programs.confinement import Confinement
 
 DOUBLE = {"command": [sys.executable, "-c", "import json, sys; print(2 * json.load(sys.stdin)['n'])"]}

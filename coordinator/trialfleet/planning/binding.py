@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from trialfleet.planning.limits import with_limits_apart
 from trialfleet.planning.versions import Versions
 from trialfleet_core.digests import Json, digest
 from trialfleet_core.errors import BadInput
@@ -11,6 +12,7 @@ from trialfleet_core.protocol.plan import ArmPlan, Binding, Traits
 from trialfleet_core.protocol.usage import Usage
 from trialfleet_core.space.options import Catalogue, Column
 from trialfleet_core.study.spec import STANDARD_ARMS, Arm, StudySpec
+from trialfleet_core.versions import rules_of
 from trialfleet_workers.plugins.interfaces import Plugin
 from trialfleet_workers.plugins.pinning import Pinning
 from trialfleet_workers.plugins.registry import find
@@ -49,7 +51,15 @@ class Binder:
         return self._costs[binding.encode()]
 
     def pinning(self, place: str) -> Pinning:
-        return Pinning(self.study, self.folder, place, self.columns, self.listed, study_file=self.file)
+        return Pinning(
+            self.study,
+            self.folder,
+            place,
+            self.columns,
+            self.listed,
+            study_file=self.file,
+            rules=rules_of(self.versions.protocol),
+        )
 
     def evaluator(self, pinning: Pinning | None = None) -> Binding:
         table = {key: value for key, value in self.study.evaluator.items() if key not in CONTROLS}
@@ -111,6 +121,8 @@ class Binder:
             needs=tuple(sorted(pinning.blobs)),
             sealed=pinning.sealed,
         )
+        if self.study.evolve and pinning.rules.limits_outside_keys and role in ("proposer", "evaluator"):
+            binding = with_limits_apart(binding, plugin, role)
         self._costs[binding.encode()] = plugin.estimate(traits, pinning)
         return binding
 

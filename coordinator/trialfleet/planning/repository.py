@@ -16,6 +16,7 @@ from trialfleet_core.study.git import git, read_tree
 from trialfleet_core.study.pinned import Manifest
 from trialfleet_core.study.spec import Evolve
 from trialfleet_workers.plugins.pinning import Pinning, StartingTree
+from trialfleet_workers.proposers.protection import RESTORE_KEY
 
 COLUMNS = tuple(Column(name, "text", ("x" * MAX_DESCRIPTION,)) for name in DESCRIPTION)
 """The columns that a forecaster is bound with. They tell it how long descriptions can be."""
@@ -86,8 +87,10 @@ def _bind_proposer(binder: Binder, evolve: Evolve, start: StartingTree, closed: 
                 path.relative_to(start.root).as_posix(), evolve.hidden
             ):
                 raise BadInput(f'[proposer] files pins "{name}", which [evolve] hidden keeps from it')
-        rules = {"editable": evolve.editable, "hidden": evolve.hidden}
+        rules: Json = {"editable": evolve.editable, "hidden": evolve.hidden}
         rules |= {"closed": tuple(sorted({*closed, *own} - start.files.keys()))}
+        if pinning.rules.limits_outside_keys or evolve.restore_protected:
+            rules |= {RESTORE_KEY: evolve.restore_protected}
         data = {**traits.data, "evolve": {**rules, "tree": pinning.keep(encode(pinning.starting_tree()))}}
         return traits.model_copy(update={"data": json.loads(encode(data))})
 

@@ -98,7 +98,7 @@ class History:
 
     def job(self, digest: str) -> Job:
         if digest not in self._jobs:
-            self._jobs[digest] = Job.decode(self.payload(digest))
+            self._jobs[digest] = Job.decode(self.payload(digest)).with_limits_of(self.plan)
         return self._jobs[digest]
 
     def tasks(self, *phases: str) -> Iterator[tuple[Receipt, Task]]:

@@ -10,6 +10,7 @@ from trialfleet.ledger.records import Attempt, AttemptState, LedgerWrite, RunRow
 from trialfleet.scheduler.backlog import Backlog
 from trialfleet.scheduler.in_flight import InFlightAttempts
 from trialfleet.scheduler.killed import KilledTasks
+from trialfleet.scheduler.reservations import Reservations
 from trialfleet.scheduler.retries import Retries
 from trialfleet.scheduler.uploader import BlobUploader
 from trialfleet_broker.interface import Claim, Member, slots_serving
@@ -49,6 +50,7 @@ class Dispatch:
         """Every task that is due and has no result, by key."""
         self.backlog = Backlog(self._tasks.__contains__, retries.has_failed)
         self.killed = KilledTasks(retries)
+        self._reservations = Reservations(retries)
         self.members: list[Member] = []
         self.last_number = recorded[-1].number if recorded else row.retries_reset_after
         self.committed = sum((attempt.cost for attempt in recorded), Usage())
@@ -182,7 +184,7 @@ class Dispatch:
             keys = [task.key for task in tasks]
             place = (tasks[0].phase, arm, queue, keys, self._epoch, after_seq, sent_at)
             changes.opened.append(attempt := Attempt(self.last_number, *place, reserved))
-            messages = [self._message_for(task) for task in tasks]
+            messages = [self._reservations.with_allowance(self._message_for(task)) for task in tasks]
             self.in_flight.add(attempt)
             self.committed += reserved
             self._unreported[attempt.number] = attempt
@@ -220,10 +222,12 @@ class Dispatch:
         each = Usage(evaluations=int(tasks[0].job.action == "evaluate"))
         if tasks[0].job.plugin.traits.metered:
             try:
-                tasks, each = tasks[:1], each + self._worst_case(tasks[0])
+                worst = self._worst_case(tasks[0])
             except Fault as fault:
                 self.blocking_error = str(fault)
                 return [], each
+            room = (self.config.budget, self.committed, self.in_flight)
+            tasks, each = tasks[:1], each + self._reservations.amount(tasks[0], worst, *room)
         if (limit := (self.committed + each).exceeds(self.config.budget)) is not None:
             self.over_budget = limit
             return [], each
@@ -252,6 +256,7 @@ class Dispatch:
         if (attempt := self._unreported.pop(report.attempt, None)) is None:
             return
         self.committed += report.spent - attempt.reserved
+        self._reservations.learn(attempt, report)
         attempt.spent, attempt.models = report.spent, report.models
         attempt.host, attempt.started_at, attempt.ended_at = report.host, report.started, report.ended
         if any(task_error.kind is FaultKind.MISSING_BLOB for task_error in report.task_errors):

@@ -175,8 +175,9 @@ class RunLoop:
                 self._dispatch.add(task)
         if any(task.job.action == "propose" for task in due.tasks):  # they must have all steering so far
             self._live.messages.take(self._writer.ledger.requests(self._run), self._changes)
-        if self._same_study and (keys := [task.key for task in due.tasks if task.job.action != "prepare"]):
-            for result in self._writer.ledger.reusable(self._same_study, keys):
+        if self._same_study and (jobs := {t.key: t.job for t in due.tasks if t.job.action != "prepare"}):
+            ledger, runs = self._writer.ledger, self._same_study
+            for result in ledger.reusable(runs, list(jobs), lambda found: jobs[found.key].accepts(found)):
                 self._record_result(result)
 
     def _record_payloads(self, payloads: dict[str, bytes]) -> None:

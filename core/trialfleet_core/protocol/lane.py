@@ -182,7 +182,7 @@ class Lane:
     ) -> Steps[None]:
         """End a phase with a receipt that binds its tasks, their results and what it concluded."""
         kept, self._kept = self._kept, {}
-        listed = [[task.job.digest, task.label, task.args] for task in tasks]
+        listed = [[task.job.without_limits.digest, task.label, task.args] for task in tasks]
         given = encode({"after": self.after, "tasks": listed, "payloads": sorted(kept)})
         made = encode({**output, "results": [result.bound for result in results]})
         entry = Entry(phase, self.replicate, round, digest(given), digest(made))
@@ -221,7 +221,7 @@ class Lane:
 
 def payloads_of(tasks: Sequence[Task]) -> dict[str, bytes]:
     """What the ledger must hold before these tasks are sent."""
-    payloads = {task.job.digest: task.job.payload for task in tasks}
+    payloads = {job.digest: job.payload for task in tasks for job in (task.job, task.job.without_limits)}
     for task in tasks:
         payloads |= task.payloads
     return payloads

@@ -36,6 +36,8 @@ class TaskMessage(NamedTuple):
     """The digest of the model calls that its last failed attempt recorded."""
     steering: tuple[str, ...] = ()
     """For a proposal, the user's steering messages so far."""
+    allowance: Json | None = None
+    """What it may spend on models, if less than its worst case was reserved."""
 
 
 OUTPUT = "output"
@@ -90,8 +92,9 @@ class AttemptMessage:
 
     def encode(self) -> str:
         fields = _ATTEMPT.dump_python(self, by_alias=True)
-        # Without steering, a task has only the fields that a worker of the first release knows.
-        return _to_text(fields | {"items": [task if task[-1] else task[:-1] for task in fields["items"]]})
+        # Unless it uses a later field, a task has only those that a worker of the first release knows.
+        tasks = [task if task[5] or task[6] is not None else task[:5] for task in fields["items"]]
+        return _to_text(fields | {"items": tasks})
 
     @staticmethod
     def decode(text: str) -> "AttemptMessage":

@@ -1,7 +1,7 @@
 """The plan: a study with everything resolved that decides its results. It is a run's first payload."""
 
 from collections.abc import Sequence
-from typing import Self
+from typing import Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field
 
@@ -12,6 +12,8 @@ from trialfleet_core.study.prune import Prune
 from trialfleet_core.study.sections import Section
 from trialfleet_core.study.spec import Budget, DesignSpec, Evidence, Metric
 from trialfleet_core.versions import Rules, rules_of
+
+Reserves = Literal["worst case", "what is left", "once it calls"]
 
 
 class Record(BaseModel):
@@ -39,6 +41,9 @@ class Traits(Record):
     """A task takes well under a millisecond and calls no model, so many may travel in one message."""
     metered: bool = False
     """Tasks call models, so each attempt reserves the plug-in's `worst_case` first."""
+    reserves: Reserves = "worst case"
+    """An attempt may instead reserve "what is left" of the budget if that is less, or nothing until the
+    plug-in is seen to use a model ("once it calls"). It must then keep within `context.allowance`."""
     prepares: bool = False
     """`prepare` runs on a worker once, at the start of the run."""
     manual: bool = False
@@ -68,6 +73,10 @@ class Binding(Record):
     traits: Traits = Traits()
     needs: tuple[str, ...] = ()
     sealed: Manifest = {}
+    identity: str | None = None
+    """The digest of its settings and traits without `limits`. If set, tasks' keys depend on it instead."""
+    limits: Json = {}
+    """Its timeouts and caps, by key. One that has its default is null."""
 
 
 class ArmPlan(Record):

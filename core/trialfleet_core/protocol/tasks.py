@@ -7,7 +7,7 @@ from functools import cached_property
 from typing import Any, Self
 
 from trialfleet_core.digests import Json, digest, encode
-from trialfleet_core.protocol.plan import Binding, Record
+from trialfleet_core.protocol.plan import Binding, Plan, Record, Traits
 from trialfleet_core.protocol.receipts import Receipt
 from trialfleet_core.study.prune import Prune
 from trialfleet_core.study.spec import Metric
@@ -46,6 +46,32 @@ class Job(Record):
     @cached_property
     def digest(self) -> str:
         return digest(self.payload)
+
+    @cached_property
+    def without_limits(self) -> "Job":
+        """The job as keys and receipts name it. See `Binding.identity`."""
+        if self.plugin.identity is None:
+            return self
+        plugin = self.plugin.model_copy(update={"settings": {}, "traits": Traits(), "limits": {}})
+        return self._with(plugin, self.check and self.check.without_limits)
+
+    def with_limits_of(self, plan: Plan) -> "Job":
+        """The inverse of `without_limits`."""
+        for _, plugin in plan.plugins if self.plugin.identity else ():
+            if plugin.identity == self.plugin.identity:
+                plugin = plugin.model_copy(update={"sealed": self.plugin.sealed})
+                return self._with(plugin, self.check and self.check.with_limits_of(plan))
+        return self
+
+    def _with(self, plugin: Binding, check: "Job | None") -> "Job":
+        """`model_copy` would also copy the cached digest."""
+        fields = {name: getattr(self, name) for name in Job.model_fields}
+        return Job(**fields | {"plugin": plugin, "check": check})
+
+    def accepts(self, result: "Result") -> bool:
+        """Whether another run's result holds here: it does not if a limit that has changed cut it short."""
+        reached = result.value.get("limits", {}) if self.plugin.limits else {}
+        return all(self.plugin.limits.get(key) == limit for key, limit in reached.items())
 
     @cached_property
     def needs(self) -> frozenset[str]:
@@ -114,7 +140,7 @@ class Task:
     key: str = field(init=False)
 
     def __post_init__(self) -> None:
-        self.key = task_key(self.job.digest, self.label, self.args)
+        self.key = task_key(self.job.without_limits.digest, self.label, self.args)
 
     @property
     def phase(self) -> str:

@@ -279,6 +279,7 @@ class Evolve(Section):
     editable: Names = Field(min_length=1)
     hidden: Names = ()
     disjoint: Names = ()
+    restore_protected: bool = False
     blocks: bool = True
     parents: Literal["best", "pareto", "archive"] = "best"
     features: Names = Field((), max_length=8)

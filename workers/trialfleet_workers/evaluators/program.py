@@ -27,7 +27,7 @@ from trialfleet_workers.evaluators.resuming import checkpointed
 from trialfleet_workers.evaluators.scorer.binding import bind_with_scorer
 from trialfleet_workers.evaluators.scorer.program import scorer_of
 from trialfleet_workers.evaluators.step_reader import StepReader
-from trialfleet_workers.gateway.settings import max_gateway_usage, with_gateway
+from trialfleet_workers.gateway.binding import max_gateway_usage, with_gateway
 from trialfleet_workers.plugins.context import Context
 from trialfleet_workers.plugins.interfaces import EvaluateRequest, Evaluator
 from trialfleet_workers.plugins.pinning import Pinning

@@ -6,14 +6,19 @@ from typing import Annotated
 import numpy as np
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
-from trialfleet_core.digests import Json
+from trialfleet_core.digests import Json, derive_seed
 from trialfleet_core.errors import Fault, FaultKind
 from trialfleet_core.protocol.forecasts import Forecast
 from trialfleet_core.protocol.outcomes import missing_key
+from trialfleet_core.protocol.plan import Traits
+from trialfleet_core.protocol.usage import Usage
+from trialfleet_workers.gateway.binding import max_gateway_usage, with_gateway
+from trialfleet_workers.gateway.recording import RecordedCalls
 from trialfleet_workers.plugins.context import Context
 from trialfleet_workers.plugins.interfaces import Forecaster, ForecastRequest
+from trialfleet_workers.plugins.pinning import Pinning
 from trialfleet_workers.programs.program import Command, Invocation, Program
-from trialfleet_workers.programs.results import InvalidReply
+from trialfleet_workers.programs.results import InvalidReply, ProgramResult
 from trialfleet_workers.sandboxes.excerpts import shortened
 from trialfleet_workers.sandboxes.output import MAX_LINE_BYTES, Mask
 
@@ -49,10 +54,21 @@ class CommandForecaster(Program, Forecaster):
     def arguments(self) -> Sequence[str]:
         return self.command
 
+    def bind(self, pinning: Pinning) -> Traits:
+        traits = super().bind(pinning)
+        return with_gateway(traits, self, pinning) if pinning.rules.shared_gateway else traits
+
+    def worst_case(self, request: object, context: Context) -> Usage:
+        return max_gateway_usage(context.data)
+
+    def estimate(self, traits: Traits, pinning: Pinning) -> Usage:
+        return max_gateway_usage(traits.data)
+
     def forecast(self, request: ForecastRequest, context: Context) -> Forecast:
         program_input = _program_input(request)
         max_line_bytes = MAX_LINE_BYTES + len(request.options) * len(request.metrics) * _BYTES_PER_METRIC
-        result = self.run(Invocation(self.command, program_input, max_line_bytes=max_line_bytes), context)
+        call = Invocation(self.command, program_input, max_line_bytes=max_line_bytes)
+        result = self._run_with_gateway(call, request.seed, context)
         try:
             if result.failure:
                 raise InvalidReply(result.failure)
@@ -65,6 +81,16 @@ class CommandForecaster(Program, Forecaster):
             raise Fault(f"no forecast: {reason}", FaultKind.INVALID) from None
         forecast.check(len(request.options), len(request.metrics))
         return forecast
+
+    def _run_with_gateway(self, call: Invocation, seed: int, context: Context) -> ProgramResult:
+        if "gateway" not in context.data:
+            return self.run(call, context)
+        from trialfleet_workers.gateway.session import serving  # imports Tornado, which is slow
+
+        with serving(context, derive_seed(seed, "attempt", context.attempt)) as gateway:
+            if context.attempt:  # the recorded replies led to an invalid forecast, and would again
+                gateway.earlier = RecordedCalls()
+            return self.run(gateway.attach(call), gateway.context)
 
 
 def _program_input(request: ForecastRequest) -> Json:

@@ -10,20 +10,21 @@ from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 from trialfleet_core.digests import Json, derive_seed, digest, encode
 from trialfleet_core.errors import Fault, FaultKind, suggestion
 from trialfleet_core.protocol.usage import Usage
-from trialfleet_workers.gateway.caps import CapTracker
+from trialfleet_core.study.spec import Budget
 from trialfleet_workers.gateway.endpoints import ENDPOINTS, Endpoint, EventRelay
 from trialfleet_workers.gateway.recording import RecordedCalls, ReplayContext, calls_of_earlier_attempt
 from trialfleet_workers.gateway.requests import RefusedRequest
 from trialfleet_workers.gateway.server import AddListener, Exchange, listening
-from trialfleet_workers.gateway.settings import GatewaySettings
+from trialfleet_workers.gateway.settings import OVER_BUDGET, GatewaySettings
 from trialfleet_workers.models.calls import CallLog
 from trialfleet_workers.models.client import Transport
 from trialfleet_workers.models.settings import ModelSettings
+from trialfleet_workers.plugins.caps import CapTracker
 from trialfleet_workers.plugins.context import Context
 from trialfleet_workers.programs.program import Invocation
 from trialfleet_workers.sandboxes.interface import Port
@@ -81,6 +82,7 @@ class Gateway:
         self._task_context, self._seed, self._calls, self._gateway_log = context, seed, calls, gateway_log
         self._settings = GatewaySettings.parse(context.data["gateway"]["settings"])
         self._caps = CapTracker(self._settings.caps)
+        self._allowance = context.allowance or CapTracker(Budget())
         self._recording = context.recording if isinstance(context, ReplayContext) else RecordedCalls()
         self._repeats: Counter[str] = Counter()
         self._tool_calls = self._tool_bytes = self._refusals = 0
@@ -189,8 +191,13 @@ class Gateway:
                 self._calls.add(record)
                 self.on_call(record)
                 return record
-            call = self._calls.call(model, request, chosen, replace(transport, abandoned=self._abandoned))
-            used = call.usage
+            if self._allowance.reserve(max_usage):
+                self._refuse_over_budget()
+            try:
+                call = self._calls.call(model, request, chosen, replace(transport, abandoned=self._abandoned))
+                used = call.usage
+            finally:
+                self._allowance.settle(max_usage, used)
             self.on_call(call.to_json())
             if call.status is None and self._abandoned():
                 raise RefusedRequest(503, "interrupted", "the call was cancelled")
@@ -255,6 +262,7 @@ class Gateway:
     def _refuse_over_cap(self, request: Json, cap: str) -> Json:
         """The refusal is recorded, because `replay` could not tell which parallel call reached the cap."""
         self.capped = f"the cap of {getattr(self._settings, cap)} in [gateway] {cap}"
+        self.context.limits_reached.add(cap)
         message = f"this call could pass {self.capped}"
         refusal = RefusedRequest(402, "cap_reached", message)
         record = {"cap": cap, "digest": digest(encode(request)), "status": 402, "reply": refusal.body}
@@ -264,6 +272,14 @@ class Gateway:
             if self._refusals <= MAX_RECORDED_REFUSALS:
                 self._gateway_log.add(record)
         return record
+
+    def _refuse_over_budget(self) -> NoReturn:
+        """A program that has bought nothing is run again when there is room. Otherwise its work is kept."""
+        if not self._allowance.spent.model_calls:
+            raise Fault(OVER_BUDGET, FaultKind.BUDGET)
+        self.capped = "the end of [budget]"
+        self.context.limits_reached.add("budget")
+        raise RefusedRequest(402, "cap_reached", f"this call could pass {self.capped}")
 
     def _require_open(self) -> None:
         if self.context.stop.is_set():

@@ -15,6 +15,7 @@ from trialfleet_core.protocol.usage import Usage
 from trialfleet_core.study.pinned import Manifest
 from trialfleet_core.study.prune import Prune
 from trialfleet_workers.artifacts.storage import Storage
+from trialfleet_workers.plugins.caps import CapTracker
 from trialfleet_workers.plugins.live import LiveChannel
 
 T = TypeVar("T")
@@ -69,6 +70,8 @@ class Context:
     """The attempt's span, in the W3C's format, if the run is traced."""
     check: Callable[[Changes, Mapping[str, bytes], int], Outcome] | None = None
     """If the traits allow `checks`: scores a tree, given its changes, its new blobs and a seed."""
+    allowance: CapTracker | None = None
+    """What the budget lets this attempt spend on models, if that is less than its worst case."""
 
     # The rest is recorded with the result, or with the attempt if the task ends in a fault.
     observed: Json = field(default_factory=dict)
@@ -77,6 +80,8 @@ class Context:
     """Larger records by name: "stdout", "stderr", "calls"."""
     spent: Usage = field(default_factory=Usage)
     """What models cost. Add a call's worst case before making it, and correct that when usage is known."""
+    limits_reached: set[str] = field(default_factory=set)
+    """The keys of the limits and caps that cut the task short."""
 
     # These serve what a task reports while it runs.
     prune: Prune | None = None

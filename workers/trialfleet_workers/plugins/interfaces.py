@@ -98,6 +98,9 @@ class Plugin(Section):
     takes_unknown_metrics: ClassVar[bool] = False
     """Whether its evidence may hold successes that lack a metric. Otherwise those are left out of it."""
 
+    limit_keys: ClassVar[tuple[str, ...]] = ()
+    """Its keys that only say when to give up. With `[evolve]`, changing one repeats no finished task."""
+
     def bind(self, pinning: Pinning) -> Traits:
         """Check the study and pin what tasks will need. Runs where the study is, and may raise `BadInput`."""
         return Traits()

@@ -11,6 +11,7 @@ from trialfleet_core.space.options import Catalogue, Column
 from trialfleet_core.study.lfs import pointer_warnings
 from trialfleet_core.study.pinned import Manifest, match_files, pin_files
 from trialfleet_core.study.spec import StudySpec
+from trialfleet_core.versions import Rules, newest_protocol, rules_of
 
 
 @dataclass(frozen=True)
@@ -42,6 +43,8 @@ class Pinning:
     answers: set[Path] = field(default_factory=set)
     """Files that hold outcomes. The study is refused if a forecaster pins one."""
     warnings: list[str] = field(default_factory=list)
+    rules: Rules = field(default_factory=lambda: rules_of(newest_protocol()))
+    """Those of the protocol version with which the study is planned."""
 
     def keep(self, data: bytes) -> str:
         """Store `data` with the run, and return the digest by which `context.blob` reads it."""

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 from threading import Event
-from typing import Annotated
+from typing import Annotated, ClassVar
 
 from pydantic import BeforeValidator
 
@@ -34,6 +34,12 @@ from trialfleet_workers.sandboxes.workspace import File, Workspace, workspace_in
 
 RETRY_EXIT_CODE = 75
 MAX_KILLED_ATTEMPTS = 2
+_LIMIT_KEYS = {
+    Cause.TIME: "timeout",
+    Cause.MEMORY: "memory",
+    Cause.DISK: "disk",
+    Cause.PROCESSES: "max_processes",
+}
 
 
 class RetryRequested(Fault):
@@ -81,6 +87,8 @@ class Invocation:
 
 
 class Program(Confinement, Plugin):
+    limit_keys: ClassVar[tuple[str, ...]] = tuple(_LIMIT_KEYS.values())
+
     files: Names = ()
 
     def bind(self, pinning: Pinning) -> Traits:
@@ -167,6 +175,8 @@ class Program(Confinement, Plugin):
             context.observed["gpu"] = context.slot.gpu
         result = self._launch(invocation, workspace, prepared, context)
         context.observed["seconds"] = round(result.ending.seconds, 6)
+        if result.ending.cause in _LIMIT_KEYS:
+            context.limits_reached.add(_LIMIT_KEYS[result.ending.cause])
         if not invocation.terminate.is_set():
             _raise_if_retryable(result, invocation, context)
         return result

@@ -39,7 +39,7 @@ class ProgramResult:
     @property
     def failure(self) -> str | None:
         """Why the program did not succeed; `None` if it exited with 0."""
-        number, limits = self.ending.number, self.limits
+        number = self.ending.number
         match self.ending.cause:
             case Cause.EXIT:
                 return self.explain(f"the program exited with {number}") if number else None
@@ -48,19 +48,21 @@ class ProgramResult:
                 return self.explain(f"the program was ended by {name}", Rank.SUSPECT)
             case Cause.TERMINATED:
                 return "the program was terminated"
-            case Cause.TIME:
-                limit = f"timeout of {limits.seconds:g} s"
-            case Cause.MEMORY:
-                limit = f"memory limit of {(limits.memory_bytes or 0) >> 20:,} MB"
-            case Cause.DISK:
-                limit = f"disk limit of {(limits.disk_bytes or DEFAULT_DISK_BYTES) >> 20:,} MB"
-            case Cause.PROCESSES:
-                limit = f"max_processes limit of {limits.processes or DEFAULT_PROCESSES:,}"
-            case Cause.OUTPUT:
-                limit = f"output limit of {MAX_OUTPUT_BYTES >> 30} GB"
         # The limit is the cause, so any error that was printed goes below the first line.
         errors = {name: one for name, one in self._excerpts().items() if one.rank is Rank.ERROR}
-        return f"{OVER_LIMIT} {limit}{_context(errors)}"
+        return f"{OVER_LIMIT} {self.limit}{_context(errors)}"
+
+    @property
+    def limit(self) -> str | None:
+        """The limit that ended the program, if one did, in words."""
+        limits = self.limits
+        return {
+            Cause.TIME: f"timeout of {limits.seconds:g} s",
+            Cause.MEMORY: f"memory limit of {(limits.memory_bytes or 0) >> 20:,} MB",
+            Cause.DISK: f"disk limit of {(limits.disk_bytes or DEFAULT_DISK_BYTES) >> 20:,} MB",
+            Cause.PROCESSES: f"max_processes limit of {limits.processes or DEFAULT_PROCESSES:,}",
+            Cause.OUTPUT: f"output limit of {MAX_OUTPUT_BYTES >> 30} GB",
+        }.get(self.ending.cause)
 
     def explain(self, message: str, min_rank: Rank = Rank.NOISE) -> str:
         """`message` and the likeliest error in the output, on one line, followed by the output around it.

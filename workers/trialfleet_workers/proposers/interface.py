@@ -44,6 +44,8 @@ class Draft:
     """The new contents of each changed file, or `None` if it was deleted."""
     ruling: Ruling | None = None
     """Set if the proposer crashed, or if its output cannot be used as an edit."""
+    stopped: str | None = None
+    """The limit that ended the proposer early, such as "its timeout of 60 s". Its edits are measured."""
 
 
 def pinned(file: File | None) -> Pinned | None:

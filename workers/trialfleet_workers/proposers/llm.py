@@ -50,6 +50,8 @@ _SCHEMA = strict_object(
 class ModelProposer(ModelSettings, Proposer):
     version: ClassVar[str] = "1"
 
+    limit_keys: ClassVar = ("timeout", "max_output_tokens")
+
     instructions: str = ""
     context_tokens: int = Field(128_000, ge=1)
 

@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from difflib import unified_diff
 from pathlib import PurePosixPath
@@ -10,19 +10,23 @@ from pathlib import PurePosixPath
 from trialfleet_core.designs.evolve.decisions import Decision, Ruling
 from trialfleet_core.designs.evolve.feedback import MAX_DIFF
 from trialfleet_core.digests import Json
+from trialfleet_core.errors import Fault, FaultKind
 from trialfleet_core.protocol.cases import clipped
 from trialfleet_core.protocol.outcomes import MAX_NOTES
 from trialfleet_core.protocol.tasks import Job
-from trialfleet_core.protocol.trees import changed, matches
+from trialfleet_core.protocol.trees import changed
 from trialfleet_core.study.pinned import Manifest, Pinned
+from trialfleet_workers.gateway.settings import OVER_BUDGET
 from trialfleet_workers.plugins.context import Context
 from trialfleet_workers.proposers.blocks import outside_blocks
 from trialfleet_workers.proposers.interface import Draft, Proposer, ProposeRequest, pinned
 from trialfleet_workers.proposers.merging import merge_trees
+from trialfleet_workers.proposers.protection import RESTORE_KEY, is_protected, will_restore
 from trialfleet_workers.sandboxes.workspace import File
 
 MAX_PATCH_BYTES = 8 * 2**20
 MAX_PATCH_FILES = 1000
+MAX_NAMED = 5
 MAX_NAME_BYTES, MAX_PATH_BYTES = 255, 800
 """Longer paths are invalid, since failing to write one would pause the run. PATH_MAX can be only 1,024."""
 MAX_DIFF_LINES, MAX_DIFF_BYTES = 10_000, 2**20
@@ -65,12 +69,29 @@ def _with_second_parent(request: ProposeRequest, merge: Json, context: Context) 
 
 
 def propose(plugin: Proposer, request: ProposeRequest, context: Context) -> Json:
-    """The result has `changes` if the candidate can be measured, and a `decision` if it cannot."""
     draft = request.merged or plugin.propose(request, context)
-    value: Json = {"hypothesis": draft.hypothesis[:MAX_NOTES]}
-    value |= {"steering": context.steering} if context.steering else {}
+    if "budget" in context.limits_reached and not draft.edits:
+        raise Fault(OVER_BUDGET, FaultKind.BUDGET)
+    if not (draft.stopped or (draft.ruling and draft.ruling.decision is Decision.CRASH)):
+        context.limits_reached.clear()  # it finished, though a command of its own may have met a limit
+    elif not context.limits_reached:
+        context.limits_reached.update(plugin.limit_keys)  # any of them may be the cause
+    return candidate(draft, request, context)
+
+
+def candidate(draft: Draft, request: ProposeRequest, context: Context) -> Json:
+    """The result has `changes` if the candidate can be measured, and a `decision` if it cannot."""
     edits = {n: file for n, file in sorted(draft.edits.items()) if pinned(file) != request.files.get(n)}
+    if any(is_protected(name, context.data["evolve"]) for name in edits):
+        context.limits_reached.add(RESTORE_KEY)
+    restored = [name for name in edits if will_restore(name, context)]
+    edits = {name: file for name, file in edits.items() if not will_restore(name, context)}
+    value: Json = {"hypothesis": _hypothesis(draft, restored)}
+    value |= {"steering": context.steering} if context.steering else {}
     ruling = draft.ruling
+    if draft.stopped and not edits:
+        why = f"the proposer gave no proposal: it was stopped at {draft.stopped}"
+        ruling = ruling or Ruling(Decision.CRASH, why)
     if len(edits) > MAX_PATCH_FILES or sum(len(f.data) for f in edits.values() if f) > MAX_PATCH_BYTES:
         limit = f"{MAX_PATCH_FILES:,} files or {MAX_PATCH_BYTES >> 20} MB"
         ruling = ruling or Ruling(Decision.INVALID, f"it changes more than {limit}")
@@ -94,20 +115,34 @@ def propose(plugin: Proposer, request: ProposeRequest, context: Context) -> Json
     return {**value, "changes": {name: file for name, file in changes.items() if file != start.get(name)}}
 
 
+def _hypothesis(draft: Draft, restored: Sequence[str]) -> str:
+    """The user, and later proposers, are told if the patch is not all that the proposer meant it to be."""
+    remarks = [f"stopped at {draft.stopped}"] if draft.stopped else []
+    if restored:
+        names = ", ".join(name if name.isprintable() else repr(name) for name in restored[:MAX_NAMED])
+        more = f" and {len(restored) - MAX_NAMED:,} more" * (len(restored) > MAX_NAMED)
+        remarks.append(f"protected files restored: {names:.500}{more}")
+    if not remarks:
+        return draft.hypothesis[:MAX_NOTES]
+    remark = f"({'; '.join(remarks)})"
+    return f"{draft.hypothesis[: MAX_NOTES - len(remark) - 1] or 'Unfinished work'} {remark}"
+
+
 def _file(entry: Pinned, context: Context) -> File:
     return File(context.blob(entry["digest"]), entry["executable"])
 
 
 def _forbidden(edits: Edits, files: Manifest, rules: Json) -> Ruling | None:
-    """Why the edits are not allowed, if so. `rules["closed"]` lists files that only the evaluator sees."""
+    """Why the edits are not allowed, if so."""
     if unwritable := [name for name in edits if not _writable(name)]:
         return Ruling(Decision.INVALID, f"it changes {unwritable[0]!r:.200}, which no patch may touch")
     closed = set(rules["closed"])
     taken = closed | {name for name in (*files, *edits) if edits.get(name, True) is not None}
     folders = {str(parent) for name in taken for parent in PurePosixPath(name).parents}
     for name in edits:
-        if name in closed or matches(name, rules["hidden"]) or not matches(name, rules["editable"]):
-            problem = "is not editable"
+        if is_protected(name, rules):
+            offer = f"; [evolve] {RESTORE_KEY} = true would undo such changes and measure the rest"
+            problem = "is not editable" + offer * (RESTORE_KEY in rules)
         elif edits[name] and (name in folders or taken.intersection(map(str, PurePosixPath(name).parents))):
             problem = "would be both a file and a folder"
         else:

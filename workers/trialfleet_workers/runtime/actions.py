@@ -14,6 +14,7 @@ from trialfleet_core.protocol.tasks import Job
 from trialfleet_core.protocol.trees import Changes, blobs_of, tree_option
 from trialfleet_core.protocol.usage import Usage
 from trialfleet_core.space.options import Option
+from trialfleet_workers.plugins.caps import CapTracker
 from trialfleet_workers.plugins.context import Blobs, Context, Slot, T
 from trialfleet_workers.plugins.interfaces import (
     EvaluateRequest,
@@ -85,6 +86,7 @@ class TaskCall:
             attempt=task.invalid,
             earlier=task.earlier,
             steering=task.steering,
+            allowance=None if task.allowance is None else CapTracker.within(Usage.from_json(task.allowance)),
             secrets=secrets or {},
             stop=stop or threading.Event(),
             prune=job.prune,
@@ -100,10 +102,12 @@ class TaskCall:
         if (request := self._request()) is None:
             return {}
         try:
-            return ACTIONS[self.job.action].answer(self.plugin, request, self.task.args, self.context)
+            value = ACTIONS[self.job.action].answer(self.plugin, request, self.task.args, self.context)
         finally:
             if self.job.check:  # only now, because the gateway's threads also add to `spent`
                 self.context.spent += self._spent_on_checks
+        limits = {key: at for key, at in self.job.plugin.limits.items() if key in self.context.limits_reached}
+        return value | {"limits": limits} if limits else value
 
     def worst_case(self) -> Usage:
         request = self._request()
@@ -116,6 +120,7 @@ class TaskCall:
     def _check(self, changes: Changes, new_blobs: Mapping[str, bytes], seed: int) -> Outcome:
         """It is an evaluation like any other, but its proposal pays for it, and it is no evidence."""
         call = self._check_call(changes, new_blobs, seed)
+        call.context.allowance = self.context.allowance
         try:
             return Outcome.from_json(call.run())
         finally:

@@ -5,7 +5,7 @@ import shutil
 import stat
 import subprocess
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -82,11 +82,14 @@ class Workspace:
             for name in (".", *names):
                 os.chown(os.path.join(parent, name), user, user, follow_symlinks=False)
 
-    def read_back(self) -> Contents:
-        """Read what the program left in `work`. Call this only after it has ended, so nothing changes."""
+    def read_back(self, skip: Callable[[str, bool], bool] = lambda name, is_folder: False) -> Contents:
+        """Read what the program left in `work`. Call this only after it has ended, so nothing changes.
+
+        What `skip` accepts is not read, and counts towards no limit.
+        """
         contents, total = Contents(), 0
         try:
-            for count, (path, status) in enumerate(self._entries()):
+            for count, (path, status) in enumerate(self._entries(skip)):
                 name = path.relative_to(self.work).as_posix()
                 total += status.st_size
                 if count > 2 * MAX_FILES or status.st_size > MAX_FILE_BYTES or total > MAX_TOTAL_BYTES:
@@ -104,10 +107,14 @@ class Workspace:
             raise UnusableFiles(f"the work folder cannot be read: {error.strerror}") from None
         return contents
 
-    def _entries(self) -> Iterator[tuple[Path, os.stat_result]]:
+    def _entries(self, skip: Callable[[str, bool], bool]) -> Iterator[tuple[Path, os.stat_result]]:
         pending = [self.work]
         while pending:
             status = (path := pending.pop()).lstat()
+            if path != self.work and skip(
+                path.relative_to(self.work).as_posix(), stat.S_ISDIR(status.st_mode)
+            ):
+                continue
             yield path, status
             if stat.S_ISDIR(status.st_mode):
                 path.chmod(0o700)

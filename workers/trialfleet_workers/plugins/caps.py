@@ -1,13 +1,20 @@
-"""Enforces one evaluation's caps on model usage, also when its calls run in parallel."""
+"""Enforces one task's caps on model usage, also when its calls run in parallel."""
 
 import threading
+from typing import Self
 
+from trialfleet_core.digests import Json
 from trialfleet_core.protocol.usage import Usage
 from trialfleet_core.study.spec import Budget
 
 
 class CapTracker:
     """The amount spent, plus the reservations of all calls in progress, never exceeds a cap."""
+
+    @classmethod
+    def within(cls, allowance: Usage) -> Self:
+        caps: Json = {key: getattr(allowance, key) for key in ("usd", "tokens", "model_calls")}
+        return cls(Budget.model_construct(**caps))  # a study's budget cannot be zero, but an allowance can
 
     def __init__(self, caps: Budget) -> None:
         self.spent = Usage()
