@@ -37,6 +37,8 @@ def describe(event: Json) -> str:
             return f"{event['kind']} {event['id']}: {text}{choices}"
         case "answered":
             return f"answer to {event['id']}, by {event['by']}: {text}"
+        case "stopped":
+            return f"stopped at {text}"
         case "idle":
             return f"turn {event['turn']} ended"
         case name:
