@@ -54,6 +54,15 @@ def test_work_is_measured_at_a_cap_and_only_that_proposal_is_bought_again_when_i
     assert " s\n" in desk.call("logs", run, "--calls").out.partition("call 2 to coder: ")[2][:80]
 
 
+@pytest.mark.slow
+def test_an_async_search_keeps_its_candidates_when_a_cap_or_timeout_is_raised(desk, server):
+    tables = study(desk, ASK + "save(value=ask())", gateway=gateway(server, usd=1))
+    tables["design"] = {"kind": "async", "evaluations": 1, "retests": 0}
+    desk.run(**tables)
+    tables["gateway"]["usd"], tables["evaluator"]["timeout"] = 2, 5000
+    assert (desk.run(**tables)["best"]["metrics"], len(server.requests)) == ({"score": 7}, 1)
+
+
 def test_work_is_measured_at_a_timeout(desk):
     tables = study(desk, "save(value=2); time.sleep(600)", proposer={"timeout": 3})
     [line] = candidates(desk, desk.run(**tables)["run"])

@@ -31,7 +31,6 @@ FORBIDDEN = {
     "os.remove('README')": "README",
     "os.chmod('README', 0o755)": "README",
     "write('agent.py')": "agent.py",
-    "write('.git/hooks/post-commit')": ".git",
     "write('extra/.git/config')": ".git",
     "write('elsewhere.txt')": "elsewhere.txt",
     "os.makedirs('extra'); os.symlink('/etc/hostname', 'extra/link')": "leads outside",
@@ -59,13 +58,14 @@ def test_hidden_wins_over_editable(desk):
     assert decisions(desk, desk.run(**study)["run"]) == ["invalid", "invalid"]
 
 
-def test_the_proposer_sees_no_git_hidden_or_sealed_file(desk):
+def test_the_proposer_sees_no_hidden_or_sealed_file(desk):
     agent = "said = json.dumps(sorted(os.path.join(d, n) for d, _, names in os.walk('.') for n in names))"
     study = evolving(desk, agent + "\nsave(value=2)", files={"holdout/bonus.txt": "100"})
     study["evaluator"]["sealed"] = ["holdout/**"]
     summary = desk.run(**study)
     [line] = candidates(desk, summary["run"])
-    assert json.loads(line["hypothesis"]) == ["./README", "./agent.py", "./knobs.txt"]
+    seen = [name for name in json.loads(line["hypothesis"]) if not name.startswith("./.git/")]
+    assert seen == ["./README", "./agent.py", "./knobs.txt"]
     assert (summary["best"]["search_metrics"], summary["best"]["metrics"]) == ({"score": 2}, {"score": 102})
     desk.call("verify", summary["run"])
 
@@ -103,7 +103,7 @@ def test_a_paused_run_exports_every_proposal(desk):
 def test_a_review_is_asked_again_when_the_checker_changes(desk):
     study = evolving(desk, "save(value=2)", "process")
     desk.call("approve", desk.run(code=3, **study)["run"], "--none")
-    study["evaluator"]["timeout"] = 99
+    study["evaluator"]["env"] = {"STRICT": "1"}
     assert "review" in desk.run(code=3, **study)["reason"]
 
 

@@ -3,10 +3,12 @@
 import json
 import re
 from collections.abc import Callable, Iterator, Sequence
+from copy import deepcopy
 from dataclasses import dataclass
 from functools import cached_property
 
 from trialfleet.planning.differences import plugin_changes
+from trialfleet.planning.limits import pop_caps
 from trialfleet_core.digests import Json
 from trialfleet_core.protocol.outcomes import Outcome
 from trialfleet_core.protocol.plan import Binding, Plan
@@ -70,6 +72,9 @@ class EvaluatorChange:
         if scorer := data.get(SCORER):
             kept = {key: value for key, value in scorer["settings"].items() if key not in _SANDBOX_KEYS}
             data[SCORER] = {"files": scorer["files"], "settings": kept}
+        if evaluator.identity:
+            pop_caps(data := deepcopy(data), "evaluator")
+            evaluator = evaluator.model_copy(update={"identity": None, "limits": {}})
         traits = type(evaluator.traits)(data=data)
         return evaluator.model_copy(
             update={"version": "", "settings": settings, "traits": traits, "sealed": {}}

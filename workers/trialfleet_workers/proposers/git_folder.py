@@ -56,9 +56,7 @@ class IgnoredFiles:
     def __call__(self, name: str, is_folder: bool) -> bool:
         """Ask about a folder before what it holds, and never about what lies under a link."""
         path = PurePosixPath(name)
-        ignored = (
-            path.name == ".git" or path.parent in self._ignored_folders or self._matches(path, is_folder)
-        )
+        ignored = name == ".git" or path.parent in self._ignored_folders or self._matches(path, is_folder)
         if ignored and is_folder:
             self._ignored_folders.add(path)
         return ignored and name not in self._tracked
