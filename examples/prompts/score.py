@@ -44,13 +44,14 @@ def main():
     for question, answer in cases("examples", params["examples"]):
         prompt += [{"role": "user", "content": question}, {"role": "assistant", "content": answer}]
 
-    def is_right(case):
+    def mark(case):
         reply = chat(params["model"], [*prompt, {"role": "user", "content": case[0]}])
-        return re.findall(r"\d{4}-\d\d-\d\d", reply)[-1:] == [case[1]]
+        is_right = re.findall(r"\d{4}-\d\d-\d\d", reply)[-1:] == [case[1]]
+        return case[0], {"score": int(is_right), "notes": reply}
 
     with ThreadPoolExecutor(8) as pool:
-        marks = list(pool.map(is_right, cases("test", 8)))
-    print(json.dumps({"accuracy": sum(marks) / len(marks)}))
+        marks = dict(pool.map(mark, cases("test", 8)))
+    print(json.dumps({"accuracy": sum(one["score"] for one in marks.values()) / len(marks), "cases": marks}))
 
 
 if __name__ == "__main__":

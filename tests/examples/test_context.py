@@ -61,6 +61,7 @@ def test_a_rule_that_helps_is_kept_and_fitting_is_billed_apart_from_use(desk, ex
 
     [prompt] = [request["messages"][1]["content"] for request in server.requests if is_proposal(request)]
     assert [ticket for ticket in TRAINING | VALIDATION | SEALED if ticket in prompt] == [*TRAINING]
+    assert "a ticket for safety was sent to 'workshop'" in prompt
     is_sealed = [request["messages"][1]["content"] in SEALED for request in server.requests]
     assert is_sealed == sorted(is_sealed) and sum(is_sealed) == 2 * 2 * len(SEALED)
     desk.call("branch", summary["run"])

@@ -27,12 +27,22 @@ def route(context, ticket):
     return (reply["choices"][0]["message"]["content"] or "").strip(" \n.*`\"'").lower()
 
 
+def marked(case, queue):
+    """The notes do not quote the ticket, so the proposer cannot copy it."""
+    if queue == case["queue"]:
+        return {"score": 1}
+    return {"score": 0, "notes": f"a ticket for {case['queue']} was sent to {queue!r:.60}"}
+
+
 def main():
-    lines = Path(CASES[json.load(sys.stdin)["cases"]]).read_text("utf-8").splitlines()
-    cases, context = [json.loads(line) for line in lines], Path("context.md").read_text("utf-8")
+    request, context = json.load(sys.stdin), Path("context.md").read_text("utf-8")
+    lines = Path(CASES[request["cases"]]).read_text("utf-8").splitlines()
+    cases = {f"ticket {number:02}": json.loads(line) for number, line in enumerate(lines, 1)}
+    names = request.get("only", list(cases))
     with ThreadPoolExecutor(5) as pool:
-        marks = list(pool.map(lambda case: route(context, case["ticket"]) == case["queue"], cases))
-    print(json.dumps({"accuracy": sum(marks) / len(marks)}))
+        queues = pool.map(lambda name: route(context, cases[name]["ticket"]), names)
+        marks = {name: marked(cases[name], queue) for name, queue in zip(names, queues, strict=True)}
+    print(json.dumps({"accuracy": sum(one["score"] for one in marks.values()) / len(marks), "cases": marks}))
 
 
 if __name__ == "__main__":
