@@ -56,6 +56,11 @@ def test_too_many_cases_are_refused_with_the_limit():
     assert outcome.status == "failed" and f"{MAX_CASES:,}" in outcome.reason
 
 
+def test_long_ids_that_differ_in_the_middle_stay_apart():
+    cases = {f"{'a' * 500}{middle}{'z' * 500}": middle for middle in range(3)}
+    assert sorted(measured({"score": 1, "cases": cases}).case_scores.values()) == [0, 1, 2]
+
+
 def test_a_long_note_is_kept_whole():
     assert measured({"score": 1, "notes": (notes := "line\n" * 3600)}).notes == notes
 

@@ -21,9 +21,7 @@ from trialfleet_workers.sandboxes.launcher import WORK
 _EXAMPLE_SEED = 1
 
 
-def describe_program(
-    plan: Plan, space: Space | None, blobs: Mapping[str, bytes] | None = None
-) -> list[Block]:
+def describe_program(plan: Plan, space: Space | None, blobs: Mapping[str, bytes]) -> list[Block]:
     binding = plan.evaluator
     kind = find("evaluator", binding.kind, binding.version)
     if not issubclass(kind, ProgramEvaluator):
@@ -31,7 +29,7 @@ def describe_program(
     rows = _rows(kind.parse(binding.settings), binding.traits.data, plan, space)
     return [
         Block(f"Evaluator: {binding.kind}", list(rows)),
-        *(_describe_scorer(plan, blobs) if blobs else ()),
+        *_describe_scorer(plan, blobs),
     ]
 
 

@@ -59,12 +59,16 @@ def plugin_changes(role: str, old: Binding, new: Binding, read: Callable[[str], 
         before, after = ({"version": plugin.version, **plugin.settings} for plugin in (old, new))
         ours, theirs = (_files(plugin, read) for plugin in (old, new))
         files = [f"the file {name}" for name in sorted(ours | theirs) if ours.get(name) != theirs.get(name)]
-        yield from [*_changed(f"{role}.", before, after), *files] or [f"what the {role} reads"]
+        scorers = (plugin.traits.data.get("scorer", {}).get("settings", {}) for plugin in (old, new))
+        keys = [*_changed(f"{role}.", before, after), *_changed("scorer.", *scorers)]
+        yield from [*keys, *files] or [f"what the {role} reads"]
 
 
 def _files(plugin: Binding, read: Callable[[str], bytes]) -> dict[str, object]:
-    manifest = plugin.traits.data.get("files")
-    return {**(json.loads(read(manifest)) if manifest in plugin.needs else {}), **plugin.sealed}
+    files: dict[str, object] = {}
+    for data in (plugin.traits.data.get("scorer", {}), plugin.traits.data):
+        files |= json.loads(read(data["files"])) if data.get("files") in plugin.needs else {}
+    return files | plugin.sealed
 
 
 def _changed(prefix: str, old: dict[str, object], new: dict[str, object]) -> Iterator[str]:

@@ -6,12 +6,14 @@ from dataclasses import dataclass
 
 from trialfleet.ledger.database import NoLedger
 from trialfleet.ledger.records import ACTIVE
+from trialfleet.ledger.sealed_uses import looks_at
 from trialfleet.ledger.store import Ledger
 from trialfleet.results.deleting import remembered
 from trialfleet.results.history import History
 from trialfleet_core.digests import Json
 from trialfleet_core.errors import BadInput
 from trialfleet_core.protocol.outcomes import Observation
+from trialfleet_core.protocol.plan import Plan
 
 
 @dataclass(frozen=True)
@@ -43,6 +45,13 @@ class EarlierRuns:
         if isinstance(self._ledger, NoLedger):
             return []
         return [History(self._ledger, row) for row in reversed(self._ledger.runs_by_last_run(name))]
+
+    def sealed_uses(self, plan: Plan) -> list[str]:
+        """The runs that have measured on the plan's sealed files, unless its own run has too."""
+        if isinstance(self._ledger, NoLedger) or not plan.evaluator.sealed:
+            return []
+        looks = looks_at(self._ledger, plan.evaluator.sealed, plan.run_id)
+        return [] if looks["used"] else list(looks["earlier_runs"])
 
     def observations(self, run: str) -> Sequence[Observation]:
         """For `[memory] runs`."""

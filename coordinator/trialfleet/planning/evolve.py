@@ -11,6 +11,7 @@ from trialfleet.results.text import Block, count, few
 from trialfleet_core.designs.evolve.design import EvolveDesign
 from trialfleet_core.designs.rounds.verdict import MIN_REPLICATES
 from trialfleet_core.digests import Json
+from trialfleet_core.protocol.outcomes import WALL_SECONDS
 from trialfleet_core.protocol.plan import Plan
 from trialfleet_core.protocol.trees import START, matches
 from trialfleet_core.protocol.usage import Usage
@@ -22,7 +23,9 @@ class TreePlanner(DesignPlanner):
 
     def implied(self, study: StudySpec) -> Json:
         """The final tree is always confirmed against the starting one."""
-        return {"confirm": study.design.confirm or Confirm()}
+        return {
+            "confirm": study.design.confirm or (Confirm() if study.design.retests else Confirm(repeats=2))
+        }
 
     def bind(self) -> Json:
         assert self.study.evolve
@@ -39,6 +42,11 @@ class TreePlanner(DesignPlanner):
             self.warnings.append(
                 'isolation = "process" confines nothing: hidden files can be read, and every gain will await '
                 '`trialfleet approve`; use "bubblewrap" or "podman" for the proposer and the evaluator'
+            )
+        if not plan.design.retests and plan.metrics[0].name == WALL_SECONDS:
+            self.warnings.append(
+                f"[design] retests = 0 declares the evaluator deterministic, but {WALL_SECONDS} never "
+                "repeats exactly, so changes will be kept for their luck"
             )
 
     def describe_options(self, plan: Plan) -> Block:
@@ -63,7 +71,7 @@ class EvolvePlanner(TreePlanner):
         if _forecasts(plan):
             each_round = sum((cost(arm.forecaster) for arm in plan.arms), each_round)
         rounds = keys.rounds * keys.replicates
-        incumbents = rounds * len(plan.arms)
+        incumbents = rounds * len(plan.arms) if keys.retests else 0
         return each_round * rounds + (cost(plan.evaluator) + Usage(evaluations=1)) * (
             design.evaluations + incumbents
         )
@@ -77,9 +85,10 @@ class EvolvePlanner(TreePlanner):
             )
 
     def describe_design(self, plan: Plan, estimate: Usage) -> list[Block]:
-        lines = describe_cost(plan, estimate, ", before retests")
-        retests = f"up to {2 * plan.design.retests} more for each apparent gain"
-        lines.insert(1, f"including the incumbent's in each round; and {retests}")
+        lines = describe_cost(plan, estimate, ", before retests" if plan.design.retests else "")
+        if plan.design.retests:
+            retests = f"up to {2 * plan.design.retests} more for each apparent gain"
+            lines.insert(1, f"including the incumbent's in each round; and {retests}")
         return [describe_arms(plan, _forecasts(plan)), Block(cost_of_rounds(plan), paragraphs=lines)]
 
 

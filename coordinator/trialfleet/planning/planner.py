@@ -18,7 +18,7 @@ from trialfleet.planning.evolve import EvolvePlanner
 from trialfleet.planning.interface import DesignPlanner
 from trialfleet.planning.rounds import RoundsPlanner
 from trialfleet.planning.versions import Versions
-from trialfleet.results.text import Block
+from trialfleet.results.text import Block, few
 from trialfleet_core.designs.async_evolve.design import AsyncEvolveDesign
 from trialfleet_core.designs.asynchronous.design import AsyncDesign
 from trialfleet_core.designs.evolve.design import EvolveDesign
@@ -164,6 +164,11 @@ def _plan(
             f"{getattr(study.budget, limit)}; the run will pause if it gets there"
         )
     planner.check(plan, estimate)
+    if looks := earlier.sealed_uses(plan):
+        warnings.append(
+            f"the sealed cases were already used by {few(looks)}, so new final measurements on them will be "
+            "marked as a second look; seal new cases for an independent figure"
+        )
     of_evaluator = {key: study.evaluator[key] for key in CONTROLS if key in study.evaluator}
     keys: Json = {"budget": study.budget, "remembers": study.memory.runs if study.memory else ()}
     keys |= store_config(study, plan, folder, warnings)
@@ -173,7 +178,7 @@ def _plan(
     description = [
         planner.describe_options(plan),
         describe_metrics(plan),
-        *describe_program(plan, planner.space),
+        *describe_program(plan, planner.space, binder.blobs),
         *planner.describe_design(plan, estimate),
         *describe_files(plan, config),
     ]

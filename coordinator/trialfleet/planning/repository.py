@@ -15,7 +15,9 @@ from trialfleet_core.space.options import Column
 from trialfleet_core.study.git import git, read_tree
 from trialfleet_core.study.pinned import Manifest
 from trialfleet_core.study.spec import Evolve
+from trialfleet_workers.evaluators.reporting import SCORER
 from trialfleet_workers.plugins.pinning import Pinning, StartingTree
+from trialfleet_workers.proposers.blocks import marked_files
 from trialfleet_workers.proposers.protection import RESTORE_KEY
 
 COLUMNS = tuple(Column(name, "text", ("x" * MAX_DESCRIPTION,)) for name in DESCRIPTION)
@@ -59,6 +61,8 @@ def bind_evolution(binder: Binder, evolve: Evolve) -> tuple[EvolvePlan, Binding]
     if "files" not in evaluator.traits.data:
         raise BadInput(f'[evolve] needs an evaluator that runs a program, not one of kind "{evaluator.kind}"')
     measured: Manifest = json.loads(binder.blobs[evaluator.traits.data["files"]])
+    if scorer := evaluator.traits.data.get(SCORER):
+        measured |= json.loads(binder.blobs[scorer["files"]])
     files = {name: file for name, file in tree.files.items() if name not in evaluator.sealed}
     visible = {name: file for name, file in files.items() if not matches(name, evolve.hidden)}
     _check_patterns(evolve, measured | evaluator.sealed, visible)
@@ -91,6 +95,8 @@ def _bind_proposer(binder: Binder, evolve: Evolve, start: StartingTree, closed: 
         rules |= {"closed": tuple(sorted({*closed, *own} - start.files.keys()))}
         if pinning.rules.limits_outside_keys or evolve.restore_protected:
             rules |= {RESTORE_KEY: evolve.restore_protected}
+        if evolve.blocks and pinning.rules.detailed_feedback:
+            rules |= {"blocks": marked} if (marked := marked_files(pinning, evolve.editable)) else {}
         data = {**traits.data, "evolve": {**rules, "tree": pinning.keep(encode(pinning.starting_tree()))}}
         return traits.model_copy(update={"data": json.loads(encode(data))})
 
@@ -160,8 +166,9 @@ def _warnings(
     if left_out:
         warnings.append(f"{_KEY}: submodules, and links to no file, are left out: {', '.join(left_out[:10])}")
     runs = [part for part in evaluator.settings.get("command", ())[1:2] if matches(part, evolve.editable)]
-    if runs and not matches(runs[0], evolve.hidden):
+    if runs and not matches(runs[0], evolve.hidden) and SCORER not in evaluator.traits.data:
         warnings.append(
-            f"the evaluator runs {runs[0]}, which is editable, so a candidate can print its own score"
+            f"the evaluator runs {runs[0]}, which is editable, so a candidate can print its own score; "
+            "add a [scorer]"
         )
     return warnings

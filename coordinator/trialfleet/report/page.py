@@ -14,6 +14,7 @@ from trialfleet.report.sections import (
     arms,
     calibration,
     cards,
+    cases,
     changes,
     curves,
     evaluations,
@@ -80,6 +81,7 @@ _DESIGN_SECTIONS: dict[type[Design], dict[str, Build]] = {
     },
 }
 _LAST_SECTIONS: dict[str, Build] = {
+    "cases": cases.section,
     "pareto": pareto.section,
     "slots": slots.section,
     "timeline": timeline.section,

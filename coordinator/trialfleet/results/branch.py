@@ -167,7 +167,7 @@ class _Writer:
         assert retest.gain is not None
         fresh = (
             f" ({span(retest.interval)}), from {retest.n} fresh measurements of each"
-            if retest.interval
+            if retest.interval and retest.n
             else ""
         )
         return [

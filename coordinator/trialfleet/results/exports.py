@@ -8,6 +8,7 @@ from trialfleet.results.history import History
 from trialfleet_core.designs.asynchronous.picks import InheritedPick
 from trialfleet_core.designs.registry import design_of
 from trialfleet_core.digests import Json
+from trialfleet_core.protocol.cases import CASES
 from trialfleet_core.protocol.evaluations import Evaluation
 from trialfleet_core.protocol.outcomes import WALL_SECONDS
 from trialfleet_core.protocol.plan import Plan
@@ -60,6 +61,8 @@ def flattened(plan: Plan, lines: Sequence[Json]) -> tuple[list[str], list[Json]]
     one of the design's `added_fields`, which then gets the prefix "trialfleet.". The evaluator's other
     values come last, and give way to every other column.
     """
+    # Scores by case do not fit in a cell, and have a table of their own.
+    lines = [{k: v for k, v in line.items() if k != CASES or isinstance(v, str)} for line in lines]
     fixed, added = (*_PLACE, "status", "reason", "notes"), design_of(plan).added_fields
     others = [
         key

@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 
 from trialfleet.ledger.artifact_folders import artifacts_in
 from trialfleet.ledger.records import ACTIVE, Attempt, RunRow, State
+from trialfleet.ledger.sealed_uses import looks_at
 from trialfleet.ledger.store import Ledger, chunks
 from trialfleet.results.accounts import accounts
 from trialfleet.results.conversations import with_agent_fields
@@ -209,6 +210,12 @@ class History:
             return {}
         return {"memory_best": best_of_memory(*self.design.read_space(self.payload), self.plan.metrics)}
 
+    def _sealed_looks(self) -> Json:
+        """It depends on the ledger's other runs, so a run that is read from a bundle does not have it."""
+        if not (self.ledger and (sealed := self.plan.evaluator.sealed)):
+            return {}
+        return {"sealed": looks_at(self.ledger, sealed, self.row.id)}
+
     def summary(self) -> Json:
         """What `--json` prints."""
         row, findings = self.row, self.findings
@@ -224,6 +231,7 @@ class History:
             "waiting": row.held_up,
             **findings,
             **self._memory_best(),
+            **self._sealed_looks(),
             "verdict": verdict,
             "failure_causes": failure_causes(self.picks) if has_failures else [],
             "head": row.head,

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from numbers import Real
 from typing import Any
 
-from trialfleet_core.digests import Json
+from trialfleet_core.digests import Json, digest
 
 CASES = "cases"
 STAGE_SCORE = "stage_score"
@@ -39,13 +39,20 @@ def is_case_table(value: object) -> bool:
 
 def read_cases(table: Mapping[Any, Any], mask: Callable[[str], str] = str) -> dict[str, Case]:
     """Read `{id: {"score", "notes"}}` or `{id: score}`. Secrets are masked before any text is shortened."""
-    given = {clipped(mask(str(name)), MAX_CASE_ID): _fields(entry) for name, entry in table.items()}
+    given = {_short_id(mask(str(name))): _fields(entry) for name, entry in table.items()}
     noted = sum(bool(notes) for _, notes in given.values())
     limit = min(MAX_CASE_NOTES, MAX_ALL_CASE_NOTES // max(noted, 1))
     return {
         name: Case(score, clipped(mask(notes), limit) if notes else None)
         for name, (score, notes) in sorted(given.items())
     }
+
+
+def _short_id(name: str) -> str:
+    """A long id ends in a digest, so that two of them that begin alike stay apart."""
+    if len(name) <= MAX_CASE_ID:
+        return name
+    return f"{name[: MAX_CASE_ID - 12]}... {digest(name.encode(errors='replace'))[:12]}"
 
 
 def _fields(entry: object) -> tuple[float | None, str | None]:

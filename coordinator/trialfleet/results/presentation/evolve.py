@@ -1,6 +1,8 @@
 """The presentation of the evolve design."""
 
+import math
 from collections import Counter
+from collections.abc import Iterator
 from functools import cached_property
 
 from trialfleet.results.branch import branch_name, kept
@@ -11,6 +13,7 @@ from trialfleet.results.text import Block, count
 from trialfleet_core.designs.evolve.candidates import candidates_in
 from trialfleet_core.designs.evolve.decisions import Decision
 from trialfleet_core.digests import Json
+from trialfleet_core.protocol.evaluations import by_option
 from trialfleet_core.space.options import Params
 
 
@@ -61,7 +64,31 @@ class TreePresentation(Presentation):
             Block(self.best_title(), paragraphs=self.best_sentences()),
             Block(title, rows),
             *self._crashes(),
+            *(Block("", paragraphs=[advice]) for advice in self._advice()),
         ]
+
+    def _advice(self) -> Iterator[str]:
+        """Where what the evaluator returned does not suit the study's keys."""
+        design, measured = self.plan.design, [one for one in self.history.picks if one.outcome]
+        outcomes = [one.outcome for one in measured if one.outcome]
+        if not design.notes and any(o.notes or any(c.notes for c in o.cases.values()) for o in outcomes):
+            yield "The evaluator wrote notes that the proposer did not see; [design] notes = true shows them."
+        if (
+            design.first_stage
+            and outcomes
+            and all(len(o.case_scores) <= design.first_stage for o in outcomes)
+        ):
+            most = count(design.first_stage, "case")
+            yield f"There was no first stage, as the evaluator never scored more than {most}."
+        if not design.retests:
+            again = by_option([one for one in measured if getattr(one, "cases", "search") == "search"])
+            name = self.plan.metrics[0].name
+            values = ([one.metrics[name] for one in own if name in one.metrics] for _, own in again)
+            if any(own and not math.isclose(min(own), max(own)) for own in values):
+                yield (
+                    f"One tree gave different values of {name}, so the evaluator is not deterministic, and "
+                    "with retests = 0 a change may have been kept for its luck."
+                )
 
     def _crashes(self) -> list[Block]:
         """Proposals that gave no candidate to measure, and so are not among the failed evaluations."""
@@ -88,7 +115,8 @@ class EvolvePresentation(TreePresentation, RoundsPresentation):
             else " for each arm"
         )
         text += f", or until {count(design.plateau, 'round')} without a keep" if design.plateau else ""
-        text += f"; up to {design.retests:,} retests; {count(design.replicates, 'replicate')}"
+        text += f"; up to {design.retests:,} retests" if design.retests else "; no retests"
+        text += f"; {count(design.replicates, 'replicate')}"
         return [("starting commit", self.commit), ("design", f"{text}; seed {self.plan.seed}")]
 
     def meaning(self, result: str) -> list[str]:

@@ -9,7 +9,7 @@ from dataclasses import replace
 from trialfleet_core.designs.evolve.decisions import KEPT, KEPT_AT_ONCE, RECENT
 from trialfleet_core.designs.evolve.proposals import Proposal
 from trialfleet_core.digests import Json, derive_seed, encode, shuffled
-from trialfleet_core.protocol.cases import STAGE_SCORE, Case, clipped
+from trialfleet_core.protocol.cases import MAX_CASE_ID, STAGE_SCORE, Case, clipped
 from trialfleet_core.protocol.evaluations import average
 from trialfleet_core.protocol.outcomes import MAX_NOTES, Outcome
 from trialfleet_core.protocol.plan import Plan
@@ -148,7 +148,9 @@ def first_stage(plan: Plan, measurements: Sequence[Outcome], seed: int, examples
     stages = [step[STAGE_SCORE] for step in parent.steps if STAGE_SCORE in step]
     if stages and None not in stages:
         stage["stages"] = stages
-    scores, size = parent.case_scores, plan.design.first_stage
+    # The evaluator would not know an id that was shortened.
+    scores = {name: score for name, score in parent.case_scores.items() if len(name) <= MAX_CASE_ID}
+    size = plan.design.first_stage
     if size and size < len(scores):
         drawn = shuffled(sorted(scores), seed)
         likeliest = [*(name for name in examples if name in scores), *sorted(drawn, key=scores.__getitem__)]

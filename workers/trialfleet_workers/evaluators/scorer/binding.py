@@ -33,8 +33,8 @@ def bind_with_scorer(evaluator: ReportingProgram, pinning: Pinning, bind: Callab
     _refuse_reachable(evaluator, scorer, secret, pinning)
     _refuse_inputs(scorer, {*own, *secret, *pinning.sealed})
     pinning.warnings += _warnings(evaluator, candidates, own, secret, pinning)
-    if not pinning.start:
-        pinning.answers |= {pinning.folder / name for name in secret}
+    committed = pinning.start.files if pinning.start else {}
+    pinning.answers |= {pinning.folder / name for name in secret if name not in committed}
     data = scorer.data_for(manifest, theirs) | {
         "settings": scorer.model_dump(mode="json", exclude_defaults=True),
         "has_sealed": bool(pinning.sealed),
