@@ -2,13 +2,14 @@
 
 import argparse
 
-from benchmarks.overhead import busy, dashboard, growth, long_runs, scaling, throughput
+from benchmarks.overhead import busy, dashboard, growth, large_fleets, long_runs, scaling, throughput
 from benchmarks.overhead.rig import rig
 
 TABLES = (
     *(growth.arylation, throughput.throughput, throughput.alone, growth.options, growth.length),
     *(long_runs.one_pick, long_runs.many_picks, long_runs.storage),
     *(busy.busy, busy.busy_shared, busy.busy_embedded),
+    *(large_fleets.slots_256, large_fleets.slots_1000, large_fleets.runs_1000),
     dashboard.dashboard,
     *(scaling.slots, scaling.fairness, scaling.many_runs, scaling.pinned, scaling.waiting),
 )

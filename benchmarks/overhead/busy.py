@@ -17,7 +17,7 @@ EVALUATIONS_PER_SLOT = 25
 _HEADER = ["busy", "asleep", "busy, with start and end", "median sleep, s", "decision, ms", "picks ahead"]
 
 
-def _share(intervals: Iterable[tuple[float, float]], start: float, end: float, slots: int) -> str:
+def share_of_slots(intervals: Iterable[tuple[float, float]], start: float, end: float, slots: int) -> str:
     covered = sum(max(min(ended, end) - max(started, start), 0) for started, ended in intervals)
     return f"{covered / (end - start) / slots:.1%}"
 
@@ -28,7 +28,7 @@ def _figures(history: History, slots: int) -> list[object]:
     slept = [history.results[pick.key].value["other_values"]["slept"] for pick in history.picks]
     first, last = min(times)[0], max(times)[0]
     asleep = [(ended - seconds, ended) for (_, ended), seconds in zip(times, slept, strict=True)]
-    whole = _share(times, history.row.created_at, max(ended for _, ended in times), slots)
+    whole = share_of_slots(times, history.row.created_at, max(ended for _, ended in times), slots)
     decided = [receipt for receipt in history.receipts if receipt.phase == "decide"]
     schedules = [json.loads(one)["schedule"] for one in history.payloads([r.output for r in decided])]
     began = {receipt.round: datetime.fromisoformat(receipt.at) for receipt in decided}
@@ -36,8 +36,8 @@ def _figures(history: History, slots: int) -> list[object]:
         datetime.fromisoformat(r.at) - began[r.round] for r in history.receipts if r.phase == "allocate"
     ]
     return [
-        _share(times, first, last, slots),
-        _share(asleep, first, last, slots),
+        share_of_slots(times, first, last, slots),
+        share_of_slots(asleep, first, last, slots),
         whole,
         f"{median(slept):.2f}",
         f"{1000 * median(decisions).total_seconds():.0f}",
