@@ -9,7 +9,7 @@ Json = dict[str, Any]
 T = TypeVar("T")
 
 # This is not RFC 8785, which refuses large integers and writes 1.0 as 1. A program can tell those apart.
-_ENCODER = json.JSONEncoder(sort_keys=True, separators=(",", ":"), allow_nan=False)
+_ENCODER = json.JSONEncoder(sort_keys=True, separators=(",", ":"), allow_nan=False, check_circular=False)
 
 
 def encode(value: object) -> bytes:

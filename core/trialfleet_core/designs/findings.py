@@ -82,11 +82,13 @@ def best_seen(measured: Sequence[Evaluation], plan: Plan) -> Json | None:
     ]
     if not feasible:
         return None
-    feasible.sort(key=lambda pair: pair[0].id)  # the lowest id wins a complete tie
-    option, outcome = max(
-        feasible, key=lambda pair: (pair[1].standing(plan.metrics), tie_breakers(pair[1], plan))
-    )
-    ties = count_ties(option, outcome.metrics[plan.metrics[0].name], feasible, plan)
+    first = plan.metrics[0]
+    scores = [first.score(outcome.metrics[first.name]) for _, outcome in feasible]
+    highest = max(scores)
+    top = [pair for pair, score in zip(feasible, scores, strict=True) if score == highest]
+    top.sort(key=lambda pair: pair[0].id)  # the lowest id wins a complete tie
+    option, outcome = max(top, key=lambda pair: tie_breakers(pair[1], plan))
+    ties = count_ties(option, outcome.metrics[first.name], top, plan)
     return {**shown(option, outcome), "confirmed": False, "n": 1, "interval": None, **ties}
 
 

@@ -182,8 +182,9 @@ class Lane:
     ) -> Steps[None]:
         """End a phase with a receipt that binds its tasks, their results and what it concluded."""
         kept, self._kept = self._kept, {}
-        listed = [[task.job.without_limits.digest, task.label, task.args] for task in tasks]
-        given = encode({"after": self.after, "tasks": listed, "payloads": sorted(kept)})
+        # This is `encode` of an object with these three keys, without encoding each task a second time.
+        parts = encode(self.after), encode(sorted(kept)), b",".join([task.listing for task in tasks])
+        given = b'{"after":%b,"payloads":%b,"tasks":[%b]}' % parts
         made = encode({**output, "results": [result.bound for result in results]})
         entry = Entry(phase, self.replicate, round, digest(given), digest(made))
         self.after = [entry.output]
@@ -221,7 +222,8 @@ class Lane:
 
 def payloads_of(tasks: Sequence[Task]) -> dict[str, bytes]:
     """What the ledger must hold before these tasks are sent."""
-    payloads = {job.digest: job.payload for task in tasks for job in (task.job, task.job.without_limits)}
+    jobs = {task.job.digest: task.job for task in tasks}.values()
+    payloads = {job.digest: job.payload for one in jobs for job in (one, one.without_limits)}
     for task in tasks:
         payloads |= task.payloads
     return payloads

@@ -17,7 +17,7 @@ from trialfleet_core.digests import Json
 from trialfleet_core.errors import FaultKind
 from trialfleet_core.protocol.usage import Usage
 
-_to_text = json.JSONEncoder(separators=(",", ":"), default=str).encode  # `str` is for amounts of money
+_to_text = json.JSONEncoder(separators=(",", ":"), default=str, check_circular=False).encode  # `str` is for amounts of money
 
 FAILED_PREFIX = "failed: "
 """How the result of a Celery task begins if anything in its attempt failed."""
@@ -91,9 +91,9 @@ class AttemptMessage:
         return message_id(self.ledger, self.run, self.attempt)
 
     def encode(self) -> str:
-        fields = _ATTEMPT.dump_python(self, by_alias=True)
+        fields = _ATTEMPT.dump_python(self, by_alias=True, exclude={"tasks"})
         # Unless it uses a later field, a task has only those that a worker of the first release knows.
-        tasks = [task if task[5] or task[6] is not None else task[:5] for task in fields["items"]]
+        tasks = [task if task[5] or task[6] is not None else task[:5] for task in self.tasks]
         return _to_text(fields | {"items": tasks})
 
     @staticmethod

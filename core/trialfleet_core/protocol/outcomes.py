@@ -47,7 +47,7 @@ class Outcome:
         """`ok` if `values` has a finite number for every name, and otherwise `failed`, with the reason."""
         notes = notes and clipped(notes, MAX_KEPT_NOTES)
         table: Any = values.get(CASES)
-        if CASES in names or not is_case_table(table):
+        if table is None or CASES in names or not is_case_table(table):
             return cls._of_metrics(values, names, notes)
         if len(table) > MAX_CASES:
             reason = f"it has {len(table):,} cases, and the most is {MAX_CASES:,}; return them in groups"
@@ -68,6 +68,8 @@ class Outcome:
             if (number := _finite(value)) is None:
                 return cls("failed", notes=notes, reason=f"{metric} is {value!r:.60}, not a finite number")
             metrics[name] = number
+        if len(values) == len(metrics):
+            return cls("ok", metrics, notes)
         rest = (
             (key, _other(value)) for key, value in values.items() if key not in metrics and key != "notes"
         )
@@ -102,11 +104,12 @@ class Outcome:
 
     def feasible(self, metrics: Sequence[Metric]) -> bool:
         """Whether it succeeded, has the first metric, and is known to meet every limit."""
-        return (
-            self.status == "ok"
-            and metrics[0].name in self.metrics
-            and all(metric.allows(self.metrics.get(metric.name)) for metric in metrics)
-        )
+        if self.status != "ok" or metrics[0].name not in self.metrics:
+            return False
+        for metric in metrics:  # noqa: SIM110 - a conclusion asks this several times of every outcome
+            if not metric.allows(self.metrics.get(metric.name)):
+                return False
+        return True
 
     def standing(self, metrics: Sequence[Metric]) -> tuple[int, float]:
         """A sort key where higher is better.
@@ -119,6 +122,8 @@ class Outcome:
         return 2 if self.feasible(metrics) else 1, metrics[0].score(self.metrics[metrics[0].name])
 
     def to_json(self) -> Json:
+        if self.notes is None and self.reason is None and not (self.steps or self.cases):
+            return {"status": self.status, "metrics": self.metrics}
         optional = {"notes": self.notes, "reason": self.reason, "steps": list(self.steps) or None}
         stored = {"status": self.status, "metrics": self.metrics} | {
             k: v for k, v in optional.items() if v is not None
@@ -167,7 +172,7 @@ def _other(value: object) -> float | str | None:
 
 
 def _finite(value: object) -> float | None:
-    if isinstance(value, bool) or not isinstance(value, float | Real):
+    if type(value) is not float and (isinstance(value, bool) or not isinstance(value, Real)):
         return None
     try:
         return float(value) if math.isfinite(value) else None

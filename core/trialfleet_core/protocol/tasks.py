@@ -137,10 +137,13 @@ class Task:
     """Those of its `needs` that are new, by digest, and that the ledger must store."""
     derived: Mapping[str, bytes] = field(default_factory=dict)
     """Those of its `needs` that the ledger does not store, because rebuilding the run gives them again."""
+    listing: bytes = field(init=False, repr=False)
+    """Its entry in a receipt's input, as JSON. The key is the digest of this."""
     key: str = field(init=False)
 
     def __post_init__(self) -> None:
-        self.key = task_key(self.job.without_limits.digest, self.label, self.args)
+        self.listing = encode([self.job.without_limits.digest, self.label, self.args])
+        self.key = digest(self.listing)
 
     @property
     def phase(self) -> str:

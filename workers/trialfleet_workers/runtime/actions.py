@@ -106,6 +106,8 @@ class TaskCall:
         finally:
             if self.job.check:  # only now, because the gateway's threads also add to `spent`
                 self.context.spent += self._spent_on_checks
+        if not self.context.limits_reached:
+            return value
         limits = {key: at for key, at in self.job.plugin.limits.items() if key in self.context.limits_reached}
         return value | {"limits": limits} if limits else value
 

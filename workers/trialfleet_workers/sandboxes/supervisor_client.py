@@ -31,7 +31,8 @@ _BOOT = (
     "from trialfleet_workers.sandboxes.supervisor import serve; serve()"
 )
 _CHUNK_BYTES = 2**16
-_STOP_POLL_SECONDS = 0.05
+_STOP_POLL_SECONDS, _SLOWEST_POLL_SECONDS = 0.05, 0.5
+"""A request to stop is looked for less often while a program is silent, since a machine may run hundreds."""
 _TERMINAL_SIZE = (50, 500)  # It is wide, because programs cut or wrap their lines to fit.
 
 
@@ -175,12 +176,13 @@ def _own(ends: tuple[int, int], ours: ExitStack, theirs: ExitStack) -> tuple[int
 def _read_until_report(supervisor: _Supervisor, launch: Launch, pipes: dict[int, Output]) -> list[bytes]:
     """Read until the supervisor has reported or died, and the pipes are empty. Return its messages."""
     control, received, waiting = supervisor.control, b"", True
-    terminated = False
+    terminated, poll_seconds = False, _STOP_POLL_SECONDS
     # On macOS `poll` does not work with a terminal.
     with selectors.PollSelector() if uses_linux_calls() else selectors.DefaultSelector() as selector:
         for stream in (control.fileno(), *pipes):
             selector.register(stream, selectors.EVENT_READ)
-        while (ready := selector.select(_STOP_POLL_SECONDS if waiting else 0)) or waiting:
+        while (ready := selector.select(poll_seconds if waiting else 0)) or waiting:
+            poll_seconds = _STOP_POLL_SECONDS if ready else min(1.2 * poll_seconds, _SLOWEST_POLL_SECONDS)
             for key, _ in ready:
                 chunk = _read(key.fd) if key.fd in pipes else _receive(control, launch)
                 if key.fd in pipes:
