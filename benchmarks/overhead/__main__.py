@@ -2,7 +2,16 @@
 
 import argparse
 
-from benchmarks.overhead import busy, dashboard, growth, large_fleets, long_runs, scaling, throughput
+from benchmarks.overhead import (
+    busy,
+    dashboard,
+    footprint,
+    growth,
+    large_fleets,
+    long_runs,
+    scaling,
+    throughput,
+)
 from benchmarks.overhead.rig import rig
 
 TABLES = (
@@ -10,7 +19,7 @@ TABLES = (
     *(long_runs.one_pick, long_runs.many_picks, long_runs.storage),
     *(busy.busy, busy.busy_shared, busy.busy_embedded),
     *(large_fleets.slots_256, large_fleets.slots_1000, large_fleets.runs_1000),
-    dashboard.dashboard,
+    *(dashboard.dashboard, footprint.install, footprint.start),
     *(scaling.slots, scaling.fairness, scaling.many_runs, scaling.pinned, scaling.waiting),
 )
 BY_NAME = {table.__name__: table for table in TABLES}

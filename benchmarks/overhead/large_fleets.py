@@ -16,7 +16,7 @@ from trialfleet.planning.planner import plan_file
 from trialfleet.scheduler import running
 
 _PARTS = ("coordinator", "forecasts", "slots", "servers")
-_HEADER = ["evaluations", "seconds", "busy", *(f"{part}: of a core, ms each" for part in _PARTS)]
+_HEADER = ["evaluations", "busy", "in the second half", *(f"{part}: of a core, ms each" for part in _PARTS)]
 
 
 @dataclass(frozen=True)
@@ -26,23 +26,28 @@ class _Fleet:
     slots: int
     cpu: Callable[[], list[float]]
 
-    def measure(self, study: str, runs: int = 1) -> list[object]:
-        """As for `busy`, the share counts from the first evaluation's start to the last one's."""
+    def measure(self, study: str, seconds: float, runs: int = 1) -> list[object]:
+        """Submit the runs, and cancel them after `seconds`. Slots count from the first evaluation's start."""
         planned = plan_file(self.desk.folder / study)
-        before, began = self.cpu(), time.perf_counter()
         for number in range(runs):
             plan = planned.plan.model_copy(update={"name": f"run{number}"})
             running.submit(self.ledger, replace(planned, plan=plan))
-        while self.ledger.runs(active=True):
-            time.sleep(2)
-        used = [end - start for start, end in zip(before, self.cpu(), strict=True)]
-        seconds, rows = time.perf_counter() - began, self.ledger.runs()
-        assert all(row.state == "finished" for row in rows), {row.reason for row in rows}
-        attempts = (one for row in rows for one in self.ledger.attempts(row.id) if one.phase == "evaluate")
+        coordinator = self.desk.start("coordinator")
+        wait_for(lambda: "ready" in coordinator.err)
+        before = [cpu_of([coordinator.pid]), *self.cpu()]
+        time.sleep(seconds)
+        ended, after = time.time(), [cpu_of([coordinator.pid]), *self.cpu()]
+        begun = [row.id for row in self.ledger.runs() if row.state != "queued"]
+        for run in begun:
+            self.ledger.ask(run, "cancel", {})
+        wait_for(lambda: not {row.id for row in self.ledger.runs(active=True)}.intersection(begun))
+        attempts = [one for run in begun for one in self.ledger.attempts(run) if one.phase == "evaluate"]
         times = [(one.started_at, one.ended_at) for one in attempts if one.started_at and one.ended_at]
-        busy = share_of_slots(times, min(times)[0], max(times)[0], self.slots)
-        costs = (f"{cpu / seconds:.0%}, {1000 * cpu / len(times):.1f}" for cpu in used)
-        return [f"{len(times):,}", f"{seconds:.0f}", busy, *costs]
+        done = sum(end < ended for _, end in times)
+        first = min(times)[0]
+        busy = [share_of_slots(times, since, ended, self.slots) for since in (first, (first + ended) / 2)]
+        used = (end - start for start, end in zip(before, after, strict=True))
+        return [f"{done:,}", *busy, *(f"{cpu / seconds:.0%}, {1000 * cpu / done:.1f}" for cpu in used)]
 
 
 @contextmanager
@@ -57,32 +62,28 @@ def _fleet(rig: Rig, slots: int, simulated_seconds: float | None = None) -> Iter
                 Process(list(map(str, command)), desk.folder, desk.env | {"PYTHONPATH": ROOT}, "slots")
             ]
             desk.processes += workers
-        coordinator = desk.start("coordinator")
-        wait_for(lambda: "ready" in coordinator.err)
         wait_for(lambda: desk.call("status", "--json").json["queues"]["evaluate"]["slots"] == slots)
-        groups = ([coordinator.pid], [guide.pid], [worker.pid for worker in workers])
+        groups = ([guide.pid], [worker.pid for worker in workers])
         yield _Fleet(desk, ledger, slots, lambda: [*map(cpu_of, groups), rig.server_cpu()])
 
 
-def _search(fleet: _Fleet, median_seconds: float, evaluations: int, forecaster: str) -> list[object]:
-    design = {"kind": "async", "evaluations": evaluations, "sample": fleet.slots}
-    return fleet.measure(
-        ranges_study(fleet.desk, median_seconds, forecaster={"kind": forecaster}, design=design)
-    )
+def _search(fleet: _Fleet, median_seconds: float, seconds: float) -> list[object]:
+    design = {"kind": "async", "evaluations": 100_000, "sample": fleet.slots}
+    return fleet.measure(ranges_study(fleet.desk, median_seconds, forecaster=None, design=design), seconds)
 
 
 def slots_256(rig: Rig) -> None:
     with _fleet(rig, 256) as fleet:
-        show("One search on 256 real slots", _HEADER, [_search(fleet, 8, 1536, "gp")])
+        show("One search on 256 real slots", _HEADER, [_search(fleet, 15, seconds=90)])
 
 
 def slots_1000(rig: Rig) -> None:
-    with _fleet(rig, 1000, simulated_seconds=5) as fleet:
-        show("One search on 1,000 simulated slots", _HEADER, [_search(fleet, 5, 4000, "gp")])
+    with _fleet(rig, 1000, simulated_seconds=15) as fleet:
+        show("One search on 1,000 simulated slots", _HEADER, [_search(fleet, 15, seconds=60)])
 
 
 def runs_1000(rig: Rig) -> None:
-    """Each run is a sample of two evaluations, so the slots could hold half of all runs at once."""
-    with _fleet(rig, 1000, simulated_seconds=2) as fleet:
-        study = ranges_study(fleet.desk, 2, design={"sample": 2, "rounds": 0})
-        show("1,000 runs on 1,000 simulated slots", _HEADER, [fleet.measure(study, runs=1000)])
+    """Each run is a sample of four evaluations, so together they could fill the slots four times."""
+    with _fleet(rig, 1000, simulated_seconds=5) as fleet:
+        study = ranges_study(fleet.desk, 5, design={"sample": 4, "rounds": 0})
+        show("1,000 runs on 1,000 simulated slots", _HEADER, [fleet.measure(study, seconds=45, runs=1000)])

@@ -43,8 +43,10 @@ def serve(slots: int, median_seconds: float) -> None:
         if (now := time.time()) >= renew_at:
             renew_at = now + _RENEW_SECONDS
             broker.announce(Member(_TOKEN, ["evaluate"], slots), 30)
-            for _, _, message, _ in running:
-                broker.renew(message, _TOKEN)
+            for index, (_, name, message, report) in enumerate(running):
+                if not broker.renew(message, _TOKEN):  # its run was cancelled
+                    running[index] = now, name, message, Report(message.attempt, _TOKEN, report.started, now)
+            heapq.heapify(running)
         while running and running[0][0] <= now:
             broker.publish(*heapq.heappop(running)[2:])
         for envelope in (len(running) < slots and client.rpop("evaluate", slots - len(running))) or ():

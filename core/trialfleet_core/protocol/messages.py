@@ -17,7 +17,9 @@ from trialfleet_core.digests import Json
 from trialfleet_core.errors import FaultKind
 from trialfleet_core.protocol.usage import Usage
 
-_to_text = json.JSONEncoder(separators=(",", ":"), default=str, check_circular=False).encode  # `str` is for amounts of money
+_to_text = json.JSONEncoder(
+    separators=(",", ":"), default=str, check_circular=False
+).encode  # `str` is for amounts of money
 
 FAILED_PREFIX = "failed: "
 """How the result of a Celery task begins if anything in its attempt failed."""
