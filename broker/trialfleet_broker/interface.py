@@ -55,6 +55,19 @@ class WorkerProblem:
         return f"the worker {self.worker} {effect}: {self.problem}"
 
 
+@dataclass(frozen=True)
+class Received:
+    """The messages that a worker had received when it found that the broker had been emptied."""
+
+    worker: str
+    generation: str
+    first_seen: dict[str, float]
+    """The age of each recent generation when this process first saw it."""
+    ids: frozenset[str]
+    forgotten: dict[str, int]
+    """For each run, the highest attempt that was received too long ago to be in `ids`."""
+
+
 def slots_serving(queue: str, members: Iterable[Member]) -> int:
     return sum(member.slots for member in members if queue in member.queues or "*" in member.queues)
 
@@ -119,6 +132,18 @@ class Broker(ABC):
         After `Refused`, no message was queued. After any other error, some may have been.
         """
 
+    def admit(self, scope: str, epoch: int, workers: Collection[str] | None) -> None:  # noqa: B027
+        """Let only these workers claim the run's attempts, unless an owner with a later epoch has said who.
+
+        The owner then knows whom to ask if the broker is emptied. Until it has said, no worker may claim.
+        With `None`, the owner of this epoch is leaving, and any worker may. A broker that cannot be
+        emptied needs none of this.
+        """
+
+    def received(self) -> dict[str, Received]:
+        """What each worker last gave to `publish_received`."""
+        return {}
+
     @abstractmethod
     def queued(self, queue: str) -> Collection[str]:
         """The ids of the messages that were on the queue a moment ago."""
@@ -155,8 +180,14 @@ class Broker(ABC):
     # For workers
 
     @abstractmethod
-    def claim(self, message: AttemptMessage, token: str) -> bool:
-        """Only one token can claim an attempt, so a message that is delivered twice runs once."""
+    def claim(self, message: AttemptMessage, token: str, worker: str | None = None) -> bool | None:
+        """Only one token can claim an attempt, so a message that is delivered twice runs once.
+
+        Return `None` if the attempt is on offer, but this `worker` has not been admitted yet.
+        """
+
+    def publish_received(self, received: Received) -> None:  # noqa: B027
+        """Only a broker that can be emptied keeps it."""
 
     @abstractmethod
     def renew(self, message: AttemptMessage, token: str) -> bool:

@@ -131,7 +131,7 @@ class LocalBroker(Broker):
             if not self._reports[scope]:
                 del self._reports[scope]
 
-    def claim(self, message: AttemptMessage, token: str) -> bool:
+    def claim(self, message: AttemptMessage, token: str, worker: str | None = None) -> bool:
         with self._changed:
             wanted = self.renew(message, token)
             if offered := self._queued.pop((message.scope, message.attempt), None) is not None and wanted:

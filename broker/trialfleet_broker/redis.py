@@ -27,6 +27,7 @@ from trialfleet_broker.interface import (
     Claim,
     Generation,
     Member,
+    Received,
     WorkerProblem,
 )
 from trialfleet_broker.queues import create_app, enqueue
@@ -50,6 +51,7 @@ _SOCKET = {
     "socket_keepalive_options": {getattr(socket, k): v for k, v in _PROBES.items() if hasattr(socket, k)},
 }
 _MEMBERS, _PROBLEMS = "trialfleet:members", "trialfleet:problems"
+_RECEIVED, _RECEIVED_KEY, _RECEIVED_SECONDS = TypeAdapter(Received), "trialfleet:received", 24 * 3600
 _MEMBER, _PROBLEM = TypeAdapter(Member), TypeAdapter(WorkerProblem)
 _UNFINISHED_SECONDS = 120
 """How long the pieces of a report are kept after the last one, if its worker never finishes sending it."""
@@ -190,6 +192,19 @@ class RedisBroker(Broker):
         except Refused as error:  # the messages before the refused one are on their queues
             raise Unreachable(str(error)) from None
 
+    def admit(self, scope: str, epoch: int, workers: Collection[str] | None) -> None:
+        names = "".join(f"{name}\n" for name in (["*"] if workers is None else workers))
+        self.run(scripts.ADMIT, _key(scope, "claims"), epoch, names, KEEP_SECONDS)
+
+    def received(self) -> dict[str, Received]:
+        with self._server() as server:
+            return {one.worker: one for one in map(_RECEIVED.validate_json, server.hvals(_RECEIVED_KEY))}
+
+    def publish_received(self, received: Received) -> None:
+        with self._server() as server:
+            commands = server.pipeline().hset(_RECEIVED_KEY, received.worker, _RECEIVED.dump_json(received))
+            commands.expire(_RECEIVED_KEY, _RECEIVED_SECONDS).execute()
+
     def queued(self, queue: str) -> Collection[str]:
         """One scan serves all of a coordinator's runs. The longer it takes, the longer it is reused."""
         with self._scanning:
@@ -252,17 +267,19 @@ class RedisBroker(Broker):
         with self._server() as server:
             server.unlink(*(_key(scope, name) for name in ("blobs", "claims", "stop", "answers")))
 
-    def claim(self, message: AttemptMessage, token: str) -> bool:
-        return self._update_claim(scripts.CLAIM, message, token)
+    def claim(self, message: AttemptMessage, token: str, worker: str | None = None) -> bool | None:
+        answer = self._update_claim(scripts.CLAIM, message, token, *filter(None, [worker]))
+        return None if answer < 0 else bool(answer)
 
     def renew(self, message: AttemptMessage, token: str) -> bool:
-        return self._update_claim(scripts.RENEW, message, token)
+        return bool(self._update_claim(scripts.RENEW, message, token))
 
-    def _update_claim(self, script: str, message: AttemptMessage, token: str) -> bool:
-        keys = [_key(message.scope, "claims"), _key(message.scope, "stop")]
-        return bool(
-            self.run(script, keys, message.attempt, token, int(message.lease_seconds * 1000), KEEP_SECONDS)
+    def _update_claim(self, script: str, message: AttemptMessage, token: str, *more: str) -> int:
+        keys, lease_ms = (
+            [_key(message.scope, "claims"), _key(message.scope, "stop")],
+            message.lease_seconds * 1000,
         )
+        return int(self.run(script, keys, message.attempt, token, int(lease_ms), KEEP_SECONDS, *more))
 
     def fetch(self, scope: str, digest: str) -> bytes | None:
         with self._server() as server:

@@ -1,6 +1,7 @@
 """Lua scripts, which make each operation atomic. Times are Redis's own, in milliseconds.
 
 A claim is a field of its run's hash, and is "offered", "<expiry> <token>" or "done".
+Its field "workers" says who may claim: an epoch, and then "*" or names, each followed by a line break.
 A run's stop key holds a number: every attempt up to that one must stop.
 
 A promoted replica, or a Redis restored from a snapshot, may lack the last writes, and so still offer an
@@ -41,10 +42,19 @@ if stale then
     for index = 1, #fields, 2 do
         if fields[index + 1] == 'offered' then redis.call('HDEL', KEYS[1], fields[index]) end
     end
+    redis.call('HDEL', KEYS[1], 'workers')
 end
 if server then redis.call('HSET', KEYS[1], 'server', server) end
+redis.call('HSETNX', KEYS[1], 'workers', '0\\n')
 for index = 2, #ARGV do redis.call('HSETNX', KEYS[1], ARGV[index], 'offered') end
 redis.call('EXPIRE', KEYS[1], ARGV[1])
+"""
+
+ADMIT = """
+local epoch = tonumber(string.match(redis.call('HGET', KEYS[1], 'workers') or '0', '^%d+'))
+if epoch > tonumber(ARGV[1]) or (ARGV[2] == '*\\n' and epoch ~= tonumber(ARGV[1])) then return end
+redis.call('HSET', KEYS[1], 'workers', ARGV[1] .. '\\n' .. ARGV[2])
+redis.call('EXPIRE', KEYS[1], ARGV[3])
 """
 
 # The same token may claim twice, because the answer to its first try can be lost.
@@ -52,6 +62,9 @@ CLAIM = f"""{_NOW}{_STOPPED}{_STALE}
 if stopped then return 0 end
 local claim = redis.call('HGET', KEYS[1], ARGV[1])
 if (stale or claim ~= 'offered') and not (claim and string.match(claim, ' (.*)') == ARGV[2]) then return 0 end
+local workers = claim == 'offered' and ARGV[5] and redis.call('HGET', KEYS[1], 'workers')
+local function has(name) return string.find(workers, '\\n' .. name .. '\\n', 1, true) end
+if workers and not (has(ARGV[5]) or has('*')) then return -1 end
 redis.call('HSET', KEYS[1], ARGV[1], string.format('%d %s', now + ARGV[3], ARGV[2]))
 return 1
 """

@@ -47,6 +47,17 @@ def test_an_offer_is_claimed_once_or_withdrawn_but_never_both(broker):
     assert claims(broker) == [Claim.HELD, Claim.UNKNOWN]
 
 
+@lapsing
+def test_only_the_workers_that_the_latest_owner_admits_may_claim(broker):
+    assert broker.claim(FIRST, "token", "a") is None
+    broker.admit(SCOPE, 2, ["a", "bc"])
+    broker.admit(SCOPE, 1, ["b"])
+    broker.admit(SCOPE, 1, None)
+    assert broker.claim(FIRST, "token", "a") and broker.claim(SECOND, "token", "b") is None
+    broker.admit(SCOPE, 2, None)
+    assert broker.claim(SECOND, "token", "b")
+
+
 def test_a_report_comes_again_until_it_is_forgotten_and_outlasts_a_halt(broker):
     broker.put(SCOPE, {"digest": b"blob"})
     broker.claim(FIRST, "one")

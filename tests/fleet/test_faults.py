@@ -97,10 +97,18 @@ def test_redis_restarted_empty_twice_costs_no_running_evaluation(scene, fleet, r
         wait_for(lambda: "cannot use the broker" in (scene.row.waiting or ""), "the outage to show")
         redis_server.start()
         wait_for(lambda: scene.row.waiting is None, "the outage to end")
-    scene.await_losses(2)  # the two that were queued
+    wait_for(lambda: len(scene.attempts(AttemptState.WITHDRAWN)) >= 2, "the queued attempts to be refunded")
     assert len(scene.programs()) == 2
-    scene.finish(repeated=0)
+    assert scene.finish(repeated=0)["unaccounted"]["evaluations"] == 0
     assert "DUMP STATE" not in scene.worker.err and "Deprecation" not in scene.worker.err
+
+
+def test_a_worker_that_dies_with_redis_may_have_started_anything(scene, fleet, redis_server):
+    scene.begin()
+    scene.worker.signal(signal.SIGKILL)
+    redis_server.client.flushall()
+    fleet.start("worker", "--concurrency", 2)
+    assert scene.finish(repeated=2)["unaccounted"]["evaluations"] == 4
 
 
 def test_a_redis_that_stands_still_for_longer_than_a_lease_costs_no_running_evaluation(scene, redis_server):

@@ -80,6 +80,7 @@ def test_a_report_that_redis_has_no_room_for_is_kept_and_the_cause_is_shown(brok
 
     redis_server.client.config_set("maxmemory", 6 * MB)
     broker.send([("evaluate", MESSAGE)])
+    broker.admit(SCOPE, 1, ["host"])
     consumer = TaskConsumer(broker, OneReport(), Slot(tmp_path))
     threading.Thread(target=consumer.handle, args=[MESSAGE], daemon=True).start()
     try:

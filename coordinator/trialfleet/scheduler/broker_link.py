@@ -31,7 +31,9 @@ class BrokerLink:
         uploader: BlobUploader,
         clock: Clock,
         earlier_owner_died: bool,
+        epoch: int,
     ) -> None:
+        self._epoch = epoch
         self._broker, self._scope, self._clock = broker, scope, clock
         self._dispatch, self._in_flight, self._uploader = dispatch, dispatch.in_flight, uploader
         self._outbox = Outbox(broker, uploader, dispatch.in_flight, clock.monotonic)
@@ -72,7 +74,10 @@ class BrokerLink:
                 self._in_flight.allow_for_outage(now)
             self._generation, self.outage = generation.id, None
             dispatch.members, self.worker_problems = self._broker.members(), self._broker.problems()
-            for attempt, claim in self._in_flight.lost(now, generation.age_seconds):
+            self._in_flight.admit(
+                self._epoch, (one.name for one in dispatch.members if one.queues), generation
+            )
+            for attempt, claim in self._in_flight.lost(now, generation):
                 # Embedded workers die with their coordinator, and one of their tasks may have been the cause.
                 dispatch.give_up(attempt, Claim.LAPSED if self._workers_died else claim, now, changes)
             for attempt in self._in_flight:

@@ -1,11 +1,12 @@
 """Open attempts, and deciding when one is lost. An attempt that waits in its queue is never lost."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 from trialfleet.ledger.records import Attempt
-from trialfleet_broker.interface import Broker, Claim
+from trialfleet_broker.interface import Broker, Claim, Generation, Received
+from trialfleet_broker.received import Look, never_received
 from trialfleet_core.protocol.messages import message_id, scope_of
 
 # An attempt is lost once its claim has stayed in one of these states for this fraction of a lease.
@@ -23,6 +24,8 @@ class _OpenAttempt:
     attempt: Attempt
     maybe_never_sent: bool
     """An earlier owner recorded it, and it has not been seen in the broker since."""
+    unclaimed_at: Look | None = None
+    """Set as long as this owner has seen no sign that a worker has claimed it."""
     claim: Claim | None = None
     suspect_since: float | None = None
     """Since when `claim` has suggested that the attempt is lost."""
@@ -35,6 +38,7 @@ class InFlightAttempts:
         self._lease_seconds = lease_seconds
         self._open: dict[int, _OpenAttempt] = {}
         self._no_losses_before = 0.0
+        self._look: Look | None = None
         self.reports_unread = False
         """Whether the broker may hold reports that the coordinator has not come to yet."""
         self.per_queue: Counter[str] = Counter()
@@ -56,6 +60,7 @@ class InFlightAttempts:
         self._open[attempt.number] = _OpenAttempt(attempt, from_earlier_owner)
         self.per_queue[attempt.queue] += 1
         if not from_earlier_owner:
+            self._open[attempt.number].unclaimed_at = self._look
             self.unsent.add(attempt.number)
 
     def remove(self, attempt: Attempt) -> bool:
@@ -73,19 +78,47 @@ class InFlightAttempts:
         """The broker was down or emptied, so give workers one lease to restore their claims."""
         self._no_losses_before = now + self._lease_seconds
 
-    def lost(self, now: float, broker_age_seconds: float) -> list[tuple[Attempt, Claim]]:
-        """Attempts that will not report, each with its last claim. Those still offered are withdrawn."""
+    def admit(self, epoch: int, workers: Iterable[str], generation: Generation) -> None:
+        """Let these workers claim attempts. Call it before each call of `lost`."""
+        look = Look(generation, set(workers))
+        for earlier in self._looks():  # they may claim even if the broker's answer is lost
+            if earlier.generation.id == generation.id:
+                earlier.workers.update(look.workers)
+        self._broker.admit(self._scope, epoch, look.workers)
+        self._look = look
+
+    def _looks(self) -> Iterable[Look]:
+        looks = (self._look, *(entry.unclaimed_at for entry in self._open.values()))
+        return {id(look): look for look in looks if look}.values()
+
+    def lost(self, now: float, generation: Generation) -> list[tuple[Attempt, Claim]]:
+        """Attempts that will not report, each with its last claim.
+
+        `OFFERED` means that it never started: it has been withdrawn, or was lost with an emptied broker.
+        """
+        for number in self.unsent:
+            self._open[number].unclaimed_at = self._look
         sent = [entry for number, entry in self._open.items() if number not in self.unsent]
         if not sent:
             return []
         claims = self._broker.claims(self._scope, [entry.attempt.number for entry in sent])
-        recently_emptied = broker_age_seconds <= self._lease_seconds
+        recently_emptied = generation.age_seconds <= self._lease_seconds
+        lost = []
+        for entry, claim in zip(sent, claims, strict=True):
+            if claim is not Claim.UNKNOWN:
+                entry.unclaimed_at = self._look if claim is Claim.OFFERED else None
+            if self._is_lost(entry, claim, now, recently_emptied) and now >= self._no_losses_before:
+                lost.append((entry, claim))
+        received = self._broker.received() if any(claim is Claim.UNKNOWN for _, claim in lost) else {}
         return [
-            (entry.attempt, claim)
-            for entry, claim in zip(sent, claims, strict=True)
-            if self._is_lost(entry, claim, now, recently_emptied) and now >= self._no_losses_before
+            (entry.attempt, Claim.OFFERED if self._never_started(entry, generation, received) else claim)
+            for entry, claim in lost
             if claim is not Claim.OFFERED or self.withdraw(entry.attempt)
         ]
+
+    def _never_started(self, entry: _OpenAttempt, now: Generation, received: dict[str, Received]) -> bool:
+        message = message_id(self._ledger, self._run, entry.attempt.number)
+        return entry.unclaimed_at is not None and never_received(message, entry.unclaimed_at, now, received)
 
     def _is_lost(self, entry: _OpenAttempt, claim: Claim, now: float, recently_emptied: bool) -> bool:
         before, entry.claim = entry.claim, claim

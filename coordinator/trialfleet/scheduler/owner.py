@@ -100,6 +100,8 @@ class Owner:
             self.error = error
         finally:
             self._leaving = True
+            with suppress(Unreachable):  # no worker that joins must wait for an owner who has gone
+                self._broker.admit(scope_of(self._writer.ledger.uuid, self.row.id), self.row.epoch, None)
             with suppress(Unreachable):
                 self._lease.release()
             self.ended.set()

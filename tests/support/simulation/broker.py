@@ -34,7 +34,7 @@ class SimulatedBroker(Broker):
         self.id, self.born = str(next(self._numbers)), None
         self.queues = defaultdict(list)
         self.leases, self.listed, self.blobs, self.states, self.reports = {}, {}, {}, {}, {}
-        self.stopped, self.answers = 0, {}
+        self.stopped, self.answers, self.admitted, self.accounts = 0, {}, None, {}
 
     def generation(self):
         self.born = self.born or self.clock()  # as in Redis, its age counts from the first request
@@ -59,9 +59,21 @@ class SimulatedBroker(Broker):
         self.blobs |= blobs
 
     def send(self, messages):
+        self.admitted = self.admitted or (0, ())
         for queue, message in messages:
             self.states.setdefault(message.attempt, Claim.OFFERED)
             self.queues[queue].append(message)
+
+    def admit(self, scope, epoch, workers):
+        latest = self.admitted[0] if self.admitted else 0
+        if epoch == latest or (epoch > latest and workers is not None):
+            self.admitted = epoch, workers if workers is None else set(workers)
+
+    def received(self):
+        return dict(self.accounts)
+
+    def publish_received(self, received):
+        self.accounts[received.worker] = received
 
     def queued(self, queue):
         return {message.id for message in self.queues[queue]}
@@ -96,10 +108,13 @@ class SimulatedBroker(Broker):
                 store.pop(key, None)
 
     def clear(self, scope):
-        self.blobs, self.states, self.answers, self.stopped = {}, {}, {}, 0
+        self.blobs, self.states, self.answers, self.stopped, self.admitted = {}, {}, {}, 0, None
 
-    def claim(self, message, token):
-        state = self.states.get(message.attempt)
+    def claim(self, message, token, worker=None):
+        state, admitted = self.states.get(message.attempt), self.admitted and self.admitted[1]
+        on_offer = state is Claim.OFFERED and message.attempt > self.stopped
+        if on_offer and worker and admitted is not None and worker not in admitted:
+            return None
         mine = state is Claim.OFFERED or (isinstance(state, tuple) and state[0] == token)
         return mine and message.attempt > self.stopped and self.renew(message, token)
 

@@ -8,6 +8,7 @@ from pathlib import Path
 from trialfleet.ledger.fence import Fenced, FencedWriter
 from trialfleet.scheduler.run_loop import RunLoop
 from trialfleet_broker.interface import Claim, Member
+from trialfleet_broker.received import ReceivedLog
 from trialfleet_core.errors import Unreachable
 from trialfleet_core.protocol.messages import AttemptMessage, Report, Update
 from trialfleet_core.protocol.tasks import POOLS
@@ -37,12 +38,17 @@ class Worker:
     def restart(self, seconds):
         self.down_until = self.sim.now + seconds
         self.runner = Runner(self.name, BlobCache(None), limit_blas=False)
+        self.received, self.accounted_in, self.waiting = ReceivedLog(self.name), None, None
         self.message, self.report, self.unread, self.generation = None, None, [], self.sim.broker.id
 
     def take_turn(self):
         sim, broker = self.sim, self.sim.broker
         if not self.up or sim.now < sim.outage_until:
             return
+        if self.accounted_in != (generation := broker.generation()).id:
+            self.accounted_in = generation.id
+            if received := self.received.update(generation):
+                broker.publish_received(received)
         broker.announce(Member(self.name, POOLS, 1), LEASE)
         if self.generation != broker.generation().id:
             self.generation, self.sent = broker.id, 0
@@ -56,15 +62,25 @@ class Worker:
         if not self.message:
             self._take()
 
-    def _take(self):
-        sim, broker = self.sim, self.sim.broker
-        if not (queues := [queue for queue in broker.queues.values() if queue]):
-            return
+    def _receive(self):
+        sim = self.sim
+        if not (queues := [queue for queue in sim.broker.queues.values() if queue]):
+            return None
         queue = sim.random.choice(queues)
         message = queue.pop(sim.random.randrange(len(queue)) if sim.injects("reorder") else 0)
         if sim.injects("repeat"):
             queue.append(message)
-        if sim.injects("lose") or not broker.claim(message, f"{self.name} {sim.now}"):
+        if sim.injects("lose"):
+            return None
+        self.received.add(message.id)
+        return message
+
+    def _take(self):
+        sim, broker = self.sim, self.sim.broker
+        message = self.waiting or self._receive()
+        claimed = broker.claim(message, f"{self.name} {sim.now}", self.name) if message else False
+        self.waiting = message if claimed is None else None
+        if not claimed:
             return
         sim.checks.started(message)
         self.message = message = AttemptMessage.decode(message.encode())

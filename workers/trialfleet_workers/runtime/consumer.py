@@ -22,6 +22,7 @@ from trialfleet_workers.runtime.tracing import trace_attempt
 T = TypeVar("T")
 
 _TICK_SECONDS = 0.25
+_ADMISSION_POLL_SECONDS = 0.05
 _MAX_BACKOFF_SECONDS = 30
 _RUNS_CHECKED_AT_ONCE = 16
 
@@ -76,8 +77,7 @@ class TaskConsumer:
 
     def handle(self, message: AttemptMessage) -> str:
         attempt = _RunningAttempt(message, LiveSender(self._broker, message))
-        claim = partial(self._broker.claim, message, attempt.token)
-        if self._closed.is_set() or not self._with_retries(claim, attempt):
+        if self._closed.is_set() or not self._claim(attempt):
             return "not offered"
         self._running.add(attempt)
         try:
@@ -102,6 +102,19 @@ class TaskConsumer:
         self._closed.set()
         for attempt in list(self._running):
             attempt.end()
+
+    def _claim(self, attempt: _RunningAttempt) -> bool:
+        """A worker that has just joined waits until the run's owner has seen it, which takes a moment.
+
+        If it gives up, the owner withdraws the offer and sends the tasks again, which costs nothing.
+        """
+        claim = partial(self._broker.claim, attempt.message, attempt.token, self._runner.host)
+        while (claimed := self._with_retries(claim, attempt)) is None:
+            waited = time.monotonic() - attempt.began
+            if waited > attempt.message.lease_seconds or self._signals.hand_back_at >= attempt.began:
+                return False
+            time.sleep(_ADMISSION_POLL_SECONDS)
+        return claimed
 
     def _publish(self, attempt: _RunningAttempt, report: Report) -> None:
         with suppress(Refused):  # the report matters more, and it has the steps too

@@ -7,10 +7,12 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
+from celery import signals
 from celery.worker import state
 
 from trialfleet_broker.interface import Broker, Member, WorkerProblem
-from trialfleet_core.errors import Unreachable
+from trialfleet_broker.received import ReceivedLog
+from trialfleet_core.errors import Refused, Unreachable
 from trialfleet_workers.runtime.health import HealthMonitor
 
 log = logging.getLogger("trialfleet.worker")
@@ -35,6 +37,8 @@ class Presence:
         self._listed_seconds = max(lease_seconds, 4 * _ANNOUNCE_SECONDS)
         self._consumer_error, self._consumer_error_until = "", 0.0
         self._announced: WorkerProblem | None = None
+        self._received, self._generation = ReceivedLog(member.name), ""
+        signals.task_received.connect(lambda request, **_: self._received.add(request.id), weak=False)
         self._thread = threading.Thread(target=self._keep_announcing, name="trialfleet-presence", daemon=True)
 
     def consuming(self) -> None:
@@ -64,10 +68,19 @@ class Presence:
                 problem = self._consumer_error
             with suppress(Unreachable):
                 self._announce_problem(problem)
+                self._account_for_messages()
                 self._broker.announce(self._member, 0 if problem else self._listed_seconds)
             self._write_status(problem or "ready")
             self._health.check(_ANNOUNCE_SECONDS)
         self.leave()
+
+    def _account_for_messages(self) -> None:
+        """After the broker was emptied, this lets coordinators refund the attempts that nobody received."""
+        with suppress(Refused):  # the worker must stay listed in a Redis that is full
+            generation = self._broker.generation()
+            if generation.id != self._generation and (received := self._received.update(generation)):
+                self._broker.publish_received(received)
+            self._generation = generation.id
 
     def _write_status(self, text: str) -> None:
         """It is renamed into place, so that a probe never reads it empty."""
