@@ -18,7 +18,7 @@ from trialfleet_core.errors import BadInput
 def slurm(
     sbatch: Annotated[
         list[str] | None,
-        typer.Argument(metavar="[-- SBATCH_OPTION...]", help="Given to sbatch for each job."),
+        typer.Argument(metavar="-- SBATCH_OPTION", help="Given to sbatch for each job."),
     ] = None,
     max_jobs: Annotated[
         int, typer.Option(min=1, max=10_000, help="The most jobs at once, pending ones included.")

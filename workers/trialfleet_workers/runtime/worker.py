@@ -131,7 +131,10 @@ def serve(broker: RedisBroker, settings: WorkerSettings) -> int:
 
 
 def _slot_pids(worker: Any) -> list[int]:
-    return list(worker.pool.info["processes"])
+    try:
+        return list(worker.pool.info["processes"])
+    except AttributeError:  # Celery takes its pool apart, in another thread, once the slots have ended
+        return []
 
 
 def _quit_on(number: int) -> None:
