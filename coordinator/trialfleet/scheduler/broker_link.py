@@ -31,9 +31,7 @@ class BrokerLink:
         uploader: BlobUploader,
         clock: Clock,
         earlier_owner_died: bool,
-        epoch: int,
     ) -> None:
-        self._epoch = epoch
         self._broker, self._scope, self._clock = broker, scope, clock
         self._dispatch, self._in_flight, self._uploader = dispatch, dispatch.in_flight, uploader
         self._outbox = Outbox(broker, uploader, dispatch.in_flight, clock.monotonic)
@@ -75,7 +73,7 @@ class BrokerLink:
             self._generation, self.outage = generation.id, None
             dispatch.members, self.worker_problems = self._broker.members(), self._broker.problems()
             self._in_flight.admit(
-                self._epoch, (one.name for one in dispatch.members if one.queues), generation
+                dispatch.epoch, (one.name for one in dispatch.members if one.queues), generation
             )
             for attempt, claim in self._in_flight.lost(now, generation):
                 # Embedded workers die with their coordinator, and one of their tasks may have been the cause.

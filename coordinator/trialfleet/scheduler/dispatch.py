@@ -65,7 +65,7 @@ class Dispatch:
         self._steering: tuple[str, ...] = ()
         self._steered_after = 0
         """The last attempt that was opened before the newest steering message was known."""
-        self._epoch = row.epoch
+        self.epoch = row.epoch
         self._earlier_attempt_of: dict[str, int] = {}
         """For each task that an earlier owner sent, the number of the open attempt that has it."""
         self._unreported = {attempt.number: attempt for attempt in recorded if attempt.spent is None}
@@ -182,7 +182,7 @@ class Dispatch:
             self.last_number += 1
             arm = tasks[0].arm if all(task.arm == tasks[0].arm for task in tasks) else None
             keys = [task.key for task in tasks]
-            place = (tasks[0].phase, arm, queue, keys, self._epoch, after_seq, sent_at)
+            place = (tasks[0].phase, arm, queue, keys, self.epoch, after_seq, sent_at)
             changes.opened.append(attempt := Attempt(self.last_number, *place, reserved))
             messages = [self._reservations.with_allowance(self._message_for(task)) for task in tasks]
             self.in_flight.add(attempt)
