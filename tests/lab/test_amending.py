@@ -437,3 +437,10 @@ def test_a_correction_prints_no_progress_line_with_the_value_that_it_replaces(la
     lab.run()
     (typo,) = lab.measure(150)
     assert "best yield 150" not in lab.tell([typo | {"yield": 15}], "--correct").err
+
+
+def test_answered_rows_are_numbered_before_open_ones(lab):
+    lab.run()
+    lab.measure(5, rows=lab.ask()[2:])
+    with lab.desk.history("small") as history:
+        assert [one.closed for one in history.picks] == [True] + [False] * 4

@@ -175,7 +175,10 @@ def manual_steps(design: Design, jobs: Jobs, own: Lane, search: ManualSearch) ->
 def read_rows(
     inherited: Iterable[InheritedPick], outputs: Iterable[tuple[Receipt, Json]]
 ) -> list[Evaluation]:
-    """Every row of a recorded run, as its sheets have left it. Withdrawn rows are among them."""
+    """Every row of a recorded run, as its sheets have left it. Withdrawn rows are among them.
+
+    Open rows come last, so that an answered row keeps its number.
+    """
     book = RowBook(one for one in inherited if one.closed)
     for receipt, output in outputs:
         if receipt.phase == TELL:
@@ -188,4 +191,4 @@ def read_rows(
                 kind.from_pick(receipt, output["for"], pick, **pick.get("extra", {}))
                 for pick in output["picks"]
             )
-    return book.evaluations
+    return sorted(book.evaluations, key=lambda one: not one.closed)
