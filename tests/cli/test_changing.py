@@ -36,6 +36,7 @@ def test_an_unchanged_study_continues_and_a_longer_one_pays_only_for_the_rest(de
         assert (
             f"Kept 8 evaluations of {first.summary['run']}" in said and "At most 3 evaluations will" in said
         )
+    assert ": 0 of 11" not in longer.err
     assert longer.summary["run"] in checked and (longer.paid, longer.summary["evaluations"]) == (3, 11)
     assert [line["inherited"] for line in longer.exported] == [first.summary["run"]] * 8 + [None] * 3
     assert [line["ended"] for line in longer.inherited] == [line["ended"] for line in first.exported]

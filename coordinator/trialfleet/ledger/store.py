@@ -63,8 +63,13 @@ class Ledger:
     def __exit__(self, *_: object) -> None:
         self.db.engine.dispose()
 
-    def create(self, plan: Plan, config: RunConfig, blobs: Mapping[str, bytes], first: Receipt) -> bool:
-        """Record a run, queued, with its first receipt. Return false if it was there already."""
+    def create(
+        self, plan: Plan, config: RunConfig, blobs: Mapping[str, bytes], first: Receipt, inherited: int = 0
+    ) -> bool:
+        """Record a run, queued, with its first receipt. Return false if it was there already.
+
+        `inherited` is the number of evaluations that it starts with.
+        """
         for name in (plan.name, *(arm.name for arm in plan.arms), config.queue or ""):
             if SafeText.escaped(name, self.db.engine.dialect) != name:
                 raise BadInput(
@@ -78,7 +83,7 @@ class Ledger:
             "config": config.to_json(),
         }
         row |= {"state": State.QUEUED.value, "created_at": time.time(), "head": first.hash, "tested": False}
-        counters = dict.fromkeys(("writes", "held_until", "seconds", "evaluations"), 0)
+        counters = dict.fromkeys(("writes", "held_until", "seconds"), 0) | {"evaluations": inherited}
         deleted = self.tombstone(plan.run_id)
         counters |= {"epoch": deleted.get("epoch", 0), "retries_reset_after": deleted.get("attempts", 0)}
         counters["bytes"] = sum(map(len, blobs.values()))

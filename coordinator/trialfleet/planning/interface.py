@@ -31,6 +31,8 @@ class DesignPlanner(ABC):
         """What the user is told of earlier runs, before anything is paid for."""
         self.supersedes: str | None = None
         """A run whose outcomes the plan inherits, and which must not be making more."""
+        self.inherited = 0
+        """How many evaluations the run starts with."""
 
     @abstractmethod
     def implied(self, study: StudySpec) -> Json:

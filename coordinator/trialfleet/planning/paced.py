@@ -51,7 +51,7 @@ class PacedPlanner(DesignPlanner):
     def follow(self, plan: Plan, flags: Flags) -> Plan:
         runs = self.earlier.named(plan.name)
         self._inherited = found = inherit(plan, lambda run: self.source(run, plan, flags), runs, flags)
-        self.supersedes = found.supersedes
+        self.supersedes, self.inherited = found.supersedes, found.kept
         followed = plan.model_copy(update={"inheritance": found.inheritance})
         self.notices += found.notices
         if found.notices and not found.continues:

@@ -59,6 +59,7 @@ class Planned:
     """What `check` prints."""
     notices: list[str]
     supersedes: str | None
+    inherited: int
     """See `DesignPlanner`."""
 
 
@@ -192,4 +193,5 @@ def _plan(
         description,
         planner.notices,
         planner.supersedes,
+        planner.inherited,
     )

@@ -326,7 +326,10 @@ class RunLoop:
         details = self._paced.progress(now - self._started) if self._paced else None
         if wanted := self._slots_wanted():
             details = {**(details or {}), "slots_wanted": wanted}
-        return {"evaluations": self._protocol.progress["evaluations"], "progress": details}
+        evaluations = self._protocol.progress["evaluations"]
+        if self._paced and not (evaluations or self._protocol.has_begun):
+            return {"progress": details}  # the row keeps the inherited count that it was created with
+        return {"evaluations": evaluations, "progress": details}
 
     def _slots_wanted(self) -> dict[str, int]:
         if self._halt or self.over:

@@ -47,7 +47,8 @@ def submit(ledger: Ledger, planned: Planned, say: Say = _ignore) -> RunRow:
         if planned.supersedes:
             _require_stopped(ledger, planned.supersedes)
         blobs = {**planned.blobs, **first.payloads}
-        created = ledger.create(plan, planned.config, blobs, chain(first.entry, None, 0, timestamp()))
+        receipt = chain(first.entry, None, 0, timestamp())
+        created = ledger.create(plan, planned.config, blobs, receipt, planned.inherited)
         for notice in planned.notices if created else ():
             say(notice)
         if created and earlier and not planned.notices:

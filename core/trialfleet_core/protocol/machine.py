@@ -117,9 +117,14 @@ class Protocol:
         return {**own, "evaluations": own.get("evaluations", 0) + self._counted}
 
     @property
+    def has_begun(self) -> bool:
+        """Whether a search that picks on demand has begun, so that `progress` counts what it inherited."""
+        return self._last_wait is not None
+
+    @property
     def picking(self) -> bool:
         """Whether a search that picks on demand has begun and has not been closed."""
-        return self._last_wait is not None and not (self.draining or self._returned)
+        return self.has_begun and not (self.draining or self._returned)
 
     @property
     def draining(self) -> bool:
