@@ -90,3 +90,11 @@ def test_a_tuple_is_read_as_the_metrics_are_written_and_a_number_is_the_first_ob
     run.tell(run.ask(), 2)
     assert run.frame().select("cost", "loss").rows() == [(30, 1), (None, 2)]
     assert "tell: the result is recorded with cost unknown" in caplog.text
+
+
+def test_a_frame_has_a_column_for_a_parameter_that_has_never_been_active(here):
+    grid = {"optimiser": ["adam", "sgd"], "momentum": {"min": 0, "max": 1, "when": {"optimiser": "sgd"}}}
+    run = started(options={"grid": grid})
+    assert run.to_pandas().optimiser.empty
+    run.tell({"optimiser": "adam"}, 1)
+    assert run.frame()["momentum"].to_list() == [None]

@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 def polars_frame(history: History) -> "polars.DataFrame":
     import polars
 
-    names, rows = flattened(history.plan, evaluation_lines(history))
+    names, rows = flattened(history, evaluation_lines(history))
     write_table(rows, names, "parquet", table := io.BytesIO())
     return polars.read_parquet(table.getvalue())
 
@@ -29,7 +29,7 @@ def pandas_frame(history: History) -> "pandas.DataFrame":
         raise ImportError("to_pandas needs pandas: pip install pandas. frame() works without it") from None
 
     lines = evaluation_lines(history)
-    names, rows = flattened(history.plan, lines)
+    names, rows = flattened(history, lines)
     for line, row in zip(lines, rows, strict=True):
         for key in ("steps", "artifacts"):
             if key in line:

@@ -72,7 +72,7 @@ def export(
                 if receipts:
                     names, rows = list(lines[0]), lines
                 else:
-                    names, rows = case_table(history) if cases else flattened(history.plan, lines)
+                    names, rows = case_table(history) if cases else flattened(history, lines)
                 write_table(rows, names, "csv" if format is Format.CSV else "parquet", out)
     return None
 

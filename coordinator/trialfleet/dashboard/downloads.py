@@ -37,7 +37,7 @@ class RunFile(Handler):
         if name == "cases.csv":
             names, rows = case_table(history)
         else:
-            names, rows = flattened(history.plan, evaluation_lines(history))
+            names, rows = flattened(history, evaluation_lines(history))
         write_table(rows, names, "csv", out := io.BytesIO())
         return out.getvalue()
 

@@ -11,7 +11,6 @@ from trialfleet_core.digests import Json
 from trialfleet_core.protocol.cases import CASES
 from trialfleet_core.protocol.evaluations import Evaluation
 from trialfleet_core.protocol.outcomes import WALL_SECONDS
-from trialfleet_core.protocol.plan import Plan
 from trialfleet_core.space.options import fold
 from trialfleet_core.study.spec import objectives
 
@@ -54,7 +53,7 @@ def _other_values(pick: Evaluation, history: History) -> Json:
     return {OTHER_VALUES: values} if values else {}
 
 
-def flattened(plan: Plan, lines: Sequence[Json]) -> tuple[list[str], list[Json]]:
+def flattened(history: History, lines: Sequence[Json]) -> tuple[list[str], list[Json]]:
     """Column names and rows.
 
     A parameter or metric that is named like another column gets its group as a prefix, unless that column is
@@ -63,6 +62,7 @@ def flattened(plan: Plan, lines: Sequence[Json]) -> tuple[list[str], list[Json]]
     """
     # Scores by case do not fit in a cell, and have a table of their own.
     lines = [{k: v for k, v in line.items() if k != CASES or isinstance(v, str)} for line in lines]
+    plan = history.plan
     fixed, added = (*_PLACE, "status", "reason", "notes"), design_of(plan).added_fields
     others = [
         key
@@ -74,7 +74,10 @@ def flattened(plan: Plan, lines: Sequence[Json]) -> tuple[list[str], list[Json]]
     def columns(group: str, names: Iterable[str]) -> dict[str, str]:
         return {name: f"{group}.{name}" if fold(name) in taken else name for name in names}
 
-    params = columns("params", dict.fromkeys(name for line in lines for name in line["params"]))
+    # A parameter has its column even if no line has it yet, as when its condition has never held.
+    declared = history.design.read_space(history.payload)[0].columns if plan.space else ()
+    found = (name for line in lines for name in line["params"])
+    params = columns("params", dict.fromkeys([*found, *(column.name for column in declared)]))
     metrics = columns("metrics", (metric.name for metric in plan.metrics))
     users = {fold(name) for name in (*params.values(), *metrics.values())}
     own = {key: f"trialfleet.{key}" if key in users else key for key in others}
