@@ -13,6 +13,9 @@ from trialfleet_core.protocol.trees import START
 
 MAX_DONORS = 50
 """Only so many of the latest gains are considered for a merge."""
+STALLED_AFTER = 6
+"""After so many children of the incumbent, half of the proposals start from other members."""
+MOST_EXPLORING = 0.9
 _SEEDS = 2**31
 
 
@@ -50,7 +53,9 @@ class Family:
     def add(self, candidate: AsyncCandidate, outcome: Outcome) -> Tree:
         """Take a candidate that was measured successfully."""
         parents = [self.named[name] for name in candidate.parents if name in self.named] or self._trees[:1]
-        tree = Tree(candidate, candidate.option, outcome, len(self._trees), 1 << len(self._trees) | 1)
+        tree = Tree(
+            candidate, candidate.option, outcome, len(self._trees), 1 << len(self._trees) | 1, parents[0]
+        )
         for parent in parents:
             tree.ancestors |= parent.ancestors
         self._trees.append(tree)
@@ -89,9 +94,14 @@ class Family:
         return max(merges, key=lambda one: self._value(one.donor) - self._value(one.base), default=None)
 
     def next_parent(self, in_use: Collection[Tree], seed: int) -> Tree:
-        """The incumbent half of the time, and otherwise a member that no running proposal starts from."""
+        """The incumbent, or else a member that no running proposal starts from.
+
+        The more of the incumbent's children have failed to replace it, the likelier is another member.
+        """
         free = [one for one in self.population.members if one is not self.incumbent and one not in in_use]
-        if not free or (share := 2 * seed / _SEEDS) >= 1:
+        exploring = min(1 - 1 / (1 + (self.incumbent.children / STALLED_AFTER) ** 2), MOST_EXPLORING)
+        if not free or seed >= exploring * _SEEDS:
             return self.incumbent
+        share = seed / (exploring * _SEEDS)
         bounds = list(accumulate(map(self.population.weight, free)))
         return free[bisect(bounds, share * bounds[-1], hi=len(free) - 1)]

@@ -1,5 +1,6 @@
 """The trees that proposals may start from beside the incumbent, for each value of `[evolve] parents`."""
 
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import TypeAlias
@@ -9,6 +10,9 @@ from trialfleet_core.protocol.outcomes import Outcome
 from trialfleet_core.protocol.plan import Plan
 from trialfleet_core.space.options import Option
 from trialfleet_core.study.spec import Metric, objectives
+
+_CLIMBING = 4
+"""How many times likelier to be a parent an archive's member is if it gained on its own parent."""
 
 Criterion: TypeAlias = tuple[str, str]
 """An objective or a case, as in `("case", "sort-3")`."""
@@ -26,6 +30,7 @@ class Tree:
     number: int
     ancestors: int
     """A bit for the `number` of each ancestor, and for its own. Parents have lower numbers than children."""
+    parent: "Tree | None" = None
     children: int = 0
     """How many proposals have started from it."""
 
@@ -138,6 +143,7 @@ class ArchivePopulation(Population):
         self._offered: list[Tree] = []
         self._ranges: dict[str, tuple[float, float]] = {}
         self._best: dict[tuple[int, ...], Tree] = {}
+        self._visits: Counter[tuple[int, ...]] = Counter()
 
     def offer(self, tree: Tree) -> None:
         values = tree.outcome.metrics
@@ -158,12 +164,15 @@ class ArchivePopulation(Population):
         self._place_all()
 
     def _place_all(self) -> None:
-        self._best, self.members = {}, {}
+        self._best, self.members, self._visits = {}, {}, Counter()
         for tree in self._offered:
             self._place(tree)
 
+    def _cell(self, tree: Tree) -> tuple[int, ...]:
+        return tuple(self._part(tree.outcome.metrics[name], *self._ranges[name]) for name in self._features)
+
     def _place(self, tree: Tree) -> None:
-        cell = tuple(self._part(tree.outcome.metrics[name], *self._ranges[name]) for name in self._features)
+        self._visits[cell := self._cell(tree)] += 1
         if held := self._best.get(cell):
             if held.outcome.standing(self._metrics) >= tree.outcome.standing(self._metrics):
                 return
@@ -175,8 +184,15 @@ class ArchivePopulation(Population):
         return min(int((value / 2 - low / 2) / width * self._cells), self._cells - 1) if width else 0
 
     def weight(self, member: Tree) -> float:
-        """A member that has had few children is the likeliest to reach a cell that is still empty."""
-        return 1 / (1 + member.children) ** 2
+        """Most goes to members with few children in thinly visited parts, and to those that are climbing."""
+        cell, parent = self._cell(member), member.parent
+        visits = self._visits[cell] + sum(
+            self._visits[(*cell[:axis], cell[axis] + step, *cell[axis + 1 :])]
+            for axis in range(len(cell))
+            for step in (-1, 1)
+        )
+        climbs = parent and member.outcome.standing(self._metrics) > parent.outcome.standing(self._metrics)
+        return (_CLIMBING if climbs else 1) / (visits + member.children) ** 3
 
 
 def population_for(plan: Plan) -> Population:

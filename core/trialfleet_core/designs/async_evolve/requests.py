@@ -1,6 +1,7 @@
 """What each proposal starts from, and what makes it differ from those that run beside it."""
 
-from collections.abc import Callable, Mapping, Sequence
+import math
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from trialfleet_core.designs.async_evolve.family import Merge
@@ -13,6 +14,8 @@ from trialfleet_core.study.spec import Metric
 MAX_SIBLINGS = 16
 MAX_HYPOTHESIS = 400
 MAX_FOCUS = 3
+FOLLOW_UPS = 8
+"""So many children of a tree are pointed to the cases that it improved."""
 EXAMPLES, EXAMPLES_AMONG = 2, 10
 """A proposer is pointed to so many of the best so many experiments in its history."""
 
@@ -28,7 +31,7 @@ class Assignment:
     parent: Tree
     seed: int
     focus: Sequence[int] = ()
-    """Among the cases on which the parent does badly, where 0 is the worst."""
+    """Among the parent's cases, where 0 is the worst."""
     examples: Sequence[int] = ()
     """Among the experiments of the history, where 0 is the best."""
     merge: Merge | None = None
@@ -38,26 +41,23 @@ class Assignment:
         cls, siblings: Sequence["Assignment"], parent: Tree, seed: int, experiments: int
     ) -> "Assignment":
         """With the cases and examples that the fewest siblings with this parent have."""
-        alike, weak = (
-            [one for one in siblings if one.parent is parent],
-            len(_weak(parent.outcome.case_scores)),
-        )
-
-        def least_used(count: int, among: int, of: Callable[[Assignment], Sequence[int]]) -> list[int]:
-            ranks = sorted(
-                shuffled(range(among), seed), key=lambda rank: sum(rank in of(one) for one in alike)
-            )
-            return sorted(ranks[:count])
-
-        focus = least_used(min(1 + weak // 8, MAX_FOCUS), weak, lambda one: one.focus)
-        count = 1 if experiments < EXAMPLES_AMONG else EXAMPLES
+        alike, scores = [one for one in siblings if one.parent is parent], parent.outcome.case_scores
+        ranked, before = _worst_first(scores), parent.parent.outcome.case_scores if parent.parent else {}
+        ranks, top = shuffled(range(len(ranked)), seed), max(scores.values(), default=0)
+        # A case that the parent improved is the likeliest to improve further, until several have tried.
+        rising = [rank for rank in ranks if scores[ranked[rank]] > before.get(ranked[rank], math.inf)]
+        weak = [rank for rank in ranks if scores[ranked[rank]] < top] or ranks
+        wanted = rising if rising and parent.children < FOLLOW_UPS else weak
+        focus = _least_used(wanted, [one.focus for one in alike])[: min(1 + len(wanted) // 8, MAX_FOCUS)]
+        best = shuffled(range(min(experiments, EXAMPLES_AMONG)), seed)
+        examples = _least_used(best, [one.examples for one in alike])
         return cls(
-            parent, seed, focus, least_used(count, min(experiments, EXAMPLES_AMONG), lambda one: one.examples)
+            parent, seed, sorted(focus), sorted(examples[: 1 if len(best) < EXAMPLES_AMONG else EXAMPLES])
         )
 
     def cases(self, scores: Mapping[str, float]) -> list[str]:
-        weak = _weak(scores)
-        return list(dict.fromkeys(weak[rank % len(weak)] for rank in self.focus)) if weak else []
+        ranked = _worst_first(scores)
+        return list(dict.fromkeys(ranked[rank % len(ranked)] for rank in self.focus)) if ranked else []
 
     def briefing(
         self, feedback: Json, siblings: Sequence[tuple["Assignment", str | None]], metrics: Sequence[Metric]
@@ -89,10 +89,14 @@ class Assignment:
         return feedback | told
 
 
-def _weak(scores: Mapping[str, float]) -> list[str]:
-    """The cases below the highest score, or all of them if they tie, beginning with the worst."""
-    top, ranked = max(scores.values(), default=0), sorted(scores, key=lambda name: (scores[name], name))
-    return [name for name in ranked if scores[name] < top] or ranked
+def _least_used(ranks: Sequence[int], used: Sequence[Sequence[int]]) -> list[int]:
+    return sorted(ranks, key=lambda rank: sum(rank in one for one in used))
+
+
+def _worst_first(scores: Mapping[str, float]) -> list[str]:
+    """The cases that may yet improve. If no score is above 1, then 1 is taken to be perfect."""
+    perfect = 1 if max(scores.values(), default=0) <= 1 else math.inf
+    return sorted((name for name in scores if scores[name] < perfect), key=lambda name: (scores[name], name))
 
 
 def _hypothesis(tree: Tree) -> str | None:

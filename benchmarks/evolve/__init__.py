@@ -1,0 +1,1 @@
+"""Populations beside OpenEvolve and GEPA, with one scripted mutator in place of a model."""
