@@ -34,7 +34,7 @@ class _Adapter:
         self.proposals += 1
         shown = [(one["case"], one["score"]) for one in dataset[components[0]]]
         lines = self._task.mutate("".join(candidate.values()), shown, self._draw).splitlines(keepends=True)
-        return _components(lines, len(candidate) > 1)
+        return _components(lines, "all" not in candidate)
 
     def log(self, message: str) -> None:
         """It is its own logger too, and prints nothing."""

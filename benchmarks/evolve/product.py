@@ -7,6 +7,7 @@ from typing import Any
 from unittest.mock import patch
 
 from benchmarks.evolve.tasks import Meter, Task
+
 from support.playing import planned
 from support.repos import git
 from support.virtual_evolution import VirtualEvolution

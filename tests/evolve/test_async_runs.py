@@ -4,6 +4,8 @@ import pytest
 
 from support.repos import candidates, evolving, git
 from support.servers import wait_for
+from trialfleet.planning.earlier import EarlierRuns
+from trialfleet.planning.planner import plan_file
 
 CHECK = """
 import json
@@ -74,9 +76,14 @@ def test_a_changed_study_inherits_from_either_design_and_buys_no_proposal_again(
     assert lines[-1]["hypothesis"].count(",") == 2
     assert git(desk.folder, "rev-list", "--count", f"main..trialfleet/{run}") == "4"
     assert desk.run(**longer)["run"] == run
+    ledger = desk.env["TRIALFLEET_LEDGER"]
     desk.call("delete", first, second, "--yes")
     desk.call("verify", run, "--recompute")
-    assert "4 keeps" in desk.call("branch", run).out
+    desk.call("export", run, "--bundle", "-o", "run.zip")
+    desk.set(ledger=f"sqlite:///{desk.folder}/other.db")
+    desk.call("import", "run.zip")
+    assert "4 keeps" in desk.call("branch", run, "--repo", ".").out
+    desk.set(ledger=ledger)
 
     turned = desk.run(**changed(longer, metrics={"score": "max", "size": {"at_most": 2}}), code=3)
     assert "await" in turned["reason"] and proposals(desk, turned["run"]) == 0
@@ -103,6 +110,24 @@ def test_a_new_evaluator_drops_the_candidates_and_memory_still_shows_them(desk):
     assert "starting tree have changed: knobs.txt" in desk.call("check", "study.toml", "--keep-results").out
 
 
+def test_proposals_of_a_round_that_was_cut_short_are_measured_and_not_bought_again(desk):
+    tables = study(desk)
+    in_rounds = {"batch": 1, "rounds": 2, "arms": ["memory"], "retests": 0}
+    first = desk.run(**tables | {"design": in_rounds}, budget={"evaluations": 2}, code=3)["run"]
+    with desk.history(first) as history:
+        last = next(n for n, one in reversed(list(enumerate(history.receipts))) if one.phase == "propose")
+        history.receipts = history.receipts[:last]
+        earlier = EarlierRuns(history.ledger)
+        earlier.named = lambda name: [history]
+        notices = plan_file(desk.folder / desk.study(**tables), earlier).notices
+    assert f"Kept 2 candidates of {first} (1 to be measured)." in notices
+    run = desk.run(**tables)["run"]
+    assert proposals(desk, run) == 0 and [line["metrics"]["score"] for line in candidates(desk, run)] == [
+        1,
+        2,
+    ]
+
+
 def test_gains_without_a_sandbox_are_built_on_and_await_review(desk):
     summary = desk.run(**study(desk, isolation="process"), code=3)
     run, (first, last) = summary["run"], candidates(desk, summary["run"])
@@ -118,6 +143,7 @@ def test_proposers_that_keep_crashing_pause_the_run(desk):
     summary = desk.run(**study(desk, "sys.exit('no key')", evaluations=50, failures=2), code=3)
     assert "2 evaluations in a row" in summary["reason"] and "gave no proposal" in summary["reason"]
     assert desk.call("finish", summary["run"], "--json").json["stopped_by"] == "finish"
+    assert "Kept 0 candidates" in desk.call("check", "study.toml", "--retry-failed").out
 
 
 @pytest.mark.slow

@@ -20,7 +20,7 @@ from trialfleet_core.designs.async_evolve.search import take_proposal
 from trialfleet_core.designs.asynchronous.picks import InheritedPick
 from trialfleet_core.designs.evolve.candidates import Candidate, candidates_in
 from trialfleet_core.designs.evolve.decisions import Decision
-from trialfleet_core.designs.evolve.lineage import ancestry, open_reviews, tips
+from trialfleet_core.designs.evolve.lineage import open_reviews, tips
 from trialfleet_core.digests import Json, encode
 from trialfleet_core.protocol.plan import Inheritance, Plan
 from trialfleet_core.protocol.trees import matches
@@ -83,12 +83,38 @@ class TreeSource(Source):
                 if ruling := take_proposal(one := replace(one), answer.value):
                     one.decide(ruling)
                 yield one
+        yield from self._of_unfinished_round()
+
+    def _of_unfinished_round(self) -> Iterator[Candidate]:
+        """Proposals of a round that never got to its picks. With several lineages their parent is unknown."""
+        run, earlier = self._run, candidates_in(self._run.picks)
+        if run.design.paced or len(run.plan.arms) * run.plan.design.replicates > 1:
+            return
+        known, parent = {one.name for one in earlier}, self._incumbent(earlier)
+        for key, result in run.results.items():
+            if key[:12] not in known and "hypothesis" in (value := result.value):
+                round = 1 + max((one.round or 0 for one in earlier), default=0)
+                one = AsyncCandidate.awaited(
+                    key, round, run.plan.arms[0].name, parent.name if parent else None
+                )
+                if ruling := take_proposal(one, value):
+                    one.decide(ruling)
+                yield one
+
+    def _incumbent(self, earlier: Sequence[Candidate]) -> Candidate | None:
+        """The tree that the earlier run was building on, which may still await review."""
+        plan = self._run.plan
+        leaders = [*open_reviews(earlier, plan.metrics), *tips(earlier, plan.metrics)]
+        return next((one for one in leaders if _was_incumbent(one, plan)), None)
 
     def _converted(self, earlier: Sequence[Candidate], keeps_comparisons: bool) -> list[AsyncCandidate]:
         """Decided ones come first in the new history, in the order in which they were decided."""
         old, new = self._run.plan, self._plan
         kept, trees = list[AsyncCandidate](), set[str]()
         for one in earlier:
+            if self._flags.retry_failed and one.decision == Decision.CRASH and not one.key:
+                self._dropped["their proposers crashed, and --retry-failed replaces them"] += 1
+                continue
             candidate = self._candidate(one)
             if not (candidate.decision or candidate.outcome) and candidate.option.id in trees:
                 continue
@@ -96,9 +122,7 @@ class TreeSource(Source):
             if not (keeps_comparisons and isinstance(candidate, InheritedCandidate)):
                 candidate.comparison = None
             kept.append(candidate)
-        leaders = [*open_reviews(earlier, old.metrics), *tips(earlier, old.metrics)]
-        best = next((one for one in leaders if one.decision == Decision.KEEP or _advanced(one, old)), None)
-        named = {one.name: one for one in kept}
+        best, named = self._incumbent(earlier), {one.name: one for one in kept}
         if best and guiding(old.metrics) == guiding(new.metrics) and not named[best.name].outside:
             self._number_bests(named, best, earlier)
         else:
@@ -112,10 +136,15 @@ class TreeSource(Source):
     def _number_bests(
         self, named: dict[str, AsyncCandidate], best: Candidate, earlier: Sequence[Candidate]
     ) -> None:
-        """Those that led to the best tree were incumbents before it."""
-        for number, one in enumerate((one for one in ancestry(best, earlier) if one.retest), 1):
-            if one is best or (one.precedence and not named[one.name].outside):
-                named[one.name].best_number = number
+        """The incumbents of the best tree's lineage, of which it is the last even if a person chose it."""
+        before = [
+            one
+            for one in earlier
+            if one.lineage == best.lineage and one.place < best.place
+            if _was_incumbent(one, self._run.plan) and not named[one.name].outside
+        ]
+        for number, one in enumerate([*sorted(before, key=lambda one: one.place), best], 1):
+            named[one.name].best_number = number
 
     def _reopen(self, kept: Sequence[AsyncCandidate]) -> None:
         """If the aims have changed or the best tree is out, every measured tree competes again."""
@@ -166,6 +195,8 @@ class TreeSource(Source):
         }
         details = "; ".join(f"{number:,} {remark}" for remark, number in remarks.items() if number)
         yield f"Kept {count(len(kept), 'candidate')} of {run}{f' ({details})' if details else ''}."
+        for cause, number in self._dropped.items():
+            yield f"Dropped {count(number, 'candidate')}, because {cause}."
         if self.usable or not earlier:
             return
         dropped = f"Dropped {count(len(earlier), 'candidate')}, because"
@@ -181,6 +212,8 @@ def _may_edit(name: str, rules: dict[str, list[str]]) -> bool:
     return matches(name, rules["editable"]) and not matches(name, rules["hidden"])
 
 
-def _advanced(one: Candidate, plan: Plan) -> bool:
-    """Whether a candidate under review was built on. One that breaks a limit is set aside instead."""
-    return bool(one.best_number) if isinstance(one, AsyncCandidate) else one.retested.feasible(plan.metrics)
+def _was_incumbent(one: Candidate, plan: Plan) -> bool:
+    """A candidate under review was one, unless it broke a limit and was set aside."""
+    if one.decision == Decision.REVIEW and not isinstance(one, AsyncCandidate):
+        return one.retested.feasible(plan.metrics)
+    return one.decision in (Decision.KEEP, Decision.REVIEW) and one.precedence is not None

@@ -17,12 +17,18 @@ _MEANINGS = {
     "have in common. An experiment lists only the cases that it changed, with the score `before`.",
     "blocks": "In the files that `blocks` lists, change only the lines between EVOLVE-BLOCK-START and "
     "EVOLVE-BLOCK-END.",
+    "focus": "Work on the cases in `focus`.",
+    "examples": "`examples` are good experiments from `history` to take ideas from.",
+    "siblings": "`siblings` are experiments under way beside yours, with a null hypothesis until that is "
+    "known. Try something that they are unlikely to, and the more of them there are, the less obvious.",
+    "second_parent": "`second_parent` made another gain, whose `diff` conflicts with the present files. "
+    "Your change is to combine the two.",
 }
 
 
 def explained(data: Json) -> str:
-    """A sentence for each optional key that `data` has."""
-    return " ".join(meaning for key, meaning in _MEANINGS.items() if key in data)
+    """A sentence for each optional key that has a value in `data`."""
+    return " ".join(meaning for key, meaning in _MEANINGS.items() if data.get(key))
 
 
 def fitted_details(request: ProposeRequest, room: int, size: Size) -> Json:
@@ -33,7 +39,7 @@ def fitted_details(request: ProposeRequest, room: int, size: Size) -> Json:
         cases = details.get("cases", {})
         if len(cases) > 1:
             order = worst_first({name: Case(case["score"]) for name, case in cases.items()})
-            order.sort(key=lambda name: name not in details.get("examples", ()))
+            order.sort(key=lambda name: name not in details.get("focus", ()))
             details["cases"] = {name: cases[name] for name in order[: len(cases) // 2]}
             details["cases_left_out"] = details.get("cases_left_out", 0) + len(cases) - len(cases) // 2
         elif details:

@@ -20,7 +20,7 @@ BEST, MEMBER, REVIEW, OTHER, FAILED, MERGED = (
     "for review",
     "other candidates",
     "crashed or invalid",
-    "second parent of a merge",
+    "line from the second parent of a merge",
 )
 COLOURS = {OTHER: GREY, FAILED: RED, MEMBER: GREEN, REVIEW: ORANGE, BEST: BLUE, MERGED: PINK}
 

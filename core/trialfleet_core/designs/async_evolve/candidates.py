@@ -4,7 +4,7 @@ import json
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Self
 
 from trialfleet_core.designs.asynchronous.picks import InheritedPick, Pick
 from trialfleet_core.designs.evolve.candidates import Candidate
@@ -29,6 +29,14 @@ class AsyncCandidate(Candidate, Pick):
     """If it became the incumbent: its place among those that did, counted from 1."""
     repeats: Evaluation | None = field(default=None, repr=False, compare=False)
     """If it is a tree that had been proposed before, the measurement of that tree."""
+
+    @classmethod
+    def awaited(cls, key: str, round: int, arm: str, parent: str | None) -> Self:
+        """The candidate that the proposer's task with this key is to give."""
+        option = Option(key[:16], {"tree": None})
+        return cls(
+            "evaluate", 0, round, arm, option, "", name=key[:12], parent=parent, hypothesis="", patch=None
+        )
 
     @property
     def lineage(self) -> tuple[object, ...]:

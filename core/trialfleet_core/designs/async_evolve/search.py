@@ -30,7 +30,6 @@ from trialfleet_core.protocol.outcomes import Outcome
 from trialfleet_core.protocol.plan import ArmPlan, Plan
 from trialfleet_core.protocol.tasks import Job, Position, Task
 from trialfleet_core.protocol.trees import START, blobs_of, tree_option
-from trialfleet_core.space.options import Option
 from trialfleet_core.study.spec import MAX_EVALUATIONS
 
 
@@ -242,15 +241,8 @@ class Search:
         needs = (args["briefing"], *(blob for one in (changes, *merged) for blob in blobs_of(one)))
         position = Position("propose", 0, self._round, arm.name)
         task = Task(self._proposer, position, position.label(), args, needs)
-        candidate = AsyncCandidate(
-            *("evaluate", 0, self._round, arm.name, Option(task.key[:16], {"tree": None})),
-            key="",
-            name=task.key[:12],
-            parent=parent.name,
-            second_parent=merge.donor.name if merge else None,
-            hypothesis="",
-            patch=None,
-        )
+        candidate = AsyncCandidate.awaited(task.key, self._round, arm.name, parent.name)
+        candidate.second_parent = merge.donor.name if merge else None
         return task, candidate, assignment
 
     def _commit(self, phase: str, output: Json | None = None, proposals: Sequence[Task] = ()) -> Steps[None]:
