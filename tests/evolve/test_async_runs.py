@@ -63,11 +63,14 @@ def test_a_changed_study_inherits_from_either_design_and_buys_no_proposal_again(
     tables = study(desk)
     in_rounds = {"batch": 1, "rounds": 2, "arms": ["memory"], "retests": 0, "confirm": {"repeats": 2}}
     first = desk.run(**tables | {"design": in_rounds})["run"]
+    tables = changed(tables, proposer={"instructions": "Be bold."})
+    checked = desk.call("check", desk.study(**tables | {"design": in_rounds}))
+    assert 'with [design] kind = "async" it inherits' in checked.out + checked.err
     done = desk.call("run", desk.study(**changed(tables, design={"evaluations": 3})), "--json")
     assert f"Kept 2 candidates of {first}" in done.err and "At most 1 more candidate" in done.err
     second = done.json["run"]
     longer = changed(
-        tables, design={"evaluations": 4}, proposer={"timeout": 99}, evolve={"parents": "pareto"}
+        tables, design={"evaluations": 4}, evaluator={"timeout": 99}, evolve={"parents": "pareto"}
     )
     summary = desk.run(**longer)
     run, lines = summary["run"], candidates(desk, summary["run"])
@@ -137,6 +140,12 @@ def test_gains_without_a_sandbox_are_built_on_and_await_review(desk):
     assert [line["decision"] for line in candidates(desk, run)] == ["keep", "keep"]
     assert git(desk.folder, "show", f"trialfleet/{run}:knobs.txt") == "a=2\nb=0"
     desk.call("verify", run, "--recompute")
+
+
+def test_a_proposal_that_timed_out_is_replaced_once_the_timeout_is_raised(desk):
+    tables = study(desk, "time.sleep(600)", evaluations=1)
+    desk.run(**changed(tables, proposer={"timeout": 0.2}))
+    assert "stopped their proposers, so they are replaced" in desk.call("check", desk.study(**tables)).out
 
 
 def test_proposers_that_keep_crashing_pause_the_run(desk):

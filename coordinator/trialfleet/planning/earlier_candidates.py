@@ -3,6 +3,7 @@
 import json
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from functools import cached_property
 
 from trialfleet.planning.binding import Binder
 from trialfleet.planning.earlier import Flags
@@ -23,6 +24,7 @@ from trialfleet_core.designs.evolve.decisions import Decision
 from trialfleet_core.designs.evolve.lineage import open_reviews, tips
 from trialfleet_core.digests import Json, encode
 from trialfleet_core.protocol.plan import Inheritance, Plan
+from trialfleet_core.protocol.tasks import Result
 from trialfleet_core.protocol.trees import matches
 from trialfleet_core.study.spec import guiding
 
@@ -43,6 +45,11 @@ class TreeSource(Source):
         )
         self._changes = [] if flags.keep_results else self._evaluator.differences()
         self.usable = not (self._rewritten or self._changes)
+
+    @cached_property
+    def _answers(self) -> dict[str, Result]:
+        """The run's results, by the name of the candidate that a proposer's gives."""
+        return {key[:12]: result for key, result in self._run.results.items()}
 
     def began_with(self) -> int:
         return len(inherited_candidates(self._run.plan, self._run.payload))
@@ -75,11 +82,10 @@ class TreeSource(Source):
 
     def _proposed(self) -> Iterator[Candidate]:
         """Every candidate whose proposer has answered, even if the run halted before a receipt said so."""
-        answers = {key[:12]: result for key, result in self._run.results.items()}
         for one in candidates_in(self._run.picks):
             if not isinstance(one, AsyncCandidate) or one.decision or one.option.params["tree"]:
                 yield one
-            elif answer := answers.get(one.name):
+            elif answer := self._answers.get(one.name):
                 if ruling := take_proposal(one := replace(one), answer.value):
                     one.decide(ruling)
                 yield one
@@ -112,8 +118,8 @@ class TreeSource(Source):
         old, new = self._run.plan, self._plan
         kept, trees = list[AsyncCandidate](), set[str]()
         for one in earlier:
-            if self._flags.retry_failed and one.decision == Decision.CRASH and not one.key:
-                self._dropped["their proposers crashed, and --retry-failed replaces them"] += 1
+            if one.decision == Decision.CRASH and not one.key and (cause := self._why_replaced(one)):
+                self._dropped[cause] += 1
                 continue
             candidate = self._candidate(one)
             if not (candidate.decision or candidate.outcome) and candidate.option.id in trees:
@@ -175,6 +181,16 @@ class TreeSource(Source):
         if outside and fields["decision"] in (None, Decision.KEEP, Decision.REVIEW):
             fields |= {"decision": Decision.REJECT, "why": "the study has changed, and it no longer fits"}
         return InheritedCandidate.from_stored(record.to_stored(), **fields)
+
+    def _why_replaced(self, crashed: Candidate) -> str | None:
+        """Why a proposer's crash no longer counts towards `design.evaluations`, if so."""
+        if self._flags.retry_failed:
+            return "their proposers crashed, and --retry-failed replaces them"
+        assert self._plan.evolve
+        answer, limits = self._answers.get(crashed.name), self._plan.evolve.proposer.limits
+        if answer and any(limits.get(key) != old for key, old in answer.value.get("limits", {}).items()):
+            return "a limit that has changed stopped their proposers, so they are replaced"
+        return None
 
     def _measured_again(self, one: Candidate) -> bool:
         assert one.outcome

@@ -51,6 +51,8 @@ class EvaluatorChange:
                 [] if versions[0] == versions[1] else [f"evaluator.version ({versions[0]} to {versions[1]})"]
             )
         old, new = self.old.evaluator, self.new.evaluator
+        if old.identity and (old.identity, old.needs) == (new.identity, new.needs):
+            return []
         if old.kind == new.kind == "table":
             return [] if self._tables_agree() else ["the values in the evaluator's table"]
         old, new = self._essential(old), self._essential(new)
@@ -76,8 +78,8 @@ class EvaluatorChange:
             pop_caps(data := deepcopy(data), "evaluator")
             evaluator = evaluator.model_copy(update={"identity": None, "limits": {}})
         traits = type(evaluator.traits)(data=data)
-        return evaluator.model_copy(
-            update={"version": "", "settings": settings, "traits": traits, "sealed": {}}
+        return Binding(
+            kind=evaluator.kind, version="", settings=settings, traits=traits, needs=evaluator.needs
         )
 
     def _without_new_placeholders(self, command: Sequence[str]) -> Iterator[list[str]]:

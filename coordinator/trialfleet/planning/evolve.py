@@ -83,6 +83,18 @@ class EvolvePlanner(TreePlanner):
                 f"each of the {len(plan.arms)} arms pays for its own proposals, and a verdict needs "
                 f'{MIN_REPLICATES} replicates; for improvement alone, set [design] arms = ["memory"]'
             )
+        runs = [
+            run for run in self.earlier.named(plan.name) if run.plan.evolve and run.plan.seed == plan.seed
+        ]
+        if (
+            runs
+            and runs[0].row.evaluations > 1
+            and all(_proposer(run.plan) != _proposer(plan) for run in runs)
+        ):
+            self.warnings.append(
+                f"the proposer has changed since {runs[0].row.id}, so in rounds the search starts again from "
+                'the starting tree; with [design] kind = "async" it inherits the candidates and goes on'
+            )
 
     def describe_design(self, plan: Plan, estimate: Usage) -> list[Block]:
         lines = describe_cost(plan, estimate, ", before retests" if plan.design.retests else "")
@@ -90,6 +102,11 @@ class EvolvePlanner(TreePlanner):
             retests = f"up to {2 * plan.design.retests} more for each apparent gain"
             lines.insert(1, f"including the incumbent's in each round; and {retests}")
         return [describe_arms(plan, _forecasts(plan)), Block(cost_of_rounds(plan), paragraphs=lines)]
+
+
+def _proposer(plan: Plan) -> tuple[object, ...]:
+    proposer = EvolveDesign(plan).evolve.proposer
+    return proposer.kind, proposer.identity or proposer.settings, proposer.needs
 
 
 def _forecasts(plan: Plan) -> bool:

@@ -281,6 +281,8 @@ class SpaceSource(Source):
 
 
 def _guidance(plan: Plan) -> list[tuple[object, ...]]:
-    """What decides the picks. A plug-in's other traits only say how its tasks are sized."""
+    """What decides the picks. A plug-in's limits and other traits only say how its tasks are sized."""
     plugins = [plan.evolve.proposer] if plan.evolve else [plan.arms[0].forecaster, plan.allocator]
-    return [(one.kind, one.version, one.settings, one.needs, one.traits.data) for one in plugins]
+    return [
+        (one.kind, one.version, one.needs, one.identity or (one.settings, one.traits.data)) for one in plugins
+    ]
