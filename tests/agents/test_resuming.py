@@ -73,11 +73,12 @@ def test_the_tool_loop_goes_on_within_its_turn(desk, server):
     server.script = playing(
         [set_value(5), ("check", {})], [once, held], [set_value(6), ("check", {})], "Six."
     )
-    process = started(desk, with_tools(desk, server, {"checks": 1}))
+    process = started(desk, with_tools(desk, server, {"checks": 1}, budget={"tokens": 100_000}))
     await_text(desk, "call", "until")
     process.kill()
     open_gate(desk, "go")
-    desk.call("run", "study.toml")
+    summary = desk.call("run", "study.toml", "--json").json
+    assert summary["spent"]["tokens"] + summary["unaccounted"]["tokens"] == server.tokens
     assert only_candidate(desk)["metrics"] == {"score": 6} and len(server.requests) == 4
     *_, log, _, check = outputs(server.requests[-1])
     assert log == "ran\n" and "have been used" in check

@@ -107,6 +107,8 @@ class Attempt:
     ended_at: float | None = None
     task_errors: list[TaskError] = field(default_factory=list)
     models: dict[str, list[str]] = field(default_factory=dict)
+    spent_so_far: Usage | None = field(default=None, compare=False)
+    """What its live records say, if it records each call before making it. It is not stored here."""
 
     @property
     def cost(self) -> Usage:
@@ -117,6 +119,7 @@ class Attempt:
         """The columns that are updated when the attempt ends."""
         return {
             "state": self.state.value,
+            "reserved": self.reserved.to_json(),
             "spent": self.spent and self.spent.to_json(),
             "host": self.host,
             "started_at": self.started_at,
@@ -128,11 +131,7 @@ class Attempt:
     def to_row(self) -> Json:
         """The attempt as it is stored in the ledger and in a bundle."""
         sent = ("number", "phase", "arm", "queue", "tasks", "epoch", "after_seq", "sent_at")
-        return (
-            {name: getattr(self, name) for name in sent}
-            | {"reserved": self.reserved.to_json()}
-            | self.ending()
-        )
+        return {name: getattr(self, name) for name in sent} | self.ending()
 
     @classmethod
     def from_row(cls, row: Json) -> Self:

@@ -269,6 +269,9 @@ class Dispatch:
             self.committed -= self._unreported.pop(attempt.number).reserved
             attempt.spent = Usage()
             return self._close(attempt, AttemptState.WITHDRAWN, [], now, changes)
+        if attempt.spent_so_far is not None:
+            self.committed += attempt.spent_so_far - attempt.reserved
+            attempt.reserved = attempt.spent_so_far
         killed = attempt.tasks if claim is Claim.LAPSED else []
         message = _PROCESS_DIED if self.retries.embedded else _WORKER_DIED
         task_errors = [TaskError(key, FaultKind.TRANSIENT, message) for key in killed]

@@ -3,17 +3,18 @@
 from collections import defaultdict
 from collections.abc import Sequence
 
-from trialfleet.ledger.records import Attempt, LedgerWrite, LiveRow
+from trialfleet.ledger.records import Attempt, AttemptState, LedgerWrite, LiveRow
 from trialfleet.ledger.store import Ledger
 from trialfleet.scheduler.dispatch import Dispatch
 from trialfleet.scheduler.steering import UserMessages
 from trialfleet_core.digests import Json, encode
 from trialfleet_core.protocol.lane import Reached
 from trialfleet_core.protocol.machine import Protocol
-from trialfleet_core.protocol.messages import OUTPUT, Answer, Report, Update
+from trialfleet_core.protocol.messages import OUTPUT, SPENT, Answer, Report, Update
 from trialfleet_core.protocol.plan import Plan
 from trialfleet_core.protocol.steps import STEP, AttemptSteps, Step, at_rungs
 from trialfleet_core.protocol.tasks import Result
+from trialfleet_core.protocol.usage import Usage
 
 
 class LiveAttempts:
@@ -36,6 +37,9 @@ class LiveAttempts:
         for name in (STEP, OUTPUT):
             for row in ledger.live_records(run, name=name):
                 self._note(row)
+        for attempt in (one for one in dispatch.in_flight if one.phase == "propose"):
+            for row in ledger.last_live_records(run, attempt.tasks[0], SPENT, most=1):
+                self._note(row)
         self._counts |= ledger.live_counts(run)
 
     def take(self, update: Update, changes: LedgerWrite) -> None:
@@ -53,6 +57,8 @@ class LiveAttempts:
 
     def _note(self, row: LiveRow) -> None:
         self._counts[row.attempt] = row.number + 1
+        if row.name == SPENT and (attempt := self._dispatch.unreported(row.attempt)):
+            attempt.spent_so_far = Usage.from_json(row.body)
         if row.name == OUTPUT and self._protocol.wants(row.key):
             self._with_output.add(row.key)
         if row.name == STEP and self._protocol.wants(row.key):
@@ -161,5 +167,7 @@ class LiveAttempts:
             return None
         # An attempt that was taken for lost may still be running after another has given the result.
         unwanted = key in protocol.pruned or not protocol.wants(key)
+        # One whose reservation was lowered to what it had spent must spend no more.
+        unwanted |= attempt.state is AttemptState.LOST and attempt.spent_so_far is not None
         messages = self.messages.for_attempt(attempt) if attempt.phase == "propose" else ()
         return Answer(self._counts[attempt.number], unwanted, messages)

@@ -44,6 +44,8 @@ class TaskMessage(NamedTuple):
 
 OUTPUT = "output"
 """The name of the live records that hold a running program's newest lines, as "stream" and "text"."""
+SPENT = "spent"
+"""The name of the live records that hold the most that an attempt has spent so far."""
 
 
 class LiveRecord(NamedTuple):

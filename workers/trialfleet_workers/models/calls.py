@@ -130,6 +130,7 @@ class CallLog:
     def _spend(self, amount: Usage) -> None:
         with self._lock:
             self.context.spent += amount
+        self.context.on_spend(amount)
 
     def _unanswered(self, failure: NoResponse, request: Json, max_usage: Usage, abandoned: bool) -> ModelCall:
         message = f'the server of the model "{request["model"]}" {failure.reason}'

@@ -72,6 +72,8 @@ class Context:
     """If the traits allow `checks`: scores a tree, given its changes, its new blobs and a seed."""
     allowance: CapTracker | None = None
     """What the budget lets this attempt spend on models, if that is less than its worst case."""
+    on_spend: Callable[[Usage], None] = lambda amount: None
+    """Told of each change to `spent`, and of a call before it is made. It may block, or set `stop`."""
 
     # The rest is recorded with the result, or with the attempt if the task ends in a fault.
     observed: Json = field(default_factory=dict)

@@ -31,7 +31,7 @@ class LiveChannel:
         self._changed = threading.Condition()
         self._bytes = [0]
         """The size of the first n records, for each n."""
-        self._awaited = self._answered = 0
+        self._awaited = self._answered = self._recorded = 0
 
     @property
     def was_judged(self) -> bool:
@@ -68,11 +68,21 @@ class LiveChannel:
             if pruned:
                 self.pruned.set()
             self.messages = messages or self.messages
-            self._answered = max(self._answered, records)
+            self._answered, self._recorded = max(self._answered, records), max(self._recorded, records)
             self._changed.notify_all()
 
     def stop_waiting(self) -> None:
-        self.answer(len(self.records), pruned=False)
+        with self._changed:
+            self._answered = len(self.records)
+            self._changed.notify_all()
+
+    def wait_until_recorded(self, stop: threading.Event) -> bool:
+        """Wait, however long, until the ledger has every record. Return false if the task is unwanted."""
+        with self._changed:
+            records = len(self.records) if self._on_record else 0
+            while self._recorded < records and not (stop.is_set() or self.pruned.is_set()):
+                self._changed.wait(1)
+        return not (stop.is_set() or self.pruned.is_set())
 
     def wait_for_answer(self) -> None:
         with self._changed:

@@ -26,6 +26,7 @@ from trialfleet_workers.plugins.registry import find
 from trialfleet_workers.programs.program import MAX_KILLED_ATTEMPTS
 from trialfleet_workers.proposers.patches import propose, propose_request
 from trialfleet_workers.runtime import guidance
+from trialfleet_workers.runtime.spending import LiveSpending
 
 
 @dataclass(frozen=True)
@@ -101,6 +102,9 @@ class TaskCall:
         """The task's result, or a `Fault`."""
         if (request := self._request()) is None:
             return {}
+        if self.job.action == "propose" and self.job.plugin.traits.stores_files:
+            self.context.on_spend = LiveSpending(self.context.channel, self.context.stop).add
+            self.context.on_spend(Usage())
         try:
             value = ACTIONS[self.job.action].answer(self.plugin, request, self.task.args, self.context)
         finally:
@@ -122,7 +126,8 @@ class TaskCall:
     def _check(self, changes: Changes, new_blobs: Mapping[str, bytes], seed: int) -> Outcome:
         """It is an evaluation like any other, but its proposal pays for it, and it is no evidence."""
         call = self._check_call(changes, new_blobs, seed)
-        call.context.allowance = self.context.allowance
+        call.context.allowance, call.context.on_spend = self.context.allowance, self.context.on_spend
+        self.context.on_spend(Usage(evaluations=1))
         try:
             return Outcome.from_json(call.run())
         finally:

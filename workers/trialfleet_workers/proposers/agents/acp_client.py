@@ -38,7 +38,8 @@ class _Message:
 class _OpenCall:
     call: ToolCall
     result: str = ""
-    shown: bool = False
+    shown: str | None = None
+    """The arguments that have been recorded. An agent may announce a call before it has them all."""
 
 
 class Client:
@@ -116,7 +117,7 @@ class Client:
         one = self._merged(update)
         if update.status in ("completed", "failed"):
             self._end_call(update.tool_call_id, update.status == "failed")
-        elif update.status == "in_progress" or update.raw_input:
+        elif update.status == "in_progress":
             self._show_call(one)
 
     def _merged(self, update: _ToolUpdate) -> _OpenCall:
@@ -124,18 +125,22 @@ class Client:
         one = self._calls.setdefault(update.tool_call_id, _OpenCall(ToolCall("other", "tool", "")))
         given = {
             "name": update.name or update.kind,
-            "title": None if one.shown else update.title,
+            "title": update.title if one.shown is None else None,
             "arguments": _as_text(update.raw_input) or " ".join(at.path for at in update.locations or ()),
         }
         one.call = replace(one.call, **{name: value for name, value in given.items() if value})  # type: ignore[arg-type]
         one.result = (
             "\n".join(map(_content, update.content or ())) or _as_text(update.raw_output) or one.result
         )
+        # Codex sends a command's output in pieces, in an extension of the protocol.
+        for piece in map((update.field_meta or {}).get, ("terminal_output", "terminal_output_delta")):
+            if isinstance(piece, dict):
+                one.result = (one.result + str(piece.get("data", "")))[-_MAX_MESSAGE_CHARACTERS:]
         return one
 
     def _show_call(self, one: _OpenCall) -> None:
-        if not one.shown:
-            one.shown = True
+        if one.shown != one.call.arguments:
+            one.shown = one.call.arguments
             self._conversation.call_began(one.call)
 
     def _end_call(self, name: str, failed: bool) -> None:
