@@ -7,7 +7,7 @@ export PATH := $(BIN):$(PATH)
 # Without bytecode, each process that a test starts would compile the source again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-slow test-s3 test-lowest test-python pytest lint system test-image simulate format constraints model-check clean
+.PHONY: demo test test-slow test-s3 test-lowest test-python pytest lint system test-image simulate format constraints model-check agent-check clean
 
 demo: $(VENV)/.installed
 	rm -rf build/demo
@@ -70,6 +70,13 @@ format: $(VENV)/.dev
 # A check of the protocol against a real OpenAI-compatible server: make model-check URL=http://127.0.0.1:8080/v1
 model-check: $(VENV)/.dev
 	python tests/models/protocol_check.py $(URL) $(ARGS)
+
+# The recipes in docs/agents.md, with real opencode and Codex. It needs npm and Linux on x64.
+AGENTS ?= $(CURDIR)/build/agents
+agent-check: system $(VENV)/.dev
+	mkdir -p $(AGENTS) && cp tests/agents/package.json $(AGENTS)
+	npm install --prefix $(AGENTS) --ignore-scripts --no-audit --no-fund
+	AGENTS=$(AGENTS) pytest tests/agents/real_check.py $(ARGS)
 
 constraints: $(UV)
 	$(UV) pip compile --quiet --universal --python-version 3.11 --all-extras --group dev --group peers \
