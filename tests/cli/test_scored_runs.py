@@ -2,6 +2,7 @@
 
 import csv
 import io
+import os
 import re
 
 import pytest
@@ -100,8 +101,9 @@ def test_an_evaluator_that_runs_no_program_cannot_have_one(desk):
 
 @pytest.mark.slow
 def test_a_fleet_scores_in_another_kind_of_sandbox(fleet):
-    fleet.worker()
-    summary = fleet.run(**scored(fleet, isolation="podman", image=base_image()))
+    image = base_image()
+    fleet.worker(env={"CONTAINERS_CONF": os.environ["CONTAINERS_CONF"]})
+    summary = fleet.run(**scored(fleet, isolation="podman", image=image))
     assert summary["best"]["metrics"] == {"score": 102} and summary["sealed"]["used"]
     assert fleet.run(**scored(fleet), seed=2)["sealed"]["earlier_runs"] == [summary["run"]]
     fleet.call("delete", summary["run"], "--yes")

@@ -73,11 +73,8 @@ class TreePresentation(Presentation):
         outcomes = [one.outcome for one in measured if one.outcome]
         if not design.notes and any(o.notes or any(c.notes for c in o.cases.values()) for o in outcomes):
             yield "The evaluator wrote notes that the proposer did not see; [design] notes = true shows them."
-        if (
-            design.first_stage
-            and outcomes
-            and all(len(o.case_scores) <= design.first_stage for o in outcomes)
-        ):
+        scored = [len(one.case_scores) for one in outcomes if one.status == "ok"]
+        if design.first_stage and scored and max(scored) <= design.first_stage:
             most = count(design.first_stage, "case")
             yield f"There was no first stage, as the evaluator never scored more than {most}."
         if not design.retests:
