@@ -21,6 +21,16 @@ def test_help_imports_nothing_heavy():
     assert all(f"  {command} " in done.stdout for command in ("init", "run", "worker", "report", "up", "mcp"))
 
 
+def test_listing_finished_runs_and_a_fleet_imports_neither_numpy_nor_celery(desk, redis_server):
+    best = desk.run()["best"]["metrics"]
+    command = [sys.executable, "-X", "importtime", "-m", "trialfleet", "status", "--json"]
+    env = desk.env | {"TRIALFLEET_BROKER": redis_server.url}
+    done = subprocess.run(command, env=env, capture_output=True, text=True, check=True)
+    imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
+    assert "redis" in imported and not imported & {"numpy", "celery", "alembic"}
+    assert [run["best"] for run in json.loads(done.stdout)["runs"]] == [best]
+
+
 def test_shell_completion_offers_commands():
     words = {"_TRIALFLEET_COMPLETE": "complete_bash", "COMP_WORDS": "trialfleet re", "COMP_CWORD": "1"}
     offered = subprocess.check_output([sys.executable, "-m", "trialfleet"], env=os.environ | words, text=True)

@@ -22,7 +22,6 @@ from trialfleet.ledger.schema import (
     results,
     runs,
 )
-from trialfleet_core.designs.registry import design_of
 from trialfleet_core.digests import Json, digest
 from trialfleet_core.errors import BadInput, suggestion
 from trialfleet_core.protocol.plan import Plan, RunConfig
@@ -70,6 +69,8 @@ class Ledger:
 
         `inherited` is the number of evaluations that it starts with.
         """
+        from trialfleet_core.designs.registry import design_of  # slow to import, and `status` needs none
+
         for name in (plan.name, *(arm.name for arm in plan.arms), config.queue or ""):
             if SafeText.escaped(name, self.db.engine.dialect) != name:
                 raise BadInput(
@@ -231,6 +232,11 @@ class Ledger:
             _as_bytes(query.order_by(number.nulls_first(), results.c.after_seq, results.c.key))
         )
         return [(Result(*row[:-2]), row[-2]) for row in rows], (rows[-1][-1] if rows else 0) or arrival
+
+    def results_by_attempt(self, run: str) -> dict[int | None, int]:
+        """How many results each attempt gave. Those that were reused or told count under `None`."""
+        query = sa.select(results.c.attempt, sa.func.count()).where(results.c.run == run)
+        return dict(self.db.read(query.group_by(results.c.attempt)))
 
     def reusable(
         self, others: Sequence[RunRow], keys: Sequence[str], holds: Callable[[Result], bool] = lambda _: True

@@ -6,7 +6,8 @@ attempts that were lost, and of the calls whose usage the server did not report.
 """
 
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from types import MappingProxyType
 from typing import Any
 
 from trialfleet.ledger.records import Attempt, AttemptState
@@ -21,8 +22,15 @@ _PARTS = {"cached_tokens": "cached", "reasoning_tokens": "reasoning"}
 """Parts of `tokens`, which appear only if a server reported some."""
 
 
-def accounts(attempts: Sequence[Attempt], results: Iterable[Result]) -> Json:
-    """The three amounts in total, by phase and by arm; the evaluations reused; the models that answered."""
+def accounts(
+    attempts: Sequence[Attempt],
+    results: Iterable[Result],
+    counted: Mapping[int | None, int] = MappingProxyType({}),
+) -> Json:
+    """The three amounts in total, by phase and by arm; the evaluations reused; the models that answered.
+
+    `counted` stands for further results: how many each attempt gave.
+    """
     invalid: Counter[str | None] = Counter()
     models: dict[str, dict[str, Any]] = defaultdict(dict)
     for attempt in attempts:
@@ -35,6 +43,7 @@ def accounts(attempts: Sequence[Attempt], results: Iterable[Result]) -> Json:
         for result in results
         if (evaluating[result.attempt] if result.attempt in evaluating else _is_evaluation(result))
     )
+    reused[False] += sum(counted.get(number, 0) for number in evaluating if evaluating[number])
     summary = _costs(attempts, invalid)
     for arm, fields in summary["spent_by_arm"].items():
         fields["invalid_replies"] = invalid[arm]

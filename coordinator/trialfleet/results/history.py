@@ -216,6 +216,15 @@ class History:
             return {}
         return {"sealed": looks_at(self.ledger, sealed, self.row.id)}
 
+    def _accounts(self) -> Json:
+        """If a finished run's own attempts gave all its results, they are counted without being read."""
+        finished = self.row.state == State.FINISHED
+        counted = self.ledger.results_by_attempt(self.row.id) if self.ledger and finished else None
+        if counted is not None and counted.keys() <= self._attempts_by_number.keys():
+            return {"reused": {}, **accounts(self.attempts, (), counted)}
+        reused = Counter(result.source for result in self.results.values() if result.source)
+        return {"reused": dict(reused), **accounts(self.attempts, self.results.values())}
+
     def summary(self) -> Json:
         """What `--json` prints."""
         row, findings = self.row, self.findings
@@ -235,7 +244,6 @@ class History:
             "verdict": verdict,
             "failure_causes": failure_causes(self.picks) if has_failures else [],
             "head": row.head,
-            "reused": dict(Counter(result.source for result in self.results.values() if result.source)),
-            **accounts(self.attempts, self.results.values()),
+            **self._accounts(),
         }
         return with_agent_fields(summary, self) if self.plan.evolve else summary

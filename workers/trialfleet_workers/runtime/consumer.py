@@ -23,6 +23,8 @@ T = TypeVar("T")
 
 _TICK_SECONDS = 0.25
 _ADMISSION_POLL_SECONDS = 0.05
+_GENERATION_SECONDS = 4
+"""How often a slot with no unrecorded report asks whether the broker has been emptied."""
 _MAX_BACKOFF_SECONDS = 30
 _RUNS_CHECKED_AT_ONCE = 16
 
@@ -148,15 +150,26 @@ class TaskConsumer:
                 time.sleep(_TICK_SECONDS)
 
     def _renew_claims(self) -> None:
+        renewed_at = checked_at = time.monotonic()
         while not self._closed.wait(_TICK_SECONDS):
+            now = time.monotonic()
             for attempt in list(self._running):
                 if self._signals.hand_back_at >= attempt.began:
                     attempt.hand_back()
             with suppress(Unreachable):
-                for attempt in list(self._running):
-                    if not self._broker.renew(attempt.message, attempt.token):
-                        attempt.end()
-                self._keep_reports_published()
+                running = list(self._running)
+                if any(now >= renewed_at + self._renew_seconds(attempt) for attempt in running):
+                    for attempt in running:
+                        if not self._broker.renew(attempt.message, attempt.token):
+                            attempt.end()
+                    renewed_at = now
+                if self._unrecorded or now >= checked_at + _GENERATION_SECONDS:
+                    self._keep_reports_published()
+                    checked_at = now
+
+    def _renew_seconds(self, attempt: _RunningAttempt) -> float:
+        """A renewal also tells of a request to stop. With hundreds of slots, one at each tick costs cores."""
+        return 0 if self._broker.embedded else min(attempt.message.lease_seconds / 10, 1) - _TICK_SECONDS / 2
 
     def _keep_reports_published(self) -> None:
         """Keep each report until it is recorded, and publish it again if the broker is emptied first.
