@@ -1,5 +1,6 @@
 """What becomes of a proposer's work at a cap or timeout, and of what it leaves beside its edit."""
 
+import os
 import subprocess
 
 import pytest
@@ -89,6 +90,7 @@ def test_an_agent_has_a_git_of_what_it_may_see_and_ignored_files_are_dropped(des
 def test_an_agent_in_podman_can_write_to_its_git(desk):
     tables = study(desk, "write('.git/objects/x'); save(value=2)", proposer={"isolation": "podman"})
     tables["proposer"]["image"] = base_image()
+    desk.env["CONTAINERS_CONF"] = os.environ["CONTAINERS_CONF"]
     assert candidates(desk, desk.run(**tables)["run"])[0]["decision"] == "keep"
 
 
