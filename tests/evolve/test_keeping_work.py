@@ -47,7 +47,9 @@ def test_work_is_measured_at_a_cap_and_only_that_proposal_is_bought_again_when_i
     tables["proposer"]["timeout"] = tables["evaluator"]["timeout"] = 5000
     assert (desk.run(**tables)["evaluations_paid"], len(server.requests)) == (0, 2)
     tables["gateway"]["proposer"]["model_calls"] = 2
-    again, raised = candidates(desk, run := desk.run(**tables)["run"])
+    done = desk.call("run", desk.study(**tables), "--json")
+    assert "proposer's model_calls (1 to 2)" in done.err and "1 proposal that the old setting" in done.err
+    again, raised = candidates(desk, run := done.json["run"])
     assert (again["candidate"], raised["metrics"]) == (first["candidate"], {"score": 200})
     assert len(server.requests) == 4
     desk.call("verify", run, "--recompute")

@@ -61,7 +61,8 @@ def plugin_changes(role: str, old: Binding, new: Binding, read: Callable[[str], 
         files = [f"the file {name}" for name in sorted(ours | theirs) if ours.get(name) != theirs.get(name)]
         scorers = (plugin.traits.data.get("scorer", {}).get("settings", {}) for plugin in (old, new))
         keys = [*_changed(f"{role}.", before, after), *_changed("scorer.", *scorers)]
-        yield from [*keys, *files] or [f"what the {role} reads"]
+        limits = _changed(f"the {role}'s ", old.limits, new.limits) if old.identity == new.identity else ()
+        yield from [*keys, *files] or [*limits] or [f"what the {role} reads"]
 
 
 def _files(plugin: Binding, read: Callable[[str], bytes]) -> dict[str, object]:

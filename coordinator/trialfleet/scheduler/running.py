@@ -13,6 +13,7 @@ from trialfleet.ledger.disk import LedgerFull
 from trialfleet.ledger.records import ACTIVE, IMPORTED, TOLD, RunRow, State
 from trialfleet.ledger.store import Ledger
 from trialfleet.planning.differences import differences
+from trialfleet.planning.limits import proposals_to_repeat
 from trialfleet.planning.planner import Planned
 from trialfleet.results.branch import update_branch
 from trialfleet.results.history import History
@@ -58,6 +59,8 @@ def submit(ledger: Ledger, planned: Planned, say: Say = _ignore) -> RunRow:
                 f"The study has changed since {last.row.id}: {changed}. "
                 "This is a new run, which reuses what it can."
             )
+            if again := proposals_to_repeat(last, plan):
+                say(f"{count(again, 'proposal')} that the old setting cut short will be paid for again.")
             if plan.evaluator.traits.manual:
                 say(
                     "To keep every result and open row instead, remove it with `trialfleet delete "
