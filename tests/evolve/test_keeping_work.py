@@ -102,6 +102,7 @@ def test_restoring_protected_files_is_offered_and_measures_the_rest(desk):
     tables = study(desk, by_turn(agent.rpartition(";")[0], agent.replace("value=2", "value=3")), 2)
     voided = candidates(desk, desk.run(**tables)["run"])[0]
     assert (voided["decision"], "restore_protected = true" in voided["why"]) == ("invalid", True)
+    assert "changed protected files and went unmeasured" in desk.call("status", "small").out
     tables["evolve"]["restore_protected"] = True
     lines = candidates(desk, desk.run(**tables)["run"])
     assert [(line["decision"], line["metrics"]["score"]) for line in lines] == [("keep", 2), ("keep", 3)]

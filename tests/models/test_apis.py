@@ -12,6 +12,7 @@ from hypothesis import strategies as st
 
 from support.gateway import PRICE, chat, http, post, records, replaying
 from support.model_server import HANG, Reply, Stream, error, until
+from trialfleet.dashboard.calls import read_calls
 from trialfleet_core.errors import Fault, FaultKind
 from trialfleet_workers.gateway.endpoints import ENDPOINTS
 from trialfleet_workers.gateway.session import serving
@@ -146,6 +147,9 @@ def test_events_arrive_before_the_server_has_finished_and_the_whole_reply_is_rec
     [record] = records(context)
     assert (record["reply"], server.paths) == (WHOLE[path], [f"/v1/{path}"])
     assert record["seconds"] > 0 and not record["estimated"]
+    [shown], _ = read_calls([record])
+    assert shown.cost.startswith("100 tokens in (60 cached), 20 out (5 reasoning), $0.0004, ")
+    assert shown.messages[0] == ("user", "hi") and "Hello" in shown.messages[1][1]
 
 
 @each_api

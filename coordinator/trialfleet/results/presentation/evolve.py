@@ -64,6 +64,7 @@ class TreePresentation(Presentation):
             Block(self.best_title(), paragraphs=self.best_sentences()),
             Block(title, rows),
             *self._crashes(),
+            *self._offer_to_restore(),
             *(Block("", paragraphs=[advice]) for advice in self._advice()),
         ]
 
@@ -86,6 +87,15 @@ class TreePresentation(Presentation):
                     f"One tree gave different values of {name}, so the evaluator is not deterministic, and "
                     "with retests = 0 a change may have been kept for its luck."
                 )
+
+    def _offer_to_restore(self) -> list[Block]:
+        key = "[evolve] restore_protected"
+        voided = sum(key in (one.why or "") for one in candidates_in(self.history.picks))
+        offer = (
+            f"{count(voided, 'proposal')} changed protected files and went unmeasured. With {key} = true, "
+            "such changes are undone and the rest is measured."
+        )
+        return [Block("Protected files:", paragraphs=[offer])] if voided else []
 
     def _crashes(self) -> list[Block]:
         """Proposals that gave no candidate to measure, and so are not among the failed evaluations."""
