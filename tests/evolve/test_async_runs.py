@@ -113,6 +113,7 @@ def test_a_new_evaluator_drops_the_candidates_and_memory_still_shows_them(desk):
     assert "starting tree have changed: knobs.txt" in desk.call("check", "study.toml", "--keep-results").out
 
 
+@pytest.mark.slow
 def test_proposals_of_a_round_that_was_cut_short_are_measured_and_not_bought_again(desk):
     tables = study(desk)
     in_rounds = {"batch": 1, "rounds": 2, "arms": ["memory"], "retests": 0}
@@ -142,6 +143,7 @@ def test_gains_without_a_sandbox_are_built_on_and_await_review(desk):
     desk.call("verify", run, "--recompute")
 
 
+@pytest.mark.slow
 def test_a_proposal_that_timed_out_is_replaced_once_the_timeout_is_raised(desk):
     tables = study(desk, "time.sleep(600)", evaluations=1)
     desk.run(**changed(tables, proposer={"timeout": 0.2}))

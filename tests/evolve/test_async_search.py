@@ -97,6 +97,12 @@ def test_a_free_slot_starts_a_proposal_at_once(search):
     assert set(busy[busy.index(4) :]) == {4} and len(run.played.of("propose")) == 30
 
 
+def test_a_proposer_with_one_idea_does_not_use_up_the_candidates_while_that_is_measured(search):
+    run = search(step_a, slots=3, evaluations=20)
+    run.evaluation_seconds = 1000, 1000
+    assert run.run().findings["best"]["metrics"]["score"] >= 3
+
+
 def test_gains_that_were_made_side_by_side_are_merged_without_a_proposer(search):
     moves = iter("ab")
 

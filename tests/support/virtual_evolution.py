@@ -26,6 +26,7 @@ class VirtualEvolution(VirtualSearch):
     """
 
     takes_unknown_metrics = False
+    evaluation_seconds = 1, 3
 
     def __init__(self, planned, mutate, score, slots=1, timing=0, file="knobs.txt"):
         self._mutate, self._score, self._file = mutate, score, file
@@ -39,7 +40,7 @@ class VirtualEvolution(VirtualSearch):
     def _measure(self, task, now):
         values = self._score(self.text(task.args.get("changes", {})), task.args["seed"])
         outcome = Outcome.measured(values, task.job.metric_names, values.get("notes"))
-        return outcome.to_json(), self._clock.uniform(1, 3)
+        return outcome.to_json(), self._clock.uniform(*self.evaluation_seconds)
 
     def guide(self, task):
         self._task_seconds, blobs = self._clock.uniform(1, 3), self.played.blobs

@@ -12,9 +12,9 @@ from trialfleet_core.errors import BadInput, suggestion
 from trialfleet_core.protocol.plan import Binding, EvolvePlan, Traits
 from trialfleet_core.protocol.trees import matches
 from trialfleet_core.space.options import Column
+from trialfleet_core.study.evolve import Evolve
 from trialfleet_core.study.git import git, read_tree
 from trialfleet_core.study.pinned import Manifest
-from trialfleet_core.study.spec import Evolve
 from trialfleet_workers.evaluators.reporting import SCORER
 from trialfleet_workers.plugins.pinning import Pinning, StartingTree
 from trialfleet_workers.proposers.blocks import marked_files

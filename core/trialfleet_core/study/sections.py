@@ -1,9 +1,9 @@
 """The tables of a study file as frozen models, with validation errors reworded for the file's author."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any, Self, get_args
+from typing import Annotated, Any, Self, get_args
 
-from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
+from pydantic import BaseModel, BeforeValidator, ConfigDict, ValidationError, model_validator
 from pydantic_core import ErrorDetails
 
 from trialfleet_core.errors import BadInput, suggestion
@@ -17,6 +17,14 @@ _EXPECTED_TYPES = {
     **dict.fromkeys(["bool_type", "bool_parsing"], "be true or false"),
     "string_type": "be text in quotation marks",
 }
+
+
+def _listed(value: object) -> object:
+    return [value] if isinstance(value, str) else value
+
+
+Names = Annotated[tuple[str, ...], BeforeValidator(_listed)]
+"""A list of strings, where a single string stands for a list of one."""
 
 
 class Section(BaseModel):

@@ -6,13 +6,14 @@ from collections.abc import Iterable, Mapping
 from decimal import Decimal
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BeforeValidator, Field, PrivateAttr, field_validator, model_validator
+from pydantic import Field, PrivateAttr, field_validator, model_validator
 
 from trialfleet_core.digests import Json
 from trialfleet_core.errors import suggestion
 from trialfleet_core.study.artifacts import ArtifactSettings
+from trialfleet_core.study.evolve import Evolve
 from trialfleet_core.study.prune import Prune
-from trialfleet_core.study.sections import Section
+from trialfleet_core.study.sections import Names, Section
 
 Evidence = Literal["true", "shuffled", "none"]
 STANDARD_ARMS: dict[str, Evidence] = {"memory": "true", "placebo": "shuffled", "neutral": "none"}
@@ -40,21 +41,7 @@ _ROUNDS_KEYS = {
     "replicates": "one search gives the verdict; set controls, the most evaluations spent on it",
     "reuse": "no option is measured twice; set repeats to measure those in [memory] again",
 }
-_NOT_FOR_ASYNC_EVOLVE = {
-    "plateau": "set patience, the candidates without a new best after which it ends",
-    "proposals": "every proposal is measured; set parallel, the most at once",
-    "first": "it begins with the starting tree",
-    "repeats": "no tree is a candidate twice",
-}
 NAME = re.compile(r"\w[\w.-]{0,63}")
-
-
-def _listed(value: object) -> object:
-    return [value] if isinstance(value, str) else value
-
-
-Names = Annotated[tuple[str, ...], BeforeValidator(_listed)]
-"""A list of strings, where a single string stands for a list of one."""
 
 
 class Metric(Section):
@@ -271,29 +258,6 @@ class EarlierResults(TableFile):
         return self
 
 
-class Evolve(Section):
-    """A repository to improve. Patterns are relative to `repo`; what is not editable is protected."""
-
-    repo: str = "."
-    commit: str = "HEAD"
-    editable: Names = Field(min_length=1)
-    hidden: Names = ()
-    disjoint: Names = ()
-    restore_protected: bool = False
-    blocks: bool = True
-    parents: Literal["best", "pareto", "archive"] = "best"
-    features: Names = Field((), max_length=8)
-    cells: int = Field(10, ge=2, le=1000)
-
-    @model_validator(mode="after")
-    def _grid_of_archive(self) -> Self:
-        if self.parents != "archive" and (stray := sorted(self.model_fields_set & {"features", "cells"})):
-            raise ValueError(f'{stray[0]} needs parents = "archive"')
-        if self.parents == "archive" and not self.features:
-            raise ValueError('parents = "archive" needs features, the metrics whose ranges make its cells')
-        return self
-
-
 class StudySpec(Section):
     """A whole study file. Plug-in tables stay raw here; each plug-in validates its own."""
 
@@ -384,32 +348,12 @@ class StudySpec(Section):
 
     @model_validator(mode="after")
     def _keys_for_a_repository(self) -> Self:
-        if (evolve := self.evolve) is None:
-            return self
-        if self.design.kind != "async":
-            if evolve.parents != "best" or self.memory:
-                what = "[memory] with [evolve]" if self.memory else f'[evolve] parents = "{evolve.parents}"'
-                raise ValueError(f'has {what}, which needs [design] kind = "async"')
-            return self
-        for key in (key for key in _NOT_FOR_ASYNC_EVOLVE if key in self.design.model_fields_set):
-            raise ValueError(
-                f"has [design] {key}, which an async [evolve] cannot use; {_NOT_FOR_ASYNC_EVOLVE[key]}"
-            )
-        if self.prune:
-            raise ValueError(
-                "has [prune], which [evolve] cannot use; [design] first_stage stops candidates early"
-            )
-        if self.memory and self.memory.model_fields_set != {"runs"}:
-            raise ValueError(
-                'has [evolve], so [memory] can only have "runs": earlier runs that evolved a repository'
-            )
-        if evolve.parents == "archive" and self.design.first_stage:
-            raise ValueError(
-                'has [design] first_stage, which would stop the worse trees that an "archive" keeps'
-            )
-        for name in (name for name in evolve.features if name not in self.metrics):
-            raise ValueError(
-                f'has "{name}" in [evolve] features, but not in [metrics]; add {name} = {{}} there'
+        if self.evolve and self.design.kind != "async":
+            self.evolve.check_for_rounds(has_memory=self.memory is not None)
+        elif self.evolve:
+            memory_keys = self.memory.model_fields_set if self.memory else set()
+            self.evolve.check_for_async(
+                self.design.model_fields_set, memory_keys, self.metrics, bool(self.prune)
             )
         return self
 

@@ -12,7 +12,7 @@ from trialfleet_core.digests import Json, digest
 from trialfleet_core.errors import BadInput, suggestion
 from trialfleet_core.protocol.cases import CASES, clipped, is_case_table, read_cases
 from trialfleet_core.protocol.outcomes import MAX_NOTES, WALL_SECONDS, Outcome
-from trialfleet_core.study.spec import Names
+from trialfleet_core.study.sections import Names
 from trialfleet_workers.evaluators import metrics_file, shinka
 from trialfleet_workers.evaluators.step_reader import StepReader
 from trialfleet_workers.evaluators.values import as_number, flattened

@@ -10,8 +10,8 @@ from typing import Annotated
 from pydantic import BeforeValidator, Field, field_validator
 
 from trialfleet_core.errors import BadInput, Fault, FaultKind
-from trialfleet_core.study.sections import Section
-from trialfleet_core.study.spec import Names, StudySpec
+from trialfleet_core.study.sections import Names, Section
+from trialfleet_core.study.spec import StudySpec
 from trialfleet_workers.plugins.context import Slot
 from trialfleet_workers.plugins.registry import find
 from trialfleet_workers.programs.local_paths import LocalPaths

@@ -18,7 +18,7 @@ from trialfleet_core.digests import Json, digest, encode
 from trialfleet_core.errors import Fault, FaultKind
 from trialfleet_core.protocol.plan import Traits
 from trialfleet_core.study.pinned import Manifest
-from trialfleet_core.study.spec import Names
+from trialfleet_core.study.sections import Names
 from trialfleet_workers.plugins.context import Context
 from trialfleet_workers.plugins.interfaces import Plugin
 from trialfleet_workers.plugins.pinning import Pinning

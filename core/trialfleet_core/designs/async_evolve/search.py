@@ -32,6 +32,9 @@ from trialfleet_core.protocol.tasks import Job, Position, Task
 from trialfleet_core.protocol.trees import START, blobs_of, tree_option
 from trialfleet_core.study.spec import MAX_EVALUATIONS
 
+MAX_UNMEASURED = 3
+"""After so many proposals in a row with no new tree, further ones wait for what is being measured."""
+
 
 class Search:
     def __init__(
@@ -92,7 +95,7 @@ class Search:
                 yield from self._take(event)
             elif cause := self._cause_to_stop(event):
                 break
-            elif self._room and len(self._proposing) + len(self._selection.open) < event.open_picks:
+            elif self._may_propose(event):
                 yield from self._decide(event)
         self._closed = True
         yield Drain()
@@ -120,6 +123,17 @@ class Search:
     @property
     def _room(self) -> int:
         return max((self._plan.design.evaluations or MAX_EVALUATIONS) - len(self._candidates), 0)
+
+    def _may_propose(self, schedule: Schedule) -> bool:
+        """A proposer that has run out of ideas would use up the candidates during one slow evaluation."""
+        selection = self._selection
+        latest = [one.candidate.key for one in selection.history[-MAX_UNMEASURED:]]
+        needs_news = selection.open and latest == [""] * MAX_UNMEASURED
+        return (
+            bool(self._room)
+            and not needs_news
+            and len(self._proposing) + len(selection.open) < schedule.open_picks
+        )
 
     def _cause_to_stop(self, schedule: Schedule) -> str | None:
         """Patience does not run out during a retest, which may yet give a new best."""
