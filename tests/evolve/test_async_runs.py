@@ -133,7 +133,7 @@ def test_proposals_of_a_round_that_was_cut_short_are_measured_and_not_bought_aga
 
 
 def test_gains_without_a_sandbox_are_built_on_and_await_review(desk):
-    summary = desk.run(**study(desk, isolation="process"), code=3)
+    summary = desk.run(**(tables := study(desk, isolation="process")), code=3)
     run, (first, last) = summary["run"], candidates(desk, summary["run"])
     assert last["parent"] == first["candidate"] and last["decision"] == "review"
     assert last["candidate"] in desk.call("approve", run).out
@@ -141,6 +141,10 @@ def test_gains_without_a_sandbox_are_built_on_and_await_review(desk):
     assert [line["decision"] for line in candidates(desk, run)] == ["keep", "keep"]
     assert git(desk.folder, "show", f"trialfleet/{run}:knobs.txt") == "a=2\nb=0"
     desk.call("verify", run, "--recompute")
+    confined = {"isolation": "bubblewrap", "command": ["python3", "agent.py"]}
+    evaluator = confined | {"command": ["python3", "checks/bench.py"]}
+    tables = changed(tables, design={"evaluations": 3}, proposer=confined, evaluator=evaluator)
+    assert "1 gain awaits review" in desk.run("--keep-results", **tables, code=3)["reason"]
 
 
 @pytest.mark.slow

@@ -21,6 +21,7 @@ from trialfleet_core.designs.async_evolve.search import take_proposal
 from trialfleet_core.designs.asynchronous.picks import InheritedPick
 from trialfleet_core.designs.evolve.candidates import Candidate, candidates_in
 from trialfleet_core.designs.evolve.decisions import Decision
+from trialfleet_core.designs.evolve.design import EvolveDesign, TreeDesign
 from trialfleet_core.designs.evolve.lineage import open_reviews, tips
 from trialfleet_core.digests import Json, encode
 from trialfleet_core.protocol.plan import Inheritance, Plan
@@ -51,6 +52,10 @@ class TreeSource(Source):
         """The run's results, by the name of the candidate that a proposer's gives."""
         return {key[:12]: result for key, result in self._run.results.items()}
 
+    @property
+    def _was_unconfined(self) -> bool:
+        return isinstance(design := self._run.design, TreeDesign) and not design.confined
+
     def began_with(self) -> int:
         return len(inherited_candidates(self._run.plan, self._run.payload))
 
@@ -63,6 +68,7 @@ class TreeSource(Source):
             after=after,
             picks=keep(encode([start.to_stored()])) if start else None,
             candidates=keep(encode(list(map(to_stored, kept)))) if kept else None,
+            unconfined=bool(kept) and self._was_unconfined,
             **verdict,
         )
         return Inherited(inheritance, len(kept), [*self._notices(earlier, kept), *verdict_notice])
@@ -211,6 +217,8 @@ class TreeSource(Source):
         }
         details = "; ".join(f"{number:,} {remark}" for remark, number in remarks.items() if number)
         yield f"Kept {count(len(kept), 'candidate')} of {run}{f' ({details})' if details else ''}."
+        if kept and self._was_unconfined and EvolveDesign(self._plan).confined:
+            yield "Some were made without a confining sandbox, so new gains will await review too."
         for cause, number in self._dropped.items():
             yield f"Dropped {count(number, 'candidate')}, because {cause}."
         if self.usable or not earlier:

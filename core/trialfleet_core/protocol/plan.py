@@ -106,6 +106,8 @@ class Inheritance(Record):
     """The digest of a list of the earlier picks that are kept."""
     candidates: str | None = None
     """The digest of a list of the earlier changes to a repository that are kept."""
+    unconfined: bool = False
+    """Some of those were proposed or measured without a confining sandbox."""
     scores: dict[str, tuple[float, ...]] = {}
     """For each control arm, the scores of its comparisons so far."""
     comparisons: int = 0

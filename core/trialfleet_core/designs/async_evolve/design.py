@@ -44,6 +44,11 @@ class AsyncEvolveDesign(TreeDesign, AsyncDesign):
     picking_phases = frozenset({"sample", *_OPEN, "review", "finalists", "choose"})
     picks_take_slots = True
 
+    @property
+    def confined(self) -> bool:
+        """A gain may be built on an inherited tree whose proposer could read the hidden files."""
+        return super().confined and not (self.plan.inheritance and self.plan.inheritance.unconfined)
+
     def search(self, jobs: Jobs, lane: Lane, read: Read) -> Steps[Searched]:
         own = Lane(0, lane.after)
         steps = Search.run(self.plan, jobs, own, self.proposer_job(jobs), self.confined, read)
