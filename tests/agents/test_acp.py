@@ -76,7 +76,15 @@ def test_an_agent_with_its_own_key_is_unmetered_and_its_key_is_never_recorded(de
     ("rest", "keys", "why"),
     [
         ("while True: tool('ls'); wait() if cancelled.wait(0.02) else None", {}, '"ls", made 5 times'),
-        ("raise EndTurn('max_turn_requests')", {"turns": 3}, "limit of 3 in [proposer] turns"),
+        pytest.param(
+            "raise EndTurn('max_tokens')", {"turns": 3}, "limit of 3 in [proposer] turns", marks=slow
+        ),
+        pytest.param(
+            "[update('tool_call', toolCallId=str(n), title='ls') for n in range(30)]; wait()",
+            {},
+            '"ls", made 20 times',
+            marks=slow,
+        ),
         pytest.param("[model(str(n)) for n in range(9)]", {}, "cap of 2 in [gateway", marks=slow),
         pytest.param("time.sleep(600)", {"timeout": 8}, "timeout of 8 s", marks=slow),
         pytest.param("sys.exit('it broke')", {}, "exited with 1: it broke", marks=slow),

@@ -57,7 +57,8 @@ def test_another_worker_loads_the_conversation(fleet, server):
     wait_for(lambda: not list(fleet.folder.glob(".trialfleet/artifacts/**/*.json")), "checkpoints to go")
 
 
-@pytest.mark.parametrize("isolation", ["process", pytest.param("podman", marks=slow)])
+@slow
+@pytest.mark.parametrize("isolation", ["process", "podman"])
 def test_an_agent_that_cannot_load_is_given_its_transcript(desk, server, isolation):
     process = started(desk, acp_study(desk, server, arguments=["forgetful"], isolation=isolation))
     await_text(desk, "result", "done")

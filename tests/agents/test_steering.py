@@ -59,6 +59,7 @@ def test_a_message_reaches_the_next_turn_of_every_arm_and_every_later_proposal(d
     desk.call("verify", "small", "--recompute")
 
 
+@slow
 def test_the_dashboard_interrupts_a_turn_and_answers_questions(desk):
     script = """
         if turn == 1:

@@ -8,6 +8,7 @@ import time
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from decimal import Decimal
+from itertools import islice
 from typing import Any
 
 from acp import RequestError, schema
@@ -19,6 +20,7 @@ from trialfleet_workers.proposers.agents.conversation import Conversation, ToolC
 
 _MAX_MESSAGE_CHARACTERS = 200_000
 _MAX_FIELDS = 10
+_MAX_OPEN_COMPARED = 1000
 _PAUSE_SECONDS = 1
 """After this long, the part of a message that has come is shown without waiting for the rest."""
 
@@ -117,8 +119,15 @@ class Client:
         one = self._merged(update)
         if update.status in ("completed", "failed"):
             self._end_call(update.tool_call_id, update.status == "failed")
-        elif update.status == "in_progress":
+            return
+        if update.status == "in_progress":
             self._show_call(one)
+        if isinstance(update, schema.ToolCallStart):
+            recent = (other.call for other in islice(reversed(self._calls.values()), _MAX_OPEN_COMPARED))
+            count = sum(
+                (call.title, call.arguments) == (one.call.title, one.call.arguments) for call in recent
+            )
+            self._conversation.calls_left_open(one.call, count)
 
     def _merged(self, update: _ToolUpdate) -> _OpenCall:
         """An update has only the fields that changed."""

@@ -103,12 +103,22 @@ class Conversation:
         names = {"tool": self._name(call.title), "name": self._name(call.name)}
         fields = {"failed": failed, "since": call.began, "conversation": self.progress.id}
         event = self._event("result", self._safe(result, _TOOL_CHARACTERS), **names, **fields)
+        if self.is_over:
+            return self._publish(event)
         self.save()
         self._publish(event)
         tree = self.checkpoints.tree_digest() or object()
         with self._lock:
-            if count := self._repetition.add(call.title + call.arguments, result, tree):
-                self.stop(f'the call "{names["tool"]}", made {count} times without progress', "repeats")
+            count = self._repetition.add(call.title + call.arguments, result, tree)
+        return self._stop_repeating(call, count) if count else None
+
+    def calls_left_open(self, call: ToolCall, count: int) -> None:
+        """An agent need not report that a call has ended, so equal calls that are still open count too."""
+        if count >= self._repetition.most_without_equal_results:
+            self._stop_repeating(call, count)
+
+    def _stop_repeating(self, call: ToolCall, count: int) -> None:
+        self.stop(f'the call "{self._name(call.title)}", made {count} times without progress', "repeats")
 
     def save(self) -> None:
         if (problem := self.checkpoints.save(self._state)) and problem != self._save_problem:

@@ -13,8 +13,8 @@ class Repetition:
     """
 
     def __init__(self, limit: int) -> None:
-        self._limit = limit
-        self._calls: deque[int] = deque(maxlen=2 * _VARYING_FACTOR * limit)
+        self._limit, self.most_without_equal_results = limit, _VARYING_FACTOR * limit
+        self._calls: deque[int] = deque(maxlen=2 * self.most_without_equal_results)
         self._results: deque[int] = deque(maxlen=2 * limit)
 
     def add(self, call: str, result: str, tree: object) -> int | None:
@@ -24,4 +24,4 @@ class Repetition:
         if (count := self._results.count(same_result)) >= self._limit:
             return count
         count = self._calls.count(same_call)
-        return count if count >= _VARYING_FACTOR * self._limit else None
+        return count if count >= self.most_without_equal_results else None
