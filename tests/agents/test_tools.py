@@ -74,7 +74,12 @@ def forever(call):
             forever(lambda n: ("read", {"path": str(n)})), {"turns": 3}, None, 3, "turns", marks=slow
         ),
         pytest.param(
-            playing([set_value(9)], error(400, "too long")), {}, None, 2, "400: too long", marks=slow
+            playing([set_value(9)], error(400, "too long", code="context_length_exceeded")),
+            {},
+            None,
+            2,
+            "400: too long",
+            marks=slow,
         ),
     ],
 )
