@@ -129,3 +129,15 @@ def test_a_check_can_tell_only_whether_the_tree_passes(desk):
 )
 def test_a_wrong_key_is_named(desk, keys, message):
     assert message in desk.call("check", desk.study(**with_acp(desk, "", keys)), code=2).err
+
+
+@slow
+def test_a_check_goes_through_the_scorer(desk):
+    files = {
+        "work.py": 'import shutil; shutil.copy("knobs.txt", "answers.txt")',
+        "checks/score.py": """print('{"score": %s}' % (10 * int(open("answers.txt").read()[6:])))""",
+    }
+    scorer = {"command": ["python3", "checks/score.py"], "inputs": ["answers.txt"], "isolation": "bubblewrap"}
+    tables = {"files": files, "scorer": scorer, "evaluator": {"command": ["python3", "work.py"]}}
+    desk.run(**with_acp(desk, 'set_value(3); say(use("trialfleet", "check"))', {"checks": 1}, **tables))
+    assert json.loads(only_candidate(desk)["hypothesis"])["metrics"] == {"score": 30}

@@ -92,3 +92,19 @@ def test_a_servers_outage_costs_one_call_and_no_work(desk, server):
     server.script = playing([set_value(5)], lambda request: next(replies))
     desk.run(**with_tools(desk, server))
     assert only_candidate(desk)["metrics"] == {"score": 5} and len(server.requests) == 3
+
+
+@slow
+def test_an_agent_outlives_its_coordinator_and_gets_a_message_sent_meanwhile(fleet, server):
+    script = 'tool("look"); wait("go"); set_value(model(prompt.split()[-1] if turn > 1 else "2"))'
+    study = with_acp(fleet, script, gateway={"models": {"m": {"base_url": server.url}}})
+    fleet.call("submit", fleet.study(**study))
+    coordinator = fleet.start("coordinator")
+    fleet.start("worker", "--concurrency", 1)
+    await_text(fleet, "result", "done")
+    coordinator.kill()
+    fleet.call("steer", "small", "Try 4")
+    open_gate(fleet, "go")
+    fleet.start("coordinator")
+    fleet.call("wait", "small", "--timeout", 200)
+    assert asked(server) == ["2", "4"] and texts(fleet, "started") == ["began"]

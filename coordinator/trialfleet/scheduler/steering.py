@@ -114,7 +114,7 @@ class UserMessages:
             for name, question in self._asked.get(attempt.number, {}).items():
                 if name not in self._answers:
                     asks = "asks for permission" if question["kind"] == "permission" else "asks"
-                    reply = "|".join(question["choices"])[:100] or "TEXT"
-                    command = f"trialfleet answer {self._run} {name} {reply}"
-                    return f"an agent {asks}: {first_line(question['text']):.200}; reply with `{command}`"
+                    reply = f"{' or '.join(question['choices']):.100} with" if question["choices"] else "with"
+                    command = f"trialfleet answer {self._run} {name} TEXT"
+                    return f"an agent {asks}: {first_line(question['text']):.200}; reply {reply} `{command}`"
         return None
