@@ -2,6 +2,7 @@
 
 import pytest
 
+from support.playing import planned
 from support.repos import candidates, evolving, git
 from support.servers import wait_for
 from trialfleet.planning.earlier import EarlierRuns
@@ -177,3 +178,13 @@ def test_a_fleet_is_steered_and_finished(fleet):
     assert summary["stopped_by"] == "finish" and summary["best"]["confirmed"]
     assert candidates(desk, run)[: len(before)] == before
     desk.call("verify", run, "--recompute")
+
+
+def test_a_study_may_keep_an_archives_keys_while_it_tries_other_parents(desk):
+    tables = changed(study(desk), evolve={"parents": "pareto"})
+    plain = planned(desk.folder, **tables)
+    kept = planned(desk.folder, **changed(tables, evolve={"features": ["lines", "megabytes"], "cells": 4}))
+    assert kept.plan == plain.plan
+    assert set(kept.warnings) - set(plain.warnings) == {
+        '[evolve] features has no effect, unless parents = "archive"'
+    }

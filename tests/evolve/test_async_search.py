@@ -250,7 +250,6 @@ ROUNDS = {"kind": "rounds"}
             r'\[memory\] with \[evolve\], which needs .* "async"',
         ),
         ({"evolve": {"parents": "archive"}}, "needs features"),
-        ({"evolve": {"cells": 4}}, 'cells needs parents = "archive"'),
         ({"evolve": {"parents": "archive", "features": ["lines"]}}, "add lines = {} there"),
         ({"evolve": POPULATIONS[2], "design": {"first_stage": 2}}, "would stop the worse trees"),
         ({"design": {"plateau": 2}}, "set patience"),

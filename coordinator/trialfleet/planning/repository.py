@@ -74,7 +74,9 @@ def bind_evolution(binder: Binder, evolve: Evolve) -> tuple[EvolvePlan, Binding]
         history = git(repo, "rev-parse", "--absolute-git-dir", key=_KEY).decode().strip()
         binder.unseen |= {(repo / name).resolve() for name in (*unseen, history, ".trialfleet")}
     proposer = _bind_proposer(binder, evolve, replace(start, files=visible), closed)
-    keys: Json = {"parents": evolve.parents, "features": evolve.features, "cells": evolve.cells}
+    if unused := sorted(evolve.model_fields_set & {"features", "cells"} - evolve.grid.keys()):
+        binder.warnings.append(f'[evolve] {unused[-1]} has no effect, unless parents = "archive"')
+    keys: Json = {"parents": evolve.parents, **evolve.grid}
     return EvolvePlan(
         commit=tree.commit, tree=binder.keep(encode(files)), proposer=proposer, **keys
     ), evaluator

@@ -5,6 +5,7 @@ from typing import Literal, Self
 
 from pydantic import Field, model_validator
 
+from trialfleet_core.digests import Json
 from trialfleet_core.study.sections import Names, Section
 
 _NOT_FOR_ASYNC = {
@@ -31,11 +32,14 @@ class Evolve(Section):
 
     @model_validator(mode="after")
     def _grid_of_archive(self) -> Self:
-        if self.parents != "archive" and (stray := sorted(self.model_fields_set & {"features", "cells"})):
-            raise ValueError(f'{stray[0]} needs parents = "archive"')
         if self.parents == "archive" and not self.features:
             raise ValueError('parents = "archive" needs features, the metrics whose ranges make its cells')
         return self
+
+    @property
+    def grid(self) -> Json:
+        """The keys that only an archive uses. A study may keep them while it tries other `parents`."""
+        return {"features": self.features, "cells": self.cells} if self.parents == "archive" else {}
 
     def check_for_rounds(self, has_memory: bool) -> None:
         """Raise `ValueError` with the rest of a sentence that begins with "the study"."""
@@ -63,7 +67,7 @@ class Evolve(Section):
             raise ValueError(
                 'has [design] first_stage, which would stop the worse trees that an "archive" keeps'
             )
-        for name in (name for name in self.features if name not in metrics):
+        for name in (name for name in self.grid.get("features", ()) if name not in metrics):
             raise ValueError(
                 f'has "{name}" in [evolve] features, but not in [metrics]; add {name} = {{}} there'
             )
