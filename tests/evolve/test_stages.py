@@ -1,7 +1,11 @@
 """Runs whose candidates are stopped early, and evaluators that were written for other tools."""
 
+import io
+from types import SimpleNamespace
+
 from support.model_server import ModelServer
 from support.repos import by_turn, candidates, evolving, git
+from trialfleet_workers.evaluators.python_child import openevolve_stages, run_steps
 
 ANSWER = """
 import json, os, sys, urllib.request
@@ -88,3 +92,22 @@ def test_openevolves_artifacts_cascade_and_markers_are_used(desk):
     assert (stopped["status"], stopped["reason"]) == ("pruned", "it scored 0.2 in stage 1, and needed 0.3")
     assert outside["decision"] == "invalid" and "outside its EVOLVE-BLOCK" in outside["why"]
     assert (kept["decision"], kept["metrics"]) == ("keep", {"combined_score": 4})
+
+
+def cascade(*stages, bars=(), whole=None):
+    """What the adapter returns for stages that return these values."""
+    functions = {f"evaluate_stage{n}": lambda _, one=one: one for n, one in enumerate(stages, 1)}
+    module = SimpleNamespace(**functions, evaluate=lambda _: whole)
+    steps = openevolve_stages(module, "program.py", {"cascade": True, "bars": bars, "metrics": ["score"]})
+    return run_steps(steps, {}, io.StringIO())
+
+
+def test_stages_are_merged_but_an_early_score_does_not_stand_in_for_a_stage_that_failed():
+    assert cascade({"score": 1}, {"size": 2, "error": 0.1})["values"] == {"score": 1, "size": 2, "error": 0.1}
+    assert cascade({"runs": 1}, {"size": 2}, whole={"score": 3})["values"]["score"] == 3
+    failed = cascade({"score": 1}, {"size": 0, "error": "All trials failed"}, whole={"score": 3})
+    assert failed == {
+        "values": {"size": 0, "error": "All trials failed"},
+        "notes": "error: All trials failed",
+    }
+    assert "stage 2" in cascade({"combined_score": 1}, {"error": "x"}, {}, bars=[0.5, 0.75])["stopped"]

@@ -1,5 +1,7 @@
 """The `python` evaluator."""
 
+import ast
+import inspect
 import subprocess
 import sys
 from dataclasses import replace
@@ -8,6 +10,7 @@ import pytest
 
 from trialfleet_core.errors import BadInput, Fault, FaultKind
 from trialfleet_core.protocol.outcomes import Outcome
+from trialfleet_workers.evaluators import python_child
 from trialfleet_workers.sandboxes.workspace import File
 
 
@@ -101,3 +104,7 @@ def test_a_module_that_was_given_at_call_time_and_cannot_be_imported_has_failed(
 def test_a_misnamed_function_is_refused_when_the_study_is_bound(bound, name, message):
     with pytest.raises(BadInput, match=message):
         bound(function=name, write={"train.py": "def objective(x): return 1"})
+
+
+def test_the_text_that_the_studys_interpreter_runs_is_python_3_7():
+    ast.parse(inspect.getsource(python_child), feature_version=(3, 7))

@@ -130,11 +130,17 @@ def openevolve_stages(module: Any, program: str, settings: dict[str, Any]) -> An
     metrics: dict[str, Any] = {}
     artifacts: dict[str, Any] = {}
 
-    def run(function: Any) -> None:
+    def run(function: Any) -> bool:
+        """Return whether it reported an error, after which no earlier stage's score may stand for its own."""
         result = function(program)
         given = getattr(result, "metrics", result)
-        metrics.update(given if hasattr(given, "keys") else zip(settings["metrics"], [given]))  # noqa: B905
+        own = dict(given if hasattr(given, "keys") else zip(settings["metrics"], [given]))  # noqa: B905
+        failed = isinstance(own.get("error"), str) and own["error"] != ""
+        if failed:
+            metrics.clear()
+        metrics.update(own)
         artifacts.update(getattr(result, "artifacts", None) or {})
+        return failed
 
     stages: list[Any] = []
     while settings["cascade"] and hasattr(module, f"evaluate_stage{len(stages) + 1}"):
@@ -142,13 +148,14 @@ def openevolve_stages(module: Any, program: str, settings: dict[str, Any]) -> An
     *gates, last = stages if len(stages) > 1 else [*stages, module.evaluate]
     for index, stage in enumerate(gates):
         run(stage)
-        yield {"stage_score": (score := stage_score(metrics))}
+        score = stage_score(metrics)
+        yield {"stage_score": score}
         if any(not score >= bar for bar in settings["bars"][index : index + 1]):
             reason = f"it scored {score:.6g} in stage {index + 1}, and needed {settings['bars'][index]:.6g}"
             return {"stopped": reason, "notes": as_notes(metrics, artifacts)}
-    run(last)
+    failed = run(last)
     absent = [one for one in settings["metrics"] if one not in metrics and one.split(".")[0] not in metrics]
-    if absent and last is not module.evaluate:
+    if absent and not failed and last is not module.evaluate:
         run(module.evaluate)
     return {"values": metrics, "notes": as_notes(metrics, artifacts)}
 
