@@ -78,6 +78,12 @@ def test_a_later_use_of_sealed_files_is_a_second_look(desk):
     assert "second look at the sealed cases" in " ".join(done.out.split())
     assert not desk.call("status", first["run"], "--json").json["sealed"]["second_look"]
 
+    desk.call("export", "renamed", "--bundle", "-o", "run.zip")
+    assert "second look" in " ".join(desk.call("verify", "run.zip").out.split())
+    desk.call("import", "run.zip", "--ledger", "received.db")
+    received = desk.call("status", "renamed", "--ledger", "received.db", "--json").json
+    assert received["sealed"] == {"used": True, "second_look": True, "earlier_runs": [first["run"]]}
+
     desk.call("delete", first["run"], "--yes")
     assert desk.call("status", "renamed", "--json").json["sealed"]["earlier_runs"] == [first["run"]]
     desk.write("holdout/key.sh", "key=200")

@@ -8,7 +8,7 @@ import typer
 
 from trialfleet.cli.arguments import LedgerUrl, opened
 from trialfleet.cli.terminal import show
-from trialfleet.results.text import one_line
+from trialfleet.results.text import one_line, second_look
 
 if TYPE_CHECKING:
     from trialfleet.audit.artifacts import CheckedArtifacts
@@ -56,6 +56,8 @@ def verify(
         show("The run is unfinished: its chain has no verdict.")
     if sealed:
         show(f"The bundle has {count(sealed, 'sealed file')} by digest only.")
+        if earlier := history.row.config.get("sealed", {}).get("earlier_runs"):
+            show(second_look(earlier))
     if files and files.files:
         _show_artifacts(files)
     if derived:

@@ -210,8 +210,10 @@ class History:
             return {}
         return {"memory_best": best_of_memory(*self.design.read_space(self.payload), self.plan.metrics)}
 
-    def _sealed_looks(self) -> Json:
-        """It depends on the ledger's other runs, so a run that is read from a bundle does not have it."""
+    def sealed_looks(self) -> Json:
+        """It depends on the other runs of the ledger that made the run, so a bundle brings it along."""
+        if looks := self.row.config.get("sealed"):
+            return {"sealed": looks}
         if not (self.ledger and (sealed := self.plan.evaluator.sealed)):
             return {}
         return {"sealed": looks_at(self.ledger, sealed, self.row.id)}
@@ -240,7 +242,7 @@ class History:
             "waiting": row.held_up,
             **findings,
             **self._memory_best(),
-            **self._sealed_looks(),
+            **self.sealed_looks(),
             "verdict": verdict,
             "failure_causes": failure_causes(self.picks) if has_failures else [],
             "head": row.head,

@@ -1,7 +1,6 @@
 """Importing a bundle into a ledger. Nothing of the bundle is run, and no store that it names is used."""
 
 import json
-import re
 from collections.abc import Iterator
 from datetime import datetime
 from pathlib import Path
@@ -9,7 +8,7 @@ from pathlib import Path
 from pydantic import BaseModel, Field
 
 from trialfleet.audit.artifacts import HoldsArtifacts, verify_artifacts
-from trialfleet.audit.bundle.reader import read_bundle
+from trialfleet.audit.bundle.reader import RUN_ID, read_bundle
 from trialfleet.audit.bundle.snapshot import Snapshot
 from trialfleet.ledger.artifact_folders import Folder, folders_with_ids, record_folders, store_address
 from trialfleet.ledger.importing import insert_run
@@ -20,10 +19,7 @@ from trialfleet.results.exports import evaluation_lines
 from trialfleet.results.history import History
 from trialfleet_core.digests import Json
 from trialfleet_core.errors import BadInput, Corrupt
-from trialfleet_core.study.spec import NAME
 from trialfleet_workers.artifacts.store import Store
-
-_RUN_ID = re.compile(rf"{NAME.pattern}-[0-9a-f]{{8}}")
 
 
 class _AttemptLine(BaseModel, strict=True, allow_inf_nan=False):
@@ -66,7 +62,7 @@ def import_bundle(location: str, path: Path, head: str | None = None) -> tuple[R
 
 def _check_form(history: History, snapshot: Snapshot) -> None:
     run = history.row.id
-    if not _RUN_ID.fullmatch(run) or history.plan.name != history.row.name:
+    if not RUN_ID.fullmatch(run) or history.plan.name != history.row.name:
         raise Corrupt(f"is labelled {run:.100}, which is not the id of its run")
     numbers = {_AttemptLine.model_validate(attempt.to_row()).number for attempt in history.attempts}
     if len(numbers) < len(history.attempts) or len(history.results) < len(snapshot.results(run)):
@@ -84,7 +80,7 @@ def _row(history: History) -> Json:
         "id": history.row.id,
         "name": history.row.name,
         "plan": receipts[0].input,
-        "config": {"imported": True, **folder},
+        "config": {"imported": True, **folder, **history.sealed_looks()},
         "state": State.PAUSED.value if state in ACTIVE else state.value,
         "reason": None if finished else IMPORTED,
         "created_at": began,

@@ -2,14 +2,15 @@
 
 import io
 import json
+import re
 import struct
 from collections.abc import Callable, Collection, Iterator
 from contextlib import closing, contextmanager
 from dataclasses import fields
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Annotated, Any, TypeVar
 
-from pydantic import BaseModel, TypeAdapter
+from pydantic import BaseModel, Field, TypeAdapter
 
 from trialfleet.audit.bundle.archive import (
     ARTIFACTS,
@@ -27,10 +28,12 @@ from trialfleet_core.errors import BadInput, Corrupt
 from trialfleet_core.protocol.artifacts import Artifact
 from trialfleet_core.protocol.receipts import Receipt
 from trialfleet_core.protocol.tasks import Result
+from trialfleet_core.study.spec import NAME
 from trialfleet_workers.artifacts.store import checked
 
 T = TypeVar("T")
 
+RUN_ID = re.compile(rf"{NAME.pattern}-[0-9a-f]{{8}}")
 _MALFORMED = (
     ArithmeticError,
     AttributeError,
@@ -43,11 +46,20 @@ _MALFORMED = (
 _RECEIPT = TypeAdapter(Receipt)
 
 
+class SealedLooks(BaseModel):
+    """The sender's word: no receipt covers it."""
+
+    used: bool
+    second_look: bool
+    earlier_runs: list[Annotated[str, Field(pattern=f"^{RUN_ID.pattern}$")]]
+
+
 class BundleManifest(BaseModel):
     format: int
     run: str
     state: State
     head: str
+    sealed: SealedLooks | None = None
 
 
 class ResultLine(BaseModel, strict=True):
@@ -92,6 +104,7 @@ class _Bundle:
         row: dict[str, Any] = dict.fromkeys(field.name for field in fields(RunRow))
         row |= {"id": manifest.run, "name": manifest.run.rpartition("-")[0], "head": manifest.head}
         row |= {"state": manifest.state.value, "plan": self._receipts[0].input if self._receipts else ""}
+        row["config"] = manifest.model_dump(include={"sealed"}, exclude_none=True)
         self.row = RunRow(**row)
 
     def _lines(self, name: str, parse: Callable[[bytes], T]) -> list[T]:

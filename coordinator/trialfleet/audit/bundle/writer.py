@@ -48,7 +48,7 @@ def _write(out: ZipFile, history: History, snapshot: Snapshot) -> None:
         | {"body": result.body.decode(), "after_seq": after}
         for result, after in snapshot.results(row.id)
     )
-    _add(out, archive.MANIFEST, _lines([manifest]))
+    _add(out, archive.MANIFEST, _lines([manifest | history.sealed_looks()]))
     _add(out, archive.RECEIPTS, _lines(receipt.to_json() for receipt in history.receipts))
     _add(out, archive.RESULTS, _lines(results))
     _add(out, archive.ATTEMPTS, _lines(attempt.to_row() for attempt in history.attempts))
