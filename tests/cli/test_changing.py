@@ -213,6 +213,14 @@ def test_a_run_that_is_still_going_must_be_ended_before_the_study_changes(desk):
     assert run(desk).paid == 4
 
 
+def test_a_run_without_a_coordinator_is_cancelled_when_a_changed_study_takes_its_place(desk):
+    design = {"kind": "async", "evaluations": 4}
+    desk.call("submit", desk.study(design=design))
+    queued = desk.row("small")
+    new = desk.run(design=design | {"evaluations": 3})["run"]
+    assert desk.row(queued.id).state == "cancelled" and desk.row("small").id == new
+
+
 def test_unanswered_lab_rows_carry_over_with_their_ids_unless_they_left_the_space(desk):
     def ask():
         return list(csv.DictReader(io.StringIO(desk.call("ask", "small").out)))

@@ -52,6 +52,9 @@ def submit(ledger: Ledger, planned: Planned, say: Say = _ignore) -> RunRow:
         created = ledger.create(plan, planned.config, blobs, receipt, planned.inherited)
         for notice in planned.notices if created else ():
             say(notice)
+        if planned.supersedes:  # or a coordinator would take it over, and pay for the old study as well
+            old = cancel(ledger, Settings(), planned.supersedes)
+            say(f"{old.id} had no coordinator, and is now {old.state}.")
         if created and earlier and not planned.notices:
             last = History(ledger, earlier[-1])
             changed = differences(last.plan, plan, lambda name: blobs.get(name) or last.payload(name))
