@@ -79,10 +79,10 @@ class EarlierRuns:
         if left is not None:
             return left
         row = self._ledger.run(run)
-        if row.id != run or row.state in ACTIVE:
-            raise BadInput(
-                f"[memory] runs needs the whole id of a run that is not running; {row.id} is {row.state}"
-            )
+        if row.id != run:
+            raise BadInput(f'[memory] runs needs the whole id of a run; write "{row.id}" for "{run}"')
+        if row.state in ACTIVE:
+            raise BadInput(f"[memory] runs needs a run that is not running, and {row.id} is {row.state}")
         return History(self._ledger, row)
 
 

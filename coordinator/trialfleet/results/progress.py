@@ -22,7 +22,7 @@ def progress_details(row: RunRow) -> list[str]:
         details.append(f"{failures:,} failed")
     if row.state in ACTIVE and progress.get("slots"):
         details.append(f"{progress['busy']:,}/{progress['slots']:,} slots busy")
-    if row.state in ACTIVE and progress.get("seconds_left") is not None:
+    if row.state in ACTIVE and (progress.get("seconds_left") or 0) >= 0.1:
         details.append(f"about {duration(progress['seconds_left'])} left")
     if e_values := progress.get("e_values"):
         details.append("e-values " + ", ".join(f"{value:.3g} {arm}" for arm, value in e_values.items()))

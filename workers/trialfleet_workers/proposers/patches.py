@@ -56,7 +56,8 @@ def _with_second_parent(request: ProposeRequest, merge: Json, context: Context) 
     base, donor = changed(start, merge["base"]), changed(start, merge["donor"])
     merged = merge_trees(base, request.files, donor, context.blob)
     if not merged.conflicts:
-        return replace(request, merged=Draft(f"Merge: {told['hypothesis']}", merged.edits))
+        hypothesis = "Merge: " + told["hypothesis"].removeprefix("Merge: ")
+        return replace(request, merged=Draft(hypothesis, merged.edits))
     names = [name for name in sorted(base.keys() | donor.keys()) if base.get(name) != donor.get(name)]
     sides = (
         [_file(tree[name], context) if name in tree else None for tree in (base, donor)] for name in names
