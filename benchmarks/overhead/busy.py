@@ -22,6 +22,11 @@ def share_of_slots(intervals: Iterable[tuple[float, float]], start: float, end: 
     return f"{covered / (end - start) / slots:.1%}"
 
 
+def decision_seconds(history: History) -> list[float]:
+    at = {(one.phase, one.round): datetime.fromisoformat(one.at).timestamp() for one in history.receipts}
+    return [ended - at["decide", round] for (phase, round), ended in at.items() if phase == "allocate"]
+
+
 def _figures(history: History, slots: int) -> list[object]:
     """The period runs from the first evaluation's start to the last one's, when none is left to start."""
     times = [history.times(pick.key) for pick in history.picks]
@@ -31,16 +36,12 @@ def _figures(history: History, slots: int) -> list[object]:
     whole = share_of_slots(times, history.row.created_at, max(ended for _, ended in times), slots)
     decided = [receipt for receipt in history.receipts if receipt.phase == "decide"]
     schedules = [json.loads(one)["schedule"] for one in history.payloads([r.output for r in decided])]
-    began = {receipt.round: datetime.fromisoformat(receipt.at) for receipt in decided}
-    decisions = [
-        datetime.fromisoformat(r.at) - began[r.round] for r in history.receipts if r.phase == "allocate"
-    ]
     return [
         share_of_slots(times, first, last, slots),
         share_of_slots(asleep, first, last, slots),
         whole,
         f"{median(slept):.2f}",
-        f"{1000 * median(decisions).total_seconds():.0f}",
+        f"{1000 * median(decision_seconds(history)):.0f}",
         f"{fmean(one.get('open_picks', 1) for one in schedules) - slots:.0f}",
     ]
 

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 
-from benchmarks.overhead.busy import share_of_slots
+from benchmarks.overhead.busy import decision_seconds, share_of_slots
 from benchmarks.overhead.rig import ROOT, Rig, cpu_of, ranges_study, show
 
 from support.desk import Desk, Process
@@ -17,6 +17,7 @@ from trialfleet.scheduler import running
 
 _PARTS = ("coordinator", "forecasts", "slots", "servers")
 _HEADER = ["evaluations", "busy", "in the second half", *(f"{part}: of a core, ms each" for part in _PARTS)]
+_SEARCH_HEADER = [*_HEADER, "time in a decision", "picks from each"]
 
 
 @dataclass(frozen=True)
@@ -69,17 +70,25 @@ def _fleet(rig: Rig, slots: int, simulated_seconds: float | None = None) -> Iter
 
 def _search(fleet: _Fleet, median_seconds: float, seconds: float) -> list[object]:
     design = {"kind": "async", "evaluations": 100_000, "sample": fleet.slots}
-    return fleet.measure(ranges_study(fleet.desk, median_seconds, forecaster=None, design=design), seconds)
+    figures = fleet.measure(ranges_study(fleet.desk, median_seconds, forecaster=None, design=design), seconds)
+    with fleet.desk.history("run0") as history:
+        decisions = decision_seconds(history)
+        picks = (len(history.picks) - fleet.slots) / len(decisions)
+    return [*figures, f"{sum(decisions) / seconds:.0%}", f"{picks:.0f}"]
 
 
 def slots_256(rig: Rig) -> None:
     with _fleet(rig, 256) as fleet:
-        show("One search on 256 real slots", _HEADER, [_search(fleet, 15, seconds=90)])
+        show("One search on 256 real slots", _SEARCH_HEADER, [_search(fleet, 15, seconds=90)])
 
 
 def slots_1000(rig: Rig) -> None:
-    with _fleet(rig, 1000, simulated_seconds=15) as fleet:
-        show("One search on 1,000 simulated slots", _HEADER, [_search(fleet, 15, seconds=60)])
+    """The shorter evaluations ask for more than the search can give, which shows what limits it."""
+    rows = []
+    for median_seconds, seconds in ((15, 60), (2, 40)):
+        with _fleet(rig, 1000, simulated_seconds=median_seconds) as fleet:
+            rows.append([median_seconds, *_search(fleet, median_seconds, seconds)])
+    show("One search on 1,000 simulated slots", ["median, s", *_SEARCH_HEADER], rows)
 
 
 def runs_1000(rig: Rig) -> None:
