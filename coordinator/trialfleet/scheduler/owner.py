@@ -15,7 +15,7 @@ from trialfleet.ledger.store import Ledger
 from trialfleet.results.branch import branch_listener
 from trialfleet.results.retention import retention_while_driven
 from trialfleet.scheduler.parking import Stalled
-from trialfleet.scheduler.run_loop import RunLoop
+from trialfleet.scheduler.run_loop import TICK_SECONDS, RunLoop
 from trialfleet_broker.interface import Broker, Lease
 from trialfleet_core.errors import TrialfleetError, Unreachable
 from trialfleet_core.protocol.messages import scope_of
@@ -39,6 +39,7 @@ class Owner:
         self.row = writer.row
         self.error: Unreachable | None = None
         """The ledger's error, if that is why it stopped driving the run."""
+        self.tick_seconds = TICK_SECONDS
         self.may_park = False
         """Whether to end, without releasing the run in the ledger, once the run only waits for a worker."""
         self.parked: Stalled | None = None
@@ -116,6 +117,7 @@ class Owner:
                 if self._interrupted and not halted:
                     halted = True
                     loop.halt(State.PAUSED, "interrupted; run the study again to continue")
+                loop.tick_seconds = self.tick_seconds
                 loop.step()
                 if loop.stalled and self.may_park:
                     self._writer.renew(self._domain, self._lease_seconds)

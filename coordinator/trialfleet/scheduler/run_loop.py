@@ -80,6 +80,7 @@ class RunLoop:
         """Rebuild the run's state from the ledger alone."""
         ledger, row, scope = writer.ledger, writer.row, scope_of(writer.ledger.uuid, writer.row.id)
         self.over = False
+        self.tick_seconds = TICK_SECONDS
         self.stalled: Stalled | None = None
         """Set while the run can do nothing until a worker joins, or somebody makes a request of it."""
         self._writer, self._run, self._lease_seconds, self._clock = writer, row.id, lease_seconds, clock
@@ -209,7 +210,7 @@ class RunLoop:
         self._dispatch.close_with_report(report, now, self._changes)
 
     def _tick(self, now: float) -> None:
-        self._next_tick = now + min(TICK_SECONDS, self._lease_seconds / 8)
+        self._next_tick = now + min(self.tick_seconds, self._lease_seconds / 8)
         requests = self._writer.ledger.requests(self._run)
         if sheets := [request for request in requests if request.kind == "sheet"]:
             self._take_sheets(sheets)

@@ -11,6 +11,7 @@ from trialfleet.ledger.records import RunRow
 from trialfleet.ledger.store import Ledger
 from trialfleet.scheduler.owner import Owner, process_name
 from trialfleet.scheduler.parking import ParkedRuns, runs_to_drive
+from trialfleet.scheduler.run_loop import TICK_SECONDS
 from trialfleet_broker.interface import Broker, Member, slots_serving
 from trialfleet_broker.queues import queue_name
 from trialfleet_core.errors import Unreachable
@@ -23,7 +24,11 @@ _MAX_UNSERVED_RUNS = 16
 """How many of those may lack a worker for their evaluations. Most such runs are parked a moment later."""
 _NO_PARKING_UP_TO = 4
 """With this few active runs none is parked, because waking a run means rebuilding it from the ledger."""
+_MOST_TICKS_A_SECOND = 40
+"""With many runs each reads its requests and claims less often. Reports still wake a run at once."""
 _POLL_SECONDS = 0.1
+_PAUSE_PER_CPU_SECOND = 10
+"""Listing a thousand queued runs is slow, and must leave the CPU to those that are being driven."""
 
 
 def coordinate(
@@ -36,8 +41,9 @@ def coordinate(
 ) -> None:
     """Serve until `stop` is set, then hand over every run. `released` is called when driving a run ends."""
     service = _Service(ledger, broker, lease_seconds, listeners, released)
-    failing = False
-    while not stop.wait(_POLL_SECONDS):
+    failing, poll_cpu_seconds = False, 0.0
+    while not stop.wait(min(max(_POLL_SECONDS, _PAUSE_PER_CPU_SECOND * poll_cpu_seconds), lease_seconds / 8)):
+        began = time.thread_time()
         try:
             service.poll()
             failing = False
@@ -45,6 +51,7 @@ def coordinate(
             if not failing:
                 log.warning("%s", error)
             failing = True
+        poll_cpu_seconds = time.thread_time() - began
     service.hand_over()
 
 
@@ -74,6 +81,7 @@ class _Service:
         coordinators = max(sum(not member.queues for member in members), 1)
         self._take_runs(rows, members, share=-(-unparked // coordinators))
         for owner in self._owners.values():
+            owner.tick_seconds = max(TICK_SECONDS, len(self._owners) / _MOST_TICKS_A_SECOND)
             owner.may_park = unparked + len(self._parked) > _NO_PARKING_UP_TO
 
     def hand_over(self) -> None:
