@@ -140,6 +140,9 @@ class Broker(ABC):
         emptied needs none of this.
         """
 
+    def cap_epoch(self, scope: str, epoch: int) -> None:  # noqa: B027
+        """Lower the epoch that `admit` remembers to the ledger's, which a restore may have set back."""
+
     def received(self) -> dict[str, Received]:
         """What each worker last gave to `publish_received`."""
         return {}

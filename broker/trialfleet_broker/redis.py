@@ -196,6 +196,9 @@ class RedisBroker(Broker):
         names = "".join(f"{name}\n" for name in (["*"] if workers is None else workers))
         self.run(scripts.ADMIT, _key(scope, "claims"), epoch, names, KEEP_SECONDS)
 
+    def cap_epoch(self, scope: str, epoch: int) -> None:
+        self.run(scripts.CAP_EPOCH, _key(scope, "claims"), epoch)
+
     def received(self) -> dict[str, Received]:
         with self._server() as server:
             return {one.worker: one for one in map(_RECEIVED.validate_json, server.hvals(_RECEIVED_KEY))}

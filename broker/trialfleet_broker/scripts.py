@@ -57,6 +57,11 @@ redis.call('HSET', KEYS[1], 'workers', ARGV[1] .. '\\n' .. ARGV[2])
 redis.call('EXPIRE', KEYS[1], ARGV[3])
 """
 
+CAP_EPOCH = """
+local epoch, names = string.match(redis.call('HGET', KEYS[1], 'workers') or '0', '^(%d+)(.*)')
+if tonumber(epoch) > tonumber(ARGV[1]) then redis.call('HSET', KEYS[1], 'workers', ARGV[1] .. names) end
+"""
+
 # The same token may claim twice, because the answer to its first try can be lost.
 CLAIM = f"""{_NOW}{_STOPPED}{_STALE}
 if stopped then return 0 end

@@ -69,7 +69,9 @@ class Owner:
             return None
         writer = None
         try:
-            earlier_owner_died = ledger.run(run).owner is not None  # one that leaves clears this column
+            row = ledger.run(run)
+            earlier_owner_died = row.owner is not None  # one that leaves clears this column
+            broker.cap_epoch(scope_of(ledger.uuid, run), row.epoch)
             writer = FencedWriter.take(ledger, run, process_name(), domain, lease_seconds)
         finally:
             if writer is None:
