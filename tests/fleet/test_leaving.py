@@ -6,11 +6,13 @@ from contextlib import suppress
 import psutil
 import pytest
 
-from support.servers import wait_for
+from support.servers import free_port, wait_for
 from support.trainings import training
 from trialfleet.ledger.records import AttemptState
+from trialfleet.ledger.store import Ledger
+from trialfleet_broker.redis import RedisBroker
 from trialfleet_core.errors import FaultKind
-from trialfleet_core.protocol.messages import Report, TaskError
+from trialfleet_core.protocol.messages import Report, TaskError, scope_of
 from trialfleet_workers.runtime.leaving import SlotSignals
 
 # Its second checkpoint is followed by no step, so only a worker that is leaving saves that one.
@@ -95,3 +97,20 @@ def test_a_coordinator_waits_for_its_ledger_but_not_for_one_that_refuses_it(flee
     wait_for(lambda: "Coordinator ready" in coordinator.err, "the coordinator to start")
     misspelt = fleet.env["TRIALFLEET_LEDGER"] + "x"
     assert "does not exist" in fleet.start("coordinator", "--ledger", misspelt).finish(code=1).err
+
+
+@pytest.mark.parametrize(("command", "number"), [("worker", signal.SIGUSR1), ("coordinator", signal.SIGTERM)])
+def test_being_told_to_leave_while_waiting_for_the_broker_is_no_failure(desk, command, number):
+    process = desk.start(command, "--broker", f"redis://127.0.0.1:{free_port()}/0")
+    wait_for(lambda: "Waiting: cannot use the broker" in process.err)
+    process.signal(number)
+    process.finish()
+
+
+def test_workers_are_admitted_although_redis_remembers_later_owners_than_a_restored_ledger(fleet):
+    run = fleet.call("submit", fleet.study(design={"sample": 2, "rounds": 0})).out.strip()
+    with Ledger(fleet.env["TRIALFLEET_LEDGER"]) as ledger:
+        RedisBroker(fleet.env["TRIALFLEET_BROKER"]).admit(scope_of(ledger.uuid, run), 9, ["a former worker"])
+    fleet.start("coordinator")
+    fleet.start("worker", "--concurrency", 1)
+    fleet.call("wait", run, "--timeout", 60)

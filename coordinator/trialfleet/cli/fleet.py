@@ -3,6 +3,7 @@
 import logging
 import math
 import signal
+import sys
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -77,6 +78,7 @@ def worker(
 
     On SIGTERM, running tasks finish first. SIGUSR1 saves their checkpoints and hands them back at once.
     """
+    _exit_on(signal.SIGTERM, signal.SIGUSR1)
     from trialfleet.fleet.open_files import make_room
     from trialfleet.fleet.settings import Settings, default_slots
     from trialfleet.fleet.waiting import await_broker
@@ -99,6 +101,12 @@ def worker(
         queues, slots, settings.lease_seconds, kinds or None, devices, *leaving, status_file
     )
     raise typer.Exit(serve(redis, chosen))
+
+
+def _exit_on(*numbers: int) -> None:
+    """Until a process serves, it has nothing to finish, and being told to leave is no failure."""
+    for number in numbers:
+        signal.signal(number, lambda *_: sys.exit())
 
 
 def sandbox_kinds(allow: list[str] | None) -> list[str]:
@@ -143,6 +151,7 @@ def coordinator(
     Workers are embedded in this process unless a broker is set. On SIGTERM, it hands its runs over to
     other coordinators.
     """
+    _exit_on(signal.SIGTERM)
     from trialfleet.fleet.settings import Settings
     from trialfleet.fleet.waiting import await_broker, await_ledger
     from trialfleet.integrations.webhook import Notifier
