@@ -43,6 +43,11 @@ def executable() -> str:
 def host() -> Host:
     info = json.loads(_ask("info", "--format=json").stdout)
     facts = info["host"]
+    if facts.get("serviceIsRemote"):
+        raise Unavailable(
+            "Podman is set to use a remote service, but a sandbox needs this worker's own folders",
+            "unset CONTAINER_HOST and CONTAINER_CONNECTION, or `remote` in containers.conf",
+        )
     rootless = bool(facts["security"]["rootless"])
     ignores_limits = rootless and facts["cgroupVersion"] == "v1"
     controllers = () if ignores_limits else facts.get("cgroupControllers") or ()
@@ -82,7 +87,8 @@ def fetch(resolved: Json, stop: Event) -> str:
 
 
 def _find(name: str) -> Json | None:
-    """Exit code 125 may also mean a malformed name or a broken Podman. Pulling the image then says so."""
+    """Exit code 125 may also mean a malformed name. Pulling the image then says so."""
+    host()  # a Podman that does not work gives 125 too, and must not be taken for a missing image
     done = _ask("image", "inspect", "--", name, codes=(0, 125))
     return None if done.returncode else dict(json.loads(done.stdout)[0])
 
