@@ -1,12 +1,13 @@
 """The decisions of `trialfleet slurm`. `make test-slurm` runs it on a real Slurm."""
 
+import os
 import subprocess
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from trialfleet.fleet.slurm.jobs import Job
+from trialfleet.fleet.slurm.jobs import Job, Jobs
 from trialfleet.fleet.slurm.scaling import Scaler, jobs_needed
 from trialfleet.fleet.slurm.script import WorkerJob
 from trialfleet_broker.interface import Member
@@ -75,10 +76,28 @@ def test_a_short_time_limit_gets_a_short_warning(desk, limit, seconds):
     [
         (["--", "--array=1-9"], "--max-jobs"),
         (["--", "--time=1", "job.sh"], "not an option of sbatch"),
+        (["--", "--exclusive", "job.sh"], "not an option of sbatch"),
+        (["--", "-pgpu", "job.sh"], "not an option of sbatch"),
         (["--gpus-per-job", 2, "--concurrency", 3], "leave out --concurrency"),
         ([], "sbatch is not on PATH"),
     ],
 )
 def test_wrong_flags_are_refused(desk, flags, message):
     desk.env["PATH"] = str(desk.folder)
+    desk.write("job.sh", "#!/bin/sh")
     assert message in desk.call("slurm", "--broker", BROKER, *flags, code=2).err
+
+
+def test_slurm_gets_no_password_and_cancels_no_job_with_another_script(tmp_path, monkeypatch):
+    listing = "1|RUNNING|None|/ours.sh\\n2|RUNNING|None|/theirs.sh\\n"
+    for name, body in {"squeue": f"printf '{listing}'", "scancel": 'echo "$@"; export -p'}.items():
+        (tmp_path / name).write_text(f"#!/bin/sh\n{{ {body}; }} {'>$0.log' * (name == 'scancel')}")
+        (tmp_path / name).chmod(0o700)
+    secret = {"REDIS_URL": BROKER, "trialfleet_ledger": "canary", "PGPASSWORD": "canary"}
+    monkeypatch.setattr(os, "environ", secret | {"PATH": str(tmp_path), "DATA": "/data/ledger.db"})
+    jobs = Jobs("/ours.sh", [], [BROKER, "ledger.db"])
+    jobs.cancel([])
+    assert not (tmp_path / "scancel.log").exists()
+    jobs.cancel(jobs.listed())
+    arguments, _, environment = (tmp_path / "scancel.log").read_text().partition("\n")
+    assert arguments == "--quiet 1" and "DATA=" in environment and "canary" not in environment

@@ -82,7 +82,7 @@ def slurm(
             "warning: the broker's address is this machine's loopback, which jobs on other nodes cannot reach"
         )
     with folder.opened(url):
-        jobs = Jobs(folder.script, options)
+        jobs = Jobs(folder.script, options, [url, settings.ledger])
         jobs.check()
         remote = await_broker(url, say)
         with await_ledger(settings.ledger, say) as store:

@@ -4,10 +4,12 @@ import os
 import shutil
 import subprocess
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from itertools import pairwise
 from pathlib import Path
 
+from trialfleet_broker.urls import masked
 from trialfleet_core.errors import BadInput, Unreachable
 
 _COMMAND_SECONDS = 120
@@ -46,14 +48,25 @@ class Job:
 def check_options(options: Sequence[str]) -> None:
     """Refuse the options of `sbatch` with which one call would not give one worker."""
     for before, option in pairwise(["=", *options]):
-        if not option.startswith("-") and ("=" in before or not before.startswith("-")):
+        is_no_value = "=" in before or not before.startswith("-") or _is_script(option)
+        if is_no_value and not option.startswith("-"):
             raise BadInput(
-                f'"{option}" is not an option of sbatch; trialfleet writes the job\'s script itself'
+                f'"{option}" is not an option of sbatch; trialfleet writes the job\'s script itself, '
+                "and --setup adds lines to it"
             )
         name = option.partition("=")[0] if option.startswith("--") else option[:2]
         for names, why in _REFUSED_OPTIONS.items():
             if name in names:
                 raise BadInput(f"sbatch's {name} cannot be used: {why}")
+
+
+def _is_script(word: str) -> bool:
+    """After an option such as `--exclusive`, sbatch would run it in place of the worker's."""
+    with suppress(OSError):
+        if Path(word).is_file():
+            with open(word, "rb") as file:
+                return file.read(2) == b"#!"
+    return False
 
 
 def require_slurm() -> None:
@@ -69,27 +82,34 @@ class Jobs:
     Any method may raise `Unreachable`.
     """
 
-    def __init__(self, script: Path, options: Sequence[str]) -> None:
+    def __init__(self, script: Path, options: Sequence[str], urls: Sequence[str]) -> None:
+        """Slurm gets no variable that holds one of `urls` with its password, whatever the variable's name."""
         self._script, self._options = script, options
+        secrets = [url for url in urls if masked(url) != url]
+        self._env = {
+            name: value
+            for name, value in os.environ.items()
+            if not (name.upper().startswith(_WITHHELD_PREFIXES) or any(url in value for url in secrets))
+        }
         self._submitted: set[str] = set()
 
     def check(self) -> None:
         """Raise `BadInput` if Slurm would never accept such a job. A limit on the user's jobs may pass."""
         try:
-            _run("sbatch", "--test-only", *self._options, str(self._script))
+            self._run("sbatch", "--test-only", *self._options, str(self._script))
         except Unreachable as error:
             if "MaxSubmit" not in str(error):
                 raise BadInput(str(error)) from None
 
     def submit(self) -> str:
-        answer = _run("sbatch", "--parsable", *self._options, str(self._script))
+        answer = self._run("sbatch", "--parsable", *self._options, str(self._script))
         self._submitted.add(job := answer.strip().rpartition("\n")[2].partition(";")[0])
         return job
 
     def listed(self) -> list[Job]:
         """Slurm goes on listing a job for some minutes after its end."""
         flags = (f"--user={os.getuid()}", "--all", "--states=all", "--noheader", "--format=%i|%T|%r|%o")
-        rows = (line.split("|", 3) for line in _run("squeue", *flags).splitlines())
+        rows = (line.split("|", 3) for line in self._run("squeue", *flags).splitlines())
         jobs = [
             Job(*row[:3])
             for row in rows
@@ -100,24 +120,22 @@ class Jobs:
 
     def cancel(self, jobs: Sequence[Job], *flags: str) -> None:
         if jobs:  # without an id, scancel would take every job that its flags match
-            _run("scancel", "--quiet", *flags, *(job.id for job in jobs))
+            self._run("scancel", "--quiet", *flags, *(job.id for job in jobs))
 
-
-def _run(*command: str) -> str:
-    env = {name: value for name, value in os.environ.items() if not name.startswith(_WITHHELD_PREFIXES)}
-    try:
-        done = subprocess.run(
-            command,
-            env=env,
-            stdin=subprocess.DEVNULL,
-            capture_output=True,
-            text=True,
-            errors="replace",
-            timeout=_COMMAND_SECONDS,
-            start_new_session=True,  # Ctrl-C must not end sbatch between submitting and printing the id
-        )
-    except (subprocess.TimeoutExpired, OSError) as error:
-        raise Unreachable(f"{command[0]} failed: {error}") from None
-    if done.returncode:
-        raise Unreachable(f"{command[0]} failed: {'; '.join(done.stderr.strip().splitlines())}")
-    return done.stdout
+    def _run(self, *command: str) -> str:
+        try:
+            done = subprocess.run(
+                command,
+                env=self._env,
+                stdin=subprocess.DEVNULL,
+                capture_output=True,
+                text=True,
+                errors="replace",
+                timeout=_COMMAND_SECONDS,
+                start_new_session=True,  # Ctrl-C must not end sbatch between submitting and printing the id
+            )
+        except (subprocess.TimeoutExpired, OSError) as error:
+            raise Unreachable(f"{command[0]} failed: {error}") from None
+        if done.returncode:
+            raise Unreachable(f"{command[0]} failed: {'; '.join(done.stderr.strip().splitlines())}")
+        return done.stdout
