@@ -10,19 +10,8 @@ from sqlalchemy import JSON, BigInteger, Boolean, Column, Integer, Text
 revision = "0003"
 down_revision = "0002"
 
-# PostgreSQL's default compression is several times slower. LZ4 needs version 14, and is a build option.
-_USE_LZ4 = """
-DO $$ BEGIN
-    EXECUTE 'ALTER TABLE payloads ALTER body SET COMPRESSION lz4';
-    EXECUTE 'ALTER TABLE attempts ALTER tasks SET COMPRESSION lz4';
-EXCEPTION WHEN feature_not_supported OR syntax_error THEN NULL;
-END $$
-"""
-
 
 def upgrade() -> None:
-    if op.get_bind().dialect.name == "postgresql":
-        op.execute(_USE_LZ4)
     op.add_column("results", Column("arrival", Integer))
     op.create_index("ix_results_arrival", "results", ["run", "arrival"])
     op.create_table(
