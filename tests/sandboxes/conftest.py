@@ -131,7 +131,7 @@ class Sleepers:
     """Processes of one test, told from all others by how long they ask to sleep."""
 
     def __init__(self):
-        self.seconds = f"300.{uuid.uuid4().int % 10**12}"
+        self.seconds = f"200.{uuid.uuid4().int % 10**12}"
         self.command = f"sleep {self.seconds}"
 
     def alive(self):
@@ -139,14 +139,17 @@ class Sleepers:
         return [one for one in psutil.process_iter(["cmdline"]) if one.info["cmdline"] == wanted]
 
     def wait_for(self, count):
-        return _until(lambda: len(found := self.alive()) >= count and found)
+        _until(lambda: len(self.alive()) >= count)
+
+    def started_here(self):
+        """One that descends from this process, and so may be signalled."""
+        return _until(lambda: set(psutil.Process().children(recursive=True)) & set(self.alive())).pop()
 
 
 @pytest.fixture
 def sleepers():
-    yield (ours := Sleepers())
-    for process in ours.alive():
-        process.kill()
+    """Any that a failing test leaves behind end by themselves."""
+    return Sleepers()
 
 
 class BoundEvaluator:

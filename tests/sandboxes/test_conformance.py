@@ -61,7 +61,7 @@ def test_a_crash_is_told_from_an_exit(box):
 def test_a_kill_from_outside_is_told_from_an_exit_and_from_the_memory_limit(box, sleepers, number):
     with ThreadPoolExecutor() as pool:
         running = pool.submit(box.run, sleepers.command.split(), limits={"memory_bytes": 200 * MB})
-        sleepers.wait_for(1)[0].send_signal(number)
+        sleepers.started_here().send_signal(number)
     assert (running.result().ending.cause, running.result().ending.number) == ("signal", number)
 
 
