@@ -131,7 +131,7 @@ def test_a_metrics_file_holds_one_object_or_a_history(bound, text, last, highest
         ("mkfifo m.json", "left no metrics_file"),
         ('ln -s "$CANARY" m.json', "left no metrics_file"),
         ("echo 3 >m.json", "must hold a JSON object"),
-        ("echo { >m.json", "neither valid JSON"),
+        ("echo { >m.json", "nor JSON lines: Expecting property name enclosed in double quotes: line 2"),
         ("truncate -s 65M m.json", "larger than 64 MB"),
     ],
 )

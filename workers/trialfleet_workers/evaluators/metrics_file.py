@@ -47,12 +47,15 @@ def _inside(out: Path, name: str) -> Path | None:
 
 def _records(data: bytes, name: str) -> list[Json]:
     try:
+        whole = json.loads(data)
+    except (ValueError, RecursionError) as error:
         try:
-            whole = json.loads(data)
-        except ValueError:
             whole = [json.loads(line) for line in data.splitlines() if line.strip()]
-    except (ValueError, RecursionError):
-        raise InvalidReply(f'metrics_file "{name}" is neither valid JSON nor JSON lines') from None
+        except (ValueError, RecursionError):
+            # "Extra data" means that the first line is valid, so it would point to the wrong place.
+            located = isinstance(error, json.JSONDecodeError) and error.msg != "Extra data"
+            where = f": {error}" if located else ""
+            raise InvalidReply(f'metrics_file "{name}" is neither valid JSON nor JSON lines{where}') from None
     records = whole if isinstance(whole, list) else [whole]
     if not records or not all(isinstance(one, dict) for one in records):
         raise InvalidReply(f'metrics_file "{name}" must hold a JSON object, a list of them, or one a line')
