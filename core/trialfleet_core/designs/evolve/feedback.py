@@ -28,14 +28,9 @@ _DETAILS = ("diff", "notes", "cases")
 
 
 def briefing(
-    plan: Plan,
-    evidence: Evidence,
-    proposals: Sequence[Proposal],
-    measurements: Sequence[Outcome],
-    seed: int,
-    examples: Sequence[str] = (),
+    plan: Plan, evidence: Evidence, proposals: Sequence[Proposal], measurements: Sequence[Outcome], seed: int
 ) -> Json:
-    """`measurements` are the parent's, and `examples` are cases that are shown before the others.
+    """`measurements` are the parent's.
 
     The placebo's outcomes are shuffled among its changes, and it gets any experiment's notes and cases as its
     parent's. The neutral arm gets none of these. Every arm is told its parent's true metrics.
@@ -61,9 +56,7 @@ def briefing(
     for outcome in of_parent:
         if plan.design.notes and outcome.notes:
             told["notes"] = clipped(outcome.notes, MAX_SHOWN_NOTES)
-        first = [name for name in examples if name in outcome.cases]
-        order = list(dict.fromkeys([*first, *worst_first(outcome.cases)]))
-        told |= _shown_cases(plan, outcome.cases, order, MAX_PARENT_CASES)
+        told |= _shown_cases(plan, outcome.cases, worst_first(outcome.cases), MAX_PARENT_CASES)
     return told
 
 
@@ -135,10 +128,10 @@ def worst_first(cases: Mapping[str, Case]) -> list[str]:
     return sorted(cases, key=lambda name: (cases[name].score is not None, cases[name].score or 0, name))
 
 
-def first_stage(plan: Plan, measurements: Sequence[Outcome], seed: int, examples: Sequence[str] = ()) -> Json:
+def first_stage(plan: Plan, measurements: Sequence[Outcome], seed: int, focus: Sequence[str] = ()) -> Json:
     """The parent's scores by which a worker may stop a candidate's first measurement early, if any.
 
-    Half of the cases are the parent's worst, or the `examples`, where a gain is likeliest. The others are
+    Half of the cases are the parent's worst, or those in `focus`, where a gain is likeliest. The others are
     drawn from the rest, where a loss would show.
     """
     parent = next((one for one in reversed(measurements) if one.status == "ok"), None)
@@ -153,7 +146,7 @@ def first_stage(plan: Plan, measurements: Sequence[Outcome], seed: int, examples
     size = plan.design.first_stage
     if size and size < len(scores):
         drawn = shuffled(sorted(scores), seed)
-        likeliest = [*(name for name in examples if name in scores), *sorted(drawn, key=scores.__getitem__)]
+        likeliest = [*(name for name in focus if name in scores), *sorted(drawn, key=scores.__getitem__)]
         chosen = dict.fromkeys([*list(dict.fromkeys(likeliest))[: size // 2], *drawn])
         stage["cases"] = {name: scores[name] for name in list(chosen)[:size]}
     return stage
