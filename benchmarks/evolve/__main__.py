@@ -41,12 +41,13 @@ def own_rows(tasks: Sequence[str], budget: int, seeds: range) -> Iterator[list[s
     with TemporaryDirectory() as folder:
         repos = {name: product.repository(TASKS[name], Path(folder, name)) for name in tasks}
 
-        def column(name: str, parents: str | None, slots: int) -> str:
+        def column(name: str, parents: str | None, slots: int, shows: str = "focus") -> str:
             given = (TASKS[name], repos[name], parents or TASKS[name].parents, slots, budget)
-            return cell([product.search(*given, seed).best for seed in seeds])
+            return cell([product.search(*given, seed, shows).best for seed in seeds])
 
         for parents in ("best", "pareto", "archive"):
             yield [f"`{parents}`", *(column(name, parents, 1) for name in tasks)]
+        yield ["`pareto`, with `focus` ignored", *(column(name, "pareto", 1, "cases") for name in tasks)]
         slots = _OPENEVOLVE_IN_FLIGHT
         yield [f"the advised one, {slots} at once", *(column(name, None, slots) for name in tasks)]
 

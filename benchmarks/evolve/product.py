@@ -24,12 +24,14 @@ def repository(task: Task, folder: Path) -> Path:
     return folder
 
 
-def search(task: Task, repo: Path, parents: str, slots: int, budget: int, seed: int) -> Meter:
-    """A merge is evaluated like any other program, and counts."""
+def search(
+    task: Task, repo: Path, parents: str, slots: int, budget: int, seed: int, shows: str = "focus"
+) -> Meter:
+    """`shows` is the key of the request that names the mutator's cases. A merge counts like any program."""
     meter, program = Meter(task, budget), {"kind": "command", "command": ["never-run"]}
 
     def mutate(text: str, told: dict[str, Any], seed: int) -> tuple[str, str]:
-        shown = ((name, told["cases"][name]["score"]) for name in told["focus"])
+        shown = ((name, told["cases"][name]["score"]) for name in told[shows])
         return "", task.mutate(text, shown, random.Random(seed))
 
     def score(text: str, seed: int) -> dict[str, Any]:
