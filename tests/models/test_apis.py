@@ -246,6 +246,14 @@ def test_a_request_whose_size_does_not_bound_its_cost_never_leaves(server, bind)
     assert server.requests == []
 
 
+def test_counting_tokens_is_no_model_call(server, bind):
+    with serving(bind(), 1) as gateway:
+        bodies = [{"model": "small", "messages": HI, "system": "x" * size} for size in (0, 3000)]
+        few, many = (post(gateway, "messages/count_tokens?beta=true", body).json() for body in bodies)
+    assert many["input_tokens"] - few["input_tokens"] == 1000
+    assert (server.requests, gateway.metrics["model_calls"]) == ([], 0)
+
+
 def test_a_server_that_cannot_stream_is_named_and_can_be_used(server, bind):
     whole = Reply(body=WHOLE["chat/completions"])
     server.script = lambda request: error(422, "no stream_options") if "stream" in request else whole

@@ -3,7 +3,7 @@
 import re
 from typing import Any
 
-from trialfleet_core.digests import Json
+from trialfleet_core.digests import Json, encode
 from trialfleet_workers.gateway.requests import allowed_fields, objects, output_limit, unsupported
 from trialfleet_workers.models.apis.interface import as_object
 
@@ -25,6 +25,8 @@ _FORWARDED = (
 _HANDLED_HERE = ("max_tokens", "model", "stream")
 _BLOCKS = ("text", "thinking", "redacted_thinking", "tool_use", "tool_result", "tool_reference")
 _OWN_TOOL = re.compile(r"custom|(bash|text_editor|memory)_\d+")
+_BYTES_PER_TOKEN = 3
+"""Fewer than in prose, since agents mostly count code, and use the count to stay within their context."""
 
 
 def messages_parameters(body: Json) -> Json:
@@ -40,6 +42,11 @@ def messages_parameters(body: Json) -> Json:
             raise unsupported("context_management that does more than clear parts of the conversation")
     forwarded = {name: value for name, value in given.items() if name in _FORWARDED}
     return forwarded | output_limit(given, "max_tokens")
+
+
+def estimated_tokens(body: Json) -> int:
+    """The server is not asked: no cap would count that call, and `replay` could not answer it."""
+    return len(encode(messages_parameters(body))) // _BYTES_PER_TOKEN
 
 
 def _check_content(content: Any) -> None:

@@ -17,6 +17,7 @@ from trialfleet_core.errors import Fault, FaultKind, suggestion
 from trialfleet_core.protocol.usage import Usage
 from trialfleet_core.study.spec import Budget
 from trialfleet_workers.gateway.endpoints import ENDPOINTS, Endpoint, EventRelay
+from trialfleet_workers.gateway.messages_requests import estimated_tokens
 from trialfleet_workers.gateway.recording import RecordedCalls, ReplayContext, calls_of_earlier_attempt
 from trialfleet_workers.gateway.requests import RefusedRequest
 from trialfleet_workers.gateway.server import AddListener, Exchange, listening
@@ -147,6 +148,8 @@ class Gateway:
         match method, path.strip("/").split("/"):
             case "POST", ["tools", name]:
                 return self._tool(name, body)
+            case "POST", ["messages", "count_tokens"]:
+                return 200, {"input_tokens": estimated_tokens(body)}
             case "GET", ["models"]:
                 return 200, {"object": "list", "data": [{"id": name, "object": "model"} for name in models]}
             case "GET", ["tools"]:
