@@ -1,13 +1,14 @@
 """Talking JSON-RPC, a message on each line, to a program in a sandbox. ACP and MCP both work this way."""
 
 import asyncio
+import json
 import os
 import threading
-from collections.abc import Awaitable, Callable, Coroutine, Iterable, Iterator
+from collections.abc import Awaitable, Callable, Coroutine, Iterator
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from contextlib import AsyncExitStack, ExitStack, contextmanager, suppress
 from dataclasses import replace
-from typing import Any, SupportsIndex, TypeVar
+from typing import Any, TypeVar
 
 from acp.connection import Connection
 
@@ -24,24 +25,43 @@ _EXIT_SECONDS = 2
 """How long a program may take to end once its input is closed, before it is sent SIGTERM."""
 
 
-class _BoundedReader(asyncio.StreamReader):
-    """The stream ends at a line that is too long, which the library would hold whole."""
+class Lines:
+    """A transport for `Connection` that skips what is not a message.
 
-    _line_bytes = 0
+    The library's own answers such a line with an error, which never ends if the program prints what it gets.
+    """
 
-    def feed_data(self, data: Iterable[SupportsIndex]) -> None:
-        if self._line_bytes > MAX_MESSAGE_BYTES:
-            return
-        _, newline, rest = (chunk := bytes(data)).rpartition(b"\n")
-        self._line_bytes = len(rest) + (0 if newline else self._line_bytes)
-        super().feed_data(chunk)
-        if self._line_bytes > MAX_MESSAGE_BYTES:
-            self.feed_eof()
+    def __init__(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        self._reader, self._writer = reader, writer
+
+    async def send(self, message: Json) -> None:
+        self._writer.write(json.dumps(message).encode() + b"\n")
+        await self._writer.drain()
+
+    async def receive(self) -> Json | None:
+        """The stream ends at a line that is too long."""
+        with suppress(ValueError):
+            while line := await self._reader.readline():
+                if message := _message_in(line):
+                    return message
+        return None
+
+    async def close(self) -> None:
+        """The pipes are closed by the stack that opened them."""
+
+
+def _message_in(line: bytes) -> Json | None:
+    """Programs also print banners and logs, which may be JSON too."""
+    with suppress(ValueError, RecursionError):
+        message: Json = json.loads(line)
+        if isinstance(message, dict) and message.keys() & {"method", "result", "error"}:
+            return message
+    return None
 
 
 async def read_pipe(descriptor: int, stack: AsyncExitStack) -> asyncio.StreamReader:
     """It takes over the descriptor, and `stack` closes it."""
-    reader = _BoundedReader()
+    reader = asyncio.StreamReader(MAX_MESSAGE_BYTES)
     transport, _ = await asyncio.get_running_loop().connect_read_pipe(
         lambda: asyncio.StreamReaderProtocol(reader), os.fdopen(descriptor, "rb", 0)
     )
@@ -102,8 +122,8 @@ def connected(
 
     async def talk() -> None:
         async with AsyncExitStack() as stack:
-            streams = await write_pipe(our_output, stack), await read_pipe(our_input, stack)
-            connection, closing = Connection(handler, *streams), asyncio.Event()
+            lines = Lines(await read_pipe(our_input, stack), await write_pipe(our_output, stack))
+            connection, closing = Connection(handler, lines), asyncio.Event()
             opened.set_result((asyncio.get_running_loop(), connection, closing))
             await closing.wait()
             with suppress(OSError, TimeoutError):

@@ -17,7 +17,7 @@ from acp.connection import Connection
 
 from trialfleet_core.digests import Json
 from trialfleet_core.errors import Fault
-from trialfleet_workers.proposers.agents.json_rpc import read_pipe, write_pipe
+from trialfleet_workers.proposers.agents.json_rpc import Lines, read_pipe, write_pipe
 from trialfleet_workers.proposers.agents.own_tools import Tool, ToolError
 from trialfleet_workers.proposers.agents.settings import OWN_SERVER
 
@@ -71,7 +71,7 @@ class ToolServer:
             async with AsyncExitStack() as stack:
                 reader = await read_pipe(self._open(f"{name}.in", os.O_RDONLY), stack)
                 writer = await write_pipe(await self._open_output(f"{name}.out"), stack)
-                async with Connection(self._handle, writer, reader, listening=False) as connection:
+                async with Connection(self._handle, Lines(reader, writer), listening=False) as connection:
                     await connection.main_loop()
 
     async def _open_output(self, name: str) -> int:
