@@ -15,6 +15,7 @@ from hypothesis import strategies as st
 from mcp import Client, StdioServerParameters
 from mcp.client.stdio import stdio_client
 
+from support.agents import with_acp
 from support.desk import Desk
 from support.repos import evolving, git
 from support.servers import wait_for
@@ -103,6 +104,21 @@ def test_a_repository_is_steered_read_approved_and_found_on_its_branch(agent):
     assert (done["state"], done["reviews"], done["branch"]["kept"]) == ("finished", [], [review["name"]])
     assert git(done["branch"]["repo"], "show", f"{done['branch']['name']}:knobs.txt") == "value=9"
     assert "+value=9\n" in agent("diff", run=run)["text"]
+
+
+def test_wait_returns_on_a_question_and_the_answer_reaches_the_agent(agent, monkeypatch):
+    script = "set_value(asked('How high?', type='integer')['it'])"
+    tables = with_acp(agent.desk, script, {"questions": "ask"}, files={"README": "new"})
+    run = agent("submit", study=agent.desk.study("asks.toml", name="asks", **tables))["run"]
+    [question] = wait_for(lambda: agent("wait", run=run).get("questions"))
+    assert question["text"] == "How high?"
+    monkeypatch.setattr(tools, "_POLL_SECONDS", None)  # sleeping would raise
+    with agent.desk.history(run) as history:
+        assert agent.portal.call(tools.Tools(history.source, Settings()).wait, run)["questions"]
+    assert agent("answer", run=run, question=question["id"], text="41")["answer"] == "41"
+    done = agent.finish(run)
+    assert done["best"]["metrics"] == {"score": 41}
+    assert "unmetered" not in done  # it has no network, and so no model
 
 
 @settings(max_examples=15, derandomize=True)

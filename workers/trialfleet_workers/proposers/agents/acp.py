@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from dataclasses import replace
-from typing import TYPE_CHECKING
 
 from trialfleet_core.errors import BadInput
 from trialfleet_core.protocol.plan import Traits
@@ -11,9 +10,6 @@ from trialfleet_workers.plugins.pinning import Pinning
 from trialfleet_workers.programs.program import Command
 from trialfleet_workers.proposers.agents.proposer import AgentProposer, Session
 from trialfleet_workers.proposers.agents.turns import Agent
-
-if TYPE_CHECKING:
-    from trialfleet_workers.gateway.session import Gateway
 
 
 class AcpProposer(AgentProposer):
@@ -45,10 +41,10 @@ class AcpProposer(AgentProposer):
     def _has_own_key(self) -> bool:
         return any(name.endswith("_API_KEY") for name in self.passed_variables)
 
-    def is_unmetered(self, gateway: "Gateway | None") -> bool:
-        return gateway is None or (
-            self._is_online and (self._has_own_key or not gateway.metrics["model_calls"])
-        )
+    def is_unmetered(self, session: Session) -> bool:
+        if session.gateway is None:
+            return self._is_online or self._has_own_key or bool(session.conversation.progress.costs)
+        return self._is_online and (self._has_own_key or not session.gateway.metrics["model_calls"])
 
     def start_agent(self, session: Session) -> AbstractContextManager[Agent]:
         from trialfleet_workers.proposers.agents.acp_agent import started  # the library is slow to import

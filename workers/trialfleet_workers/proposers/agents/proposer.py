@@ -63,7 +63,7 @@ class AgentProposer(AgentSettings, TreeProposer):
     @abstractmethod
     def start_agent(self, session: Session) -> AbstractContextManager[Agent]: ...
 
-    def is_unmetered(self, gateway: "Gateway | None") -> bool:
+    def is_unmetered(self, session: Session) -> bool:
         """Whether the agent may have called a model that the gateway did not count."""
         return False
 
@@ -107,7 +107,7 @@ class AgentProposer(AgentSettings, TreeProposer):
             if conversation.stopped:
                 conversation.record("stopped", conversation.stopped)
         finally:
-            _note(conversation.progress, session.context, self.is_unmetered(session.gateway))
+            _note(conversation.progress, session.context, self.is_unmetered(session))
 
     def _session(
         self,
