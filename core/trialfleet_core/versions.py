@@ -51,6 +51,8 @@ class Rules:
     """Whether a forecaster has the gateway, and a program that calls no model reserves nothing for it."""
     limits_outside_keys: bool = False
     """Whether an evolve run's tasks keep their keys when a timeout or cap changes."""
+    ignores_above: bool = False
+    """Whether a `.gitignore` above the evolved folder applies to what a proposer leaves."""
 
 
 _FIRST_DRAWING = Drawing(
@@ -84,7 +86,9 @@ RULES = {
         fix_word="Fix",
     ),
 }
-RULES[3] = replace(RULES[2], detailed_feedback=True, shared_gateway=True, limits_outside_keys=True)
+RULES[3] = replace(
+    RULES[2], detailed_feedback=True, shared_gateway=True, limits_outside_keys=True, ignores_above=True
+)
 
 
 def newest_protocol() -> int:

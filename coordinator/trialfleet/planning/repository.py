@@ -2,8 +2,9 @@
 
 import json
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from dataclasses import replace
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 
 from trialfleet.planning.binding import Binder
 from trialfleet_core.designs.evolve.proposals import DESCRIPTION, MAX_DESCRIPTION
@@ -18,7 +19,7 @@ from trialfleet_core.study.pinned import Manifest
 from trialfleet_workers.evaluators.reporting import SCORER
 from trialfleet_workers.plugins.pinning import Pinning, StartingTree
 from trialfleet_workers.proposers.blocks import marked_files
-from trialfleet_workers.proposers.protection import RESTORE_KEY
+from trialfleet_workers.proposers.protection import IGNORES_ABOVE_KEY, RESTORE_KEY
 
 COLUMNS = tuple(Column(name, "text", ("x" * MAX_DESCRIPTION,)) for name in DESCRIPTION)
 """The columns that a forecaster is bound with. They tell it how long descriptions can be."""
@@ -73,7 +74,7 @@ def bind_evolution(binder: Binder, evolve: Evolve) -> tuple[EvolvePlan, Binding]
     if unseen := [*(files.keys() - visible.keys()), *evaluator.sealed]:
         history = git(repo, "rev-parse", "--absolute-git-dir", key=_KEY).decode().strip()
         binder.unseen |= {(repo / name).resolve() for name in (*unseen, history, ".trialfleet")}
-    proposer = _bind_proposer(binder, evolve, replace(start, files=visible), closed)
+    proposer = _bind_proposer(binder, evolve, replace(start, files=visible), closed, tree.commit)
     if unused := sorted(evolve.model_fields_set & {"features", "cells"} - evolve.grid.keys()):
         binder.warnings.append(f'[evolve] {unused[-1]} has no effect, unless parents = "archive"')
     keys: Json = {"parents": evolve.parents, **evolve.grid}
@@ -82,7 +83,9 @@ def bind_evolution(binder: Binder, evolve: Evolve) -> tuple[EvolvePlan, Binding]
     ), evaluator
 
 
-def _bind_proposer(binder: Binder, evolve: Evolve, start: StartingTree, closed: list[str]) -> Binding:
+def _bind_proposer(
+    binder: Binder, evolve: Evolve, start: StartingTree, closed: list[str], commit: str
+) -> Binding:
     pinning: Pinning = replace(binder.pinning("proposer"), columns=(), start=start)
 
     def with_rules(traits: Traits) -> Traits:
@@ -97,12 +100,23 @@ def _bind_proposer(binder: Binder, evolve: Evolve, start: StartingTree, closed: 
         rules |= {"closed": tuple(sorted({*closed, *own} - start.files.keys()))}
         if pinning.rules.limits_outside_keys or evolve.restore_protected:
             rules |= {RESTORE_KEY: evolve.restore_protected}
+        if pinning.rules.ignores_above and (above := list(_ignores_above(start.root, commit))):
+            rules |= {IGNORES_ABOVE_KEY: above}
         if evolve.blocks and pinning.rules.detailed_feedback:
             rules |= {"blocks": marked} if (marked := marked_files(pinning, evolve.editable)) else {}
         data = {**traits.data, "evolve": {**rules, "tree": pinning.keep(encode(pinning.starting_tree()))}}
         return traits.model_copy(update={"data": json.loads(encode(data))})
 
     return binder.bind("proposer", binder.study.proposer or {}, pinning, with_rules)
+
+
+def _ignores_above(repo: Path, commit: str) -> Iterator[tuple[str, str]]:
+    """For each `.gitignore` above the folder, nearest first: the path down to the folder, and its text."""
+    prefix = git(repo, "rev-parse", "--show-prefix", key=_KEY).decode(errors="replace").removesuffix("\n")
+    for parent in (folder := PurePosixPath(prefix)).parents:
+        with suppress(BadInput):  # the commit has no such file
+            text = git(repo, "cat-file", "blob", f"{commit}:{parent / '.gitignore'}", key=_KEY)
+            yield str(folder.relative_to(parent)), text.decode(errors="replace")
 
 
 def _copy_warnings(

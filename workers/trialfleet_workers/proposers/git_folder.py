@@ -3,7 +3,7 @@
 import os
 import re
 import stat
-from collections.abc import Collection
+from collections.abc import Collection, Iterator, Sequence
 from io import BytesIO
 from pathlib import Path, PurePosixPath
 
@@ -45,10 +45,14 @@ def commit_all(folder: Path) -> None:
 
 
 class IgnoredFiles:
-    """What git would leave out of a folder. As in git, a tracked file is never ignored."""
+    """What git would leave out of a folder. As in git, a tracked file is never ignored.
 
-    def __init__(self, root: Path, tracked: Collection[str]) -> None:
+    `above` has, for each `.gitignore` above `root`, nearest first: the path down to `root`, and its text.
+    """
+
+    def __init__(self, root: Path, tracked: Collection[str], above: Sequence[Sequence[str]] = ()) -> None:
         self._root = root
+        self._above = [(way, _parse_patterns(text.encode())) for way, text in above]
         self._tracked = {*tracked, *(str(one) for name in tracked for one in PurePosixPath(name).parents)}
         self._patterns: dict[PurePosixPath, list[Pattern]] = {}
         self._ignored_folders: set[PurePosixPath] = set()
@@ -63,13 +67,20 @@ class IgnoredFiles:
 
     def _matches(self, path: PurePosixPath, is_folder: bool) -> bool:
         """The last pattern that matches, in the nearest `.gitignore`, decides."""
+        for relative, patterns in self._applying_to(path):
+            for pattern in reversed(patterns):
+                if pattern.matches(os.fsencode(relative), is_folder):
+                    return pattern.is_exclude
+        return False
+
+    def _applying_to(self, path: PurePosixPath) -> Iterator[tuple[PurePosixPath, list[Pattern]]]:
+        """For each `.gitignore`, nearest first: the path as seen from its folder, and its patterns."""
         for folder in path.parents:
             if folder not in self._patterns:
                 self._patterns[folder] = _read_patterns(self._root / folder / ".gitignore")
-            for pattern in reversed(self._patterns[folder]):
-                if pattern.matches(os.fsencode(path.relative_to(folder)), is_folder):
-                    return pattern.is_exclude
-        return False
+            yield path.relative_to(folder), self._patterns[folder]
+        for way, patterns in self._above:
+            yield way / path, patterns
 
 
 def _read_patterns(path: Path) -> list[Pattern]:
@@ -78,7 +89,11 @@ def _read_patterns(path: Path) -> list[Pattern]:
         status = path.lstat()
         if not stat.S_ISREG(status.st_mode) or status.st_size > MAX_IGNORE_BYTES:
             return []
-        lines = read_ignore_patterns(BytesIO(path.read_bytes().removeprefix(b"\xef\xbb\xbf")))
+        return _parse_patterns(path.read_bytes())
     except OSError:
         return []
+
+
+def _parse_patterns(data: bytes) -> list[Pattern]:
+    lines = read_ignore_patterns(BytesIO(data.removeprefix(b"\xef\xbb\xbf")))
     return IgnoreFilter(line for line in lines if len(re.findall(rb"\*+", line)) <= MAX_WILDCARDS).patterns

@@ -5,6 +5,7 @@ from trialfleet_core.protocol.trees import matches
 from trialfleet_workers.plugins.context import Context
 
 RESTORE_KEY = "restore_protected"
+IGNORES_ABOVE_KEY = "ignores_above"
 
 
 def is_protected(name: str, rules: Json) -> bool:

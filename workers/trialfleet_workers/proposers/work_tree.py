@@ -2,7 +2,7 @@
 
 import os
 import posixpath
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any, ClassVar
 
@@ -17,7 +17,7 @@ from trialfleet_workers.plugins.context import Context
 from trialfleet_workers.plugins.pinning import Pinning
 from trialfleet_workers.programs.program import Program
 from trialfleet_workers.proposers.interface import Draft, Proposer, ProposeRequest, pinned
-from trialfleet_workers.proposers.protection import will_restore
+from trialfleet_workers.proposers.protection import IGNORES_ABOVE_KEY, will_restore
 from trialfleet_workers.sandboxes.output import Mask
 from trialfleet_workers.sandboxes.workspace import Contents, File, UnusableFiles, Workspace
 
@@ -78,17 +78,15 @@ class TreeProposer(Program, Proposer):
 
     def edits(self, workspace: Workspace, given: Manifest, context: Context) -> dict[str, File | None]:
         """Raises `UnusableFiles` if the work folder holds something that a patch cannot."""
-        left, mask = workspace.read_back(self.ignored(workspace, given)), self.mask(context)
+        from trialfleet_workers.proposers.git_folder import IgnoredFiles
+
+        ignored = IgnoredFiles(workspace.work, given, context.data["evolve"].get(IGNORES_ABOVE_KEY, ()))
+        left, mask = workspace.read_back(ignored), self.mask(context)
         files = _files(_without_restored_links(left, context), mask)
         names = sorted(name for name in {*given, *files} if not _in_cache_folder(name))
         edits = {name: files.get(name) for name in names if pinned(files.get(name)) != given.get(name)}
         self._refuse_secrets(edits, given, context)
         return edits
-
-    def ignored(self, workspace: Workspace, given: Manifest) -> Callable[[str, bool], bool]:
-        from trialfleet_workers.proposers.git_folder import IgnoredFiles
-
-        return IgnoredFiles(workspace.work, given)
 
     def _refuse_secrets(self, edits: Mapping[str, File | None], given: Manifest, context: Context) -> None:
         """Refuse an edit that adds a secret to a file. A value that the file already had is allowed."""
