@@ -96,6 +96,17 @@ def test_what_is_in_the_tree_is_measured_when_an_agent_is_stopped(desk, server, 
     assert why in texts(desk, "stopped")[0]
 
 
+def test_an_agent_may_print_other_things_and_gets_no_reply_to_them(desk):
+    script = """
+        for noise in ("Welcome!", "42", "[" * 5000, json.dumps({"level": "info", "id": 2})):
+            print(noise, flush=True)
+        set_value(2)
+        say(permitted("edit"))
+    """
+    desk.run(**with_acp(desk, script))
+    assert (only_candidate(desk)["decision"], only_candidate(desk)["hypothesis"]) == ("keep", "allow_once")
+
+
 def test_a_program_that_is_no_agent_pauses_the_run_and_gives_no_outcome(desk):
     keys = {"command": ["sh", "-c", "echo 'error: unknown command acp' >&2; exit 2"]}
     summary = desk.run(**with_acp(desk, "", keys), code=3)
@@ -129,6 +140,10 @@ def test_a_check_can_tell_only_whether_the_tree_passes(desk):
 )
 def test_a_wrong_key_is_named(desk, keys, message):
     assert message in desk.call("check", desk.study(**with_acp(desk, "", keys)), code=2).err
+
+
+def test_the_worst_case_counts_an_agents_checks(desk):
+    assert "at most 13 evaluations" in desk.call("check", desk.study(**with_acp(desk, "", {"checks": 4}))).out
 
 
 @slow

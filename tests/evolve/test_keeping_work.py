@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from support.images import base_image
 from support.model_server import ModelServer
-from support.repos import by_turn, candidates, evolving
+from support.repos import CHECK, by_turn, candidates, evolving
 from trialfleet_workers.proposers.git_folder import IgnoredFiles, commit_all
 from trialfleet_workers.sandboxes.workspace import Workspace
 
@@ -86,6 +86,23 @@ def test_an_agent_has_a_git_of_what_it_may_see_and_ignored_files_are_dropped(des
     assert line["hypothesis"].startswith('[[], [".gitignore", "README", "agent.py", "knobs.txt"], ["')
     assert (line["decision"], line["hypothesis"].count(",")) == ("keep", 5)
     assert "a.log" not in desk.call("logs", "small").out
+
+
+def test_a_gitignore_above_the_evolved_folder_applies(desk):
+    agent = "save(value=2); write('.coverage'); write('out/x'); write('extra/kept.log'); write('extra/a.log')"
+    files = {".gitignore": ".coverage\n/a/b/out/\n/extra\n*.log\n", "a/.gitignore": "!kept.log\n"}
+    files |= {"a/b/knobs.txt": "value=1\n", "a/b/checks/bench.py": CHECK}
+    tables = study(desk, agent, files=files)
+    tables["evolve"]["repo"] = "a/b"
+    [line] = candidates(desk, desk.run(**tables)["run"])
+    logs = desk.call("logs", "small").out
+    assert (line["decision"], "kept.log" in logs, "a.log" in logs) == ("keep", True, False)
+
+
+def test_check_gives_the_worst_case_without_an_evaluator_that_may_call_no_model(desk, server):
+    shown = desk.call("check", desk.study(**study(desk, "", gateway=gateway(server, model_calls=10)))).out
+    shown = " ".join(shown.split())
+    assert "at most 90 model calls" in shown and "at most 10 model calls" in shown
 
 
 @pytest.mark.slow

@@ -40,13 +40,10 @@ class AsyncEvolvePlanner(PacedPlanner, TreePlanner):
 
     def estimate(self, plan: Plan) -> Usage:
         """It leaves out the retests, whose number depends on what is proposed."""
-        design, unpaid, cost = AsyncEvolveDesign(plan), self._unpaid(plan), self.binder.cost
+        design, unpaid = AsyncEvolveDesign(plan), self._unpaid(plan)
         start = not (plan.inheritance and plan.inheritance.picks)
         incumbents = unpaid // DRIFT_EVERY if plan.design.retests else 0
-        measured = start + unpaid + incumbents + design.confirm_evaluations
-        return (
-            cost(design.evolve.proposer) * unpaid + (cost(plan.evaluator) + Usage(evaluations=1)) * measured
-        )
+        return self.cost_of(plan, unpaid, start + unpaid + incumbents + design.confirm_evaluations)
 
     def check(self, plan: Plan, estimate: Usage) -> None:
         super().check(plan, estimate)

@@ -7,6 +7,7 @@ from trialfleet_core.space.conditions import describe_condition
 from trialfleet_core.space.options import Column
 from trialfleet_core.space.space import Space
 from trialfleet_core.study.spec import Metric
+from trialfleet_workers.gateway.binding import max_gateway_usage
 
 
 def describe_space(plan: Plan, space: Space, title: str) -> Block:
@@ -51,7 +52,16 @@ def describe_arms(plan: Plan, forecasts: bool = True) -> Block:
 def describe_cost(plan: Plan, estimate: Usage, proviso: str = "") -> list[str]:
     lines = [f"at most {count(estimate.evaluations, 'evaluation')} by the {plan.evaluator.kind} evaluator"]
     if estimate.model_calls:
-        money = f", ${estimate.usd:.2f}" if estimate.usd else ""
-        calls = f"{count(estimate.model_calls, 'model call')}, {count(estimate.tokens, 'token')}"
-        lines.append(f"at most {calls}{money}{proviso}, if no reply has to be asked for again")
+        lines.append(f"at most {_model_use(estimate)}{proviso}, if no reply has to be asked for again")
+    if (traits := plan.evaluator.traits).reserves == "once it calls":
+        rest = estimate - max_gateway_usage(traits.data) * estimate.evaluations
+        lines.append(
+            f"at most {_model_use(rest)} if the evaluator calls no model; [gateway.evaluator] "
+            "model_calls = 0 makes sure of that"
+        )
     return lines
+
+
+def _model_use(usage: Usage) -> str:
+    money = f", ${usage.usd:.2f}" if usage.usd else ""
+    return f"{count(usage.model_calls, 'model call')}, {count(usage.tokens, 'token')}{money}"

@@ -37,6 +37,12 @@ class TreePlanner(DesignPlanner):
         assert self.study.evolve
         return {"repo": str(repository(self.study.evolve, self.folder))}
 
+    def cost_of(self, plan: Plan, proposals: int, evaluations: int) -> Usage:
+        """Each of an agent's checks is an evaluation too."""
+        proposer, cost = EvolveDesign(plan).evolve.proposer, self.binder.cost
+        evaluations += proposals * proposer.traits.checks
+        return cost(proposer) * proposals + (cost(plan.evaluator) + Usage(evaluations=1)) * evaluations
+
     def check(self, plan: Plan, estimate: Usage) -> None:
         if not EvolveDesign(plan).confined:
             self.warnings.append(
@@ -66,15 +72,12 @@ class EvolvePlanner(TreePlanner):
 
     def estimate(self, plan: Plan) -> Usage:
         """It leaves out the retests, whose number depends on what is proposed."""
-        design, keys, cost = EvolveDesign(plan), plan.design, self.binder.cost
-        each_round = cost(design.evolve.proposer) * ((keys.proposals or keys.batch) * len(plan.arms))
-        if _forecasts(plan):
-            each_round = sum((cost(arm.forecaster) for arm in plan.arms), each_round)
+        keys = plan.design
         rounds = keys.rounds * keys.replicates
+        proposals = rounds * len(plan.arms) * (keys.proposals or keys.batch)
         incumbents = rounds * len(plan.arms) if keys.retests else 0
-        return each_round * rounds + (cost(plan.evaluator) + Usage(evaluations=1)) * (
-            design.evaluations + incumbents
-        )
+        forecasts = [self.binder.cost(arm.forecaster) * rounds for arm in plan.arms if _forecasts(plan)]
+        return sum(forecasts, self.cost_of(plan, proposals, EvolveDesign(plan).evaluations + incumbents))
 
     def check(self, plan: Plan, estimate: Usage) -> None:
         super().check(plan, estimate)
