@@ -9,6 +9,9 @@ from unittest.mock import patch
 import numpy as np
 from benchmarks.search.problems import BATCH
 
+# The plug-ins import these at their first use, which must not count as one version's CPU time.
+import trialfleet_workers.allocators.batch
+import trialfleet_workers.forecasters.gp.ensemble  # noqa: F401
 from support.playing import ok, planned, play
 from trialfleet_workers.allocators.improvement import ExpectedImprovement
 from trialfleet_workers.forecasters.gp.forecaster import GaussianProcess, GaussianProcessV1
