@@ -116,6 +116,8 @@ def test_a_function_leaves_files_in_its_folder_and_the_best_can_be_fetched(here)
     assert model.read_text() == str(run.best["params"]["x"]) and len(run.artifacts("all", best=False)) == 2
     with pytest.raises(BadInput, match="needs a function with the argument out"):
         trialfleet.run(Study(**keys, evaluator={"function": lambda x: x, "artifacts": ["*.txt"]}))
+    with pytest.raises(BadInput, match="needs files to keep"):
+        trialfleet.run(Study(**keys, evaluator=lambda x: x))
 
 
 def test_a_version_stands_for_the_function_in_both_designs(here):

@@ -46,7 +46,10 @@ RetryFailed = Annotated[
 Workers = Annotated[
     int | None,
     typer.Option(
-        "--workers", min=1, max=1024, help="Tasks at once, with no broker. Default: one per core, up to 8."
+        "--workers",
+        min=1,
+        max=1024,
+        help="Tasks at once, with no broker. Default: design.parallel, or else one per core, up to 8.",
     ),
 ]
 

@@ -18,7 +18,7 @@ def store_config(study: StudySpec, plan: Plan, folder: Path, warnings: list[str]
     if not any(plugin.traits.stores_files for _, plugin in plan.plugins):
         if not settings.model_fields_set:
             return {}
-        if kind in ("command", "python", "openevolve"):
+        if kind in ("command", "function", "openevolve", "python"):
             raise BadInput(
                 '[artifacts] needs files to keep; name them, as in [evaluator] artifacts = ["model.pt"]'
             )

@@ -117,7 +117,7 @@ def _files(left: Contents, mask: Mask) -> dict[str, File]:
             files[name] = reached
         elif not _in_cache_folder(name):
             raise UnusableFiles(
-                f"it leaves the link {_quoted(name, mask)}, which leads outside the tree's files"
+                f"it leaves the link {_quoted(name, mask)}, which leads outside the tree, or not to a file"
             )
     return files
 
