@@ -59,6 +59,16 @@ def test_a_message_reaches_the_next_turn_of_every_arm_and_every_later_proposal(d
     desk.call("verify", "small", "--recompute")
 
 
+def test_a_working_agent_counts_as_a_busy_slot(desk):
+    design = {"kind": "async", "evaluations": 2, "controls": 0, "parallel": 2}
+    study = with_acp(desk, 'say("Thinking."); wait("go"); set_value(8)') | {"design": design}
+    process = started(desk, study)
+    wait_for(lambda: len(open_run(desk).conversations()) == 2, "both conversations")
+    wait_for(lambda: "2/2 slots busy" in desk.call("status", "small").out, "two busy slots")
+    open_gate(desk, "go")
+    process.finish()
+
+
 @slow
 def test_the_dashboard_interrupts_a_turn_and_answers_questions(desk):
     script = """

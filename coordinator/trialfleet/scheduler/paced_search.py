@@ -44,11 +44,14 @@ class PacedSearch:
         return queue_name("evaluate", self._dispatch.config.queue)
 
     @property
+    def _slot_queues(self) -> list[str]:
+        """The queues whose tasks count as using one of the run's slots. Proposals go to the forecast pool."""
+        pools = ("evaluate", "forecast") if self.pacing.picks_take_slots else ("evaluate",)
+        return [queue_name(pool, self._dispatch.config.queue) for pool in pools]
+
+    @property
     def _slots(self) -> int:
-        picking = (
-            [queue_name("forecast", self._dispatch.config.queue)] if self.pacing.picks_take_slots else []
-        )
-        return max(slots_serving(queue, self._dispatch.members) for queue in (self._queue, *picking))
+        return max(slots_serving(queue, self._dispatch.members) for queue in self._slot_queues)
 
     @property
     def one_at_a_time(self) -> bool:
@@ -101,9 +104,7 @@ class PacedSearch:
         progress = self._protocol.progress
         if not self._plan.evaluator.traits.manual and (slots := self._slots):
             parallel = self.pacing.parallel(self._dispatch.config, slots)
-            progress |= {
-                "slots": parallel,
-                "busy": min(self._dispatch.in_flight.per_queue[self._queue], parallel),
-            }
+            busy = sum(self._dispatch.in_flight.per_queue[queue] for queue in self._slot_queues)
+            progress |= {"slots": parallel, "busy": min(busy, parallel)}
         done = progress.pop("evaluations")
         return progress | self.pacing.progress(done, self._row.planned, seconds)
