@@ -143,7 +143,9 @@ def test_a_wrong_key_is_named(desk, keys, message):
 
 
 def test_the_worst_case_counts_an_agents_checks(desk):
-    assert "at most 13 evaluations" in desk.call("check", desk.study(**with_acp(desk, "", {"checks": 4}))).out
+    out = desk.call("check", desk.study(**with_acp(desk, "", {"checks": 4}))).out
+    assert "at most 13 evaluations" in out
+    assert "python3 -S acp_agent.py" in out and "200 turns and 4 checks" in out and "tree = " not in out
 
 
 @slow

@@ -1,10 +1,10 @@
-"""What `check` shows of an evaluator that runs a program."""
+"""What `check` shows of the programs that a study runs, and of its proposer."""
 
 import json
 import shlex
 from collections.abc import Iterator, Mapping
 
-from trialfleet.results.text import Block, few, values
+from trialfleet.results.text import Block, count, few, values
 from trialfleet_core.digests import Json
 from trialfleet_core.protocol.plan import Plan
 from trialfleet_core.space.options import Option
@@ -13,9 +13,12 @@ from trialfleet_workers.evaluators.program import ProgramEvaluator
 from trialfleet_workers.evaluators.python import InterpretedEvaluator
 from trialfleet_workers.evaluators.reporting import OUT_VARIABLE, SCORER
 from trialfleet_workers.evaluators.scorer.program import scorer_of
+from trialfleet_workers.models.settings import ModelSettings
 from trialfleet_workers.plugins.interfaces import EvaluateRequest
 from trialfleet_workers.plugins.registry import find
 from trialfleet_workers.programs.local_paths import LocalPaths
+from trialfleet_workers.proposers.agents.settings import AgentSettings
+from trialfleet_workers.proposers.work_tree import TreeProposer
 from trialfleet_workers.sandboxes.launcher import WORK
 
 _EXAMPLE_SEED = 1
@@ -33,6 +36,23 @@ def describe_program(plan: Plan, space: Space | None, blobs: Mapping[str, bytes]
     ]
 
 
+def describe_proposer(plan: Plan) -> list[Block]:
+    if plan.evolve is None:
+        return []
+    binding = plan.evolve.proposer
+    proposer, rows = find("proposer", binding.kind, binding.version).parse(binding.settings), []
+    if isinstance(proposer, ModelSettings):
+        rows.append(("model", proposer.model))
+    if isinstance(proposer, TreeProposer):
+        if "command" in binding.settings:
+            rows.append(("runs", shlex.join(binding.settings["command"])))
+        rows.append(("in", f"its own copy of the tree, with {proposer.isolation} isolation"))
+        rows.append(("timeout", f"{proposer.timeout:.10g} s"))
+    if isinstance(proposer, AgentSettings):
+        rows.append(("at most", f"{count(proposer.turns, 'turn')} and {count(proposer.checks, 'check')}"))
+    return [Block(f"Proposer: {binding.kind}", rows)] if rows else []
+
+
 def _describe_scorer(plan: Plan, blobs: Mapping[str, bytes]) -> list[Block]:
     if (scorer := scorer_of(data := plan.evaluator.traits.data)) is None:
         return []
@@ -41,10 +61,7 @@ def _describe_scorer(plan: Plan, blobs: Mapping[str, bytes]) -> list[Block]:
     rows = [
         ("runs", shlex.join(scorer.command)),
         ("in", f"its own folder, with {scorer.isolation} isolation"),
-        (
-            "timeout",
-            f"{scorer.timeout:.10g} s",
-        ),
+        ("timeout", f"{scorer.timeout:.10g} s"),
     ]
     return [
         Block(
@@ -64,7 +81,7 @@ def _rows(
         option = _example(plan, space)
         out = WORK if evaluator.sandbox.confines else f"${OUT_VARIABLE}"
         program, *arguments = evaluator.command_for(EvaluateRequest(option, (), _EXAMPLE_SEED), data, out)
-        if option.params:
+        if option.params and not plan.evolve:
             yield "for", values(option.params)
         yield "runs", " ".join(_quoted(one) for one in (paths.program or program, *arguments))
     if variables := evaluator.literal_variables:

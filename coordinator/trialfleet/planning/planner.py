@@ -11,7 +11,7 @@ from trialfleet.planning.artifacts import describe_files, store_config
 from trialfleet.planning.async_evolve import AsyncEvolvePlanner
 from trialfleet.planning.asynchronous import AsyncPlanner
 from trialfleet.planning.binding import CONTROLS
-from trialfleet.planning.command_preview import describe_program
+from trialfleet.planning.command_preview import describe_program, describe_proposer
 from trialfleet.planning.describing import describe_metrics
 from trialfleet.planning.earlier import NO_FLAGS, NO_RUNS, EarlierRuns, Flags
 from trialfleet.planning.evolve import EvolvePlanner
@@ -179,6 +179,7 @@ def _plan(
     description = [
         planner.describe_options(plan),
         describe_metrics(plan),
+        *describe_proposer(plan),
         *describe_program(plan, planner.space, binder.blobs),
         *planner.describe_design(plan, estimate),
         *describe_files(plan, config),
