@@ -56,7 +56,7 @@ def test_a_replica_that_was_behind_takes_over_and_nothing_runs_twice(scene, flee
 
 
 def test_offers_in_a_restored_snapshot_are_void_but_new_ones_count(tmp_path):
-    old, other, new = (AttemptMessage("0" * 32, "run", n, "job", "evaluate", None, 9, []) for n in range(3))
+    old, other, new = (AttemptMessage("0" * 32, "run", n, "job", "evaluate", None, 9, []) for n in (1, 2, 3))
     with RedisServer("--dir", tmp_path) as server:
         broker = RedisBroker(server.url)
         broker.send([("evaluate", old), ("evaluate", other)])
@@ -66,7 +66,7 @@ def test_offers_in_a_restored_snapshot_are_void_but_new_ones_count(tmp_path):
         server.start()
         assert generation != broker.generation().id == broker.generation().id
         for _ in range(2):
-            assert broker.claims(old.scope, [0, 1]) == [Claim.UNKNOWN] * 2
+            assert broker.claims(old.scope, [1, 2]) == [Claim.UNKNOWN] * 2
             assert not broker.claim(old, "token") and not broker.withdraw(old.scope, other.attempt)
             broker.send([("evaluate", new)])
         assert broker.claim(new, "token")
