@@ -1,11 +1,15 @@
 """What a worker's memory of its messages proves."""
 
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from trialfleet.ledger.records import Attempt
+from trialfleet.scheduler.in_flight import InFlightAttempts
 from trialfleet_broker import received
-from trialfleet_broker.interface import Generation
+from trialfleet_broker.interface import Claim, Generation
 from trialfleet_broker.received import Look, ReceivedLog, never_received
+from trialfleet_core.protocol.usage import Usage
 
 BEFORE, AFTER = Generation("before", 5), Generation("after", 0)
 
@@ -33,3 +37,73 @@ def test_a_missing_or_restarted_worker_proves_nothing():
     assert (
         proves(log, 1) and not proves(log, 1, look_age=4) and not proves(log, 1, workers=("worker", "other"))
     )
+
+
+def test_only_an_account_of_the_present_generation_proves_anything_and_only_about_earlier_ones():
+    log = ReceivedLog("worker")
+    log.update(BEFORE)
+    published, message = {"worker": log.update(AFTER)}, "a.run.1.ledger"
+    assert never_received(message, Look(BEFORE, {"worker"}), AFTER, published)
+    assert not never_received(message, Look(BEFORE, {"worker"}), Generation("later", 0), published)
+    assert not never_received(message, Look(AFTER, {"worker"}), AFTER, published)
+
+
+class OneClaim:
+    """A broker with empty queues, in which only "worker" accounts for its messages, and has had none."""
+
+    claim, withdrawable = Claim.OFFERED, True
+
+    def admit(self, scope, epoch, workers):
+        pass
+
+    def claims(self, scope, attempts):
+        return [self.claim]
+
+    def queued(self, queue):
+        return ()
+
+    def withdraw(self, scope, attempt):
+        return self.withdrawable
+
+    def received(self):
+        (log := ReceivedLog("worker")).update(BEFORE)
+        return {"worker": log.update(AFTER)}
+
+
+def watching(broker):
+    in_flight = InFlightAttempts(broker, "ledger", "run", lease_seconds=1)
+    in_flight.admit(1, ["worker"], BEFORE)
+    in_flight.add(Attempt(1, "evaluate", None, "evaluate", [], 1, 0, 0, Usage()))
+    in_flight.unsent.clear()
+    return in_flight
+
+
+def last_claims(in_flight, generation):
+    """Of the attempts that are given up. Only `OFFERED` is refunded."""
+    in_flight.lost(10, generation)
+    return [claim for _, claim in in_flight.lost(20, generation)]
+
+
+@pytest.mark.parametrize(
+    ("seen", "joined", "claim"),
+    [
+        (Claim.OFFERED, [], Claim.OFFERED),
+        (Claim.HELD, [], Claim.UNKNOWN),
+        (Claim.OFFERED, ["new"], Claim.UNKNOWN),
+    ],
+)
+def test_an_emptied_broker_gives_no_refund_after_a_claim_or_if_a_later_worker_is_silent(seen, joined, claim):
+    in_flight = watching(broker := OneClaim())
+    broker.claim = seen
+    assert in_flight.lost(0, BEFORE) == []
+    in_flight.admit(1, ["worker", *joined], BEFORE)
+    broker.claim = Claim.UNKNOWN
+    in_flight.admit(1, ["worker"], AFTER)
+    assert last_claims(in_flight, AFTER) == [claim]
+
+
+@pytest.mark.parametrize(("withdrawable", "claims"), [(True, [Claim.OFFERED]), (False, [])])
+def test_an_offer_that_left_its_queue_is_refunded_only_once_it_is_withdrawn(withdrawable, claims):
+    in_flight = watching(broker := OneClaim())
+    broker.withdrawable = withdrawable
+    assert last_claims(in_flight, BEFORE) == claims
