@@ -8,10 +8,11 @@ import pytest
 
 from support.servers import free_port, wait_for
 from support.trainings import training
+from trialfleet.fleet.waiting import await_broker, await_ledger
 from trialfleet.ledger.records import AttemptState
 from trialfleet.ledger.store import Ledger
 from trialfleet_broker.redis import RedisBroker
-from trialfleet_core.errors import FaultKind
+from trialfleet_core.errors import BadInput, FaultKind, Unreachable
 from trialfleet_core.protocol.messages import Report, TaskError, scope_of
 from trialfleet_workers.runtime.leaving import SlotSignals
 
@@ -97,6 +98,16 @@ def test_a_coordinator_waits_for_its_ledger_but_not_for_one_that_refuses_it(flee
     wait_for(lambda: "Coordinator ready" in coordinator.err, "the coordinator to start")
     misspelt = fleet.env["TRIALFLEET_LEDGER"] + "x"
     assert "does not exist" in fleet.start("coordinator", "--ledger", misspelt).finish(code=1).err
+
+
+def test_nothing_waits_for_a_wrong_password_or_a_broken_file_or_beyond_its_patience(redis_server, tmp_path):
+    with pytest.raises(BadInput, match="password"):
+        await_broker(f"redis://nobody:made-up@127.0.0.1:{redis_server.port}/0", pytest.fail)
+    (tmp_path / "no-folder").touch()
+    with pytest.raises(Unreachable):
+        await_ledger(str(tmp_path / "no-folder/ledger.db"), pytest.fail)
+    with pytest.raises(Unreachable):
+        await_broker(f"redis://127.0.0.1:{free_port()}/0", pytest.fail, seconds=-1)
 
 
 @pytest.mark.parametrize(("command", "number"), [("worker", signal.SIGUSR1), ("coordinator", signal.SIGTERM)])
