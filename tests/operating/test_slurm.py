@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from trialfleet.fleet.slurm.jobs import Job, Jobs
 from trialfleet.fleet.slurm.scaling import Scaler, jobs_needed
-from trialfleet.fleet.slurm.script import WorkerJob
+from trialfleet.fleet.slurm.script import JobFolder, WorkerJob
 from trialfleet_broker.interface import Member
 
 JOB = WorkerJob(["forecast", "evaluate"], 2, False, [], [])
@@ -88,9 +88,13 @@ def test_wrong_flags_are_refused(desk, flags, message):
     assert message in desk.call("slurm", "--broker", BROKER, *flags, code=2).err
 
 
-def test_slurm_gets_no_password_and_cancels_no_job_with_another_script(tmp_path, monkeypatch):
+def test_slurm_gets_no_password_and_cancels_no_job_of_another_script_or_user(tmp_path, monkeypatch):
     listing = "1|RUNNING|None|/ours.sh\\n2|RUNNING|None|/theirs.sh\\n"
-    for name, body in {"squeue": f"printf '{listing}'", "scancel": 'echo "$@"; export -p'}.items():
+    anothers = f"case $* in *--user={os.getuid()}\\ *) ;; *) echo '3|RUNNING|None|/ours.sh';; esac"
+    for name, body in {
+        "squeue": f"printf '{listing}'; {anothers}",
+        "scancel": 'echo "$@"; export -p',
+    }.items():
         (tmp_path / name).write_text(f"#!/bin/sh\n{{ {body}; }} {'>$0.log' * (name == 'scancel')}")
         (tmp_path / name).chmod(0o700)
     secret = {"REDIS_URL": BROKER, "trialfleet_ledger": "canary", "PGPASSWORD": "canary"}
@@ -101,3 +105,14 @@ def test_slurm_gets_no_password_and_cancels_no_job_with_another_script(tmp_path,
     jobs.cancel(jobs.listed())
     arguments, _, environment = (tmp_path / "scancel.log").read_text().partition("\n")
     assert arguments == "--quiet 1" and "DATA=" in environment and "canary" not in environment
+
+
+def test_the_password_is_in_one_private_file_and_only_while_jobs_are_served(tmp_path, monkeypatch):
+    def holding_it():
+        return [path for path in folder.path.iterdir() if "canary" in path.read_text()]
+
+    monkeypatch.chdir(tmp_path)
+    with (folder := JobFolder("broker", JOB)).opened(BROKER):
+        [secret] = holding_it()
+        assert secret != folder.script and not secret.stat().st_mode & 0o077
+    assert not holding_it()
