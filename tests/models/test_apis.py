@@ -231,7 +231,10 @@ def test_a_request_whose_size_does_not_bound_its_cost_never_leaves(server, bind)
         ("responses", {"input": [{"type": "function_call_output", "output": [{"type": "input_image"}]}]}),
         ("responses", {"tools": [{"type": "web_search"}]}),
         ("responses", {"tools": [{"type": "namespace", "tools": [{"type": "mcp"}]}]}),
+        ("responses", {"input": [{"type": "additional_tools", "tools": [{"type": "mcp"}]}]}),
+        ("responses", {"tools": [{"type": "tool_search", "execution": "server"}]}),
         ("responses", {"max_output_tokens": -1}),
+        ("messages", {"system": [image]}),
         (
             "messages",
             {"messages": [{"role": "user", "content": [{"type": "tool_result", "content": [image]}]}]},
