@@ -130,6 +130,14 @@ def test_a_check_can_tell_only_whether_the_tree_passes(desk):
     assert replies == ['{"checks_left": 1, "passed": false}', '{"checks_left": 0, "passed": true}']
 
 
+def test_a_check_gives_none_of_the_evaluators_text_unless_the_study_has_notes(desk):
+    check = """print('{"score": 1, "notes": "canary", "cases": {"a": {"score": 1, "notes": "canary"}}}')"""
+    script = 'set_value(2); tool("check", use("trialfleet", "check"))'
+    desk.run(**with_acp(desk, script, {"checks": 1}, files={"checks/bench.py": check}))
+    reply = texts(desk, "result")[-1]
+    assert json.loads(reply)["metrics"] == {"score": 1} and "canary" not in reply
+
+
 @pytest.mark.parametrize(
     ("keys", "message"),
     [

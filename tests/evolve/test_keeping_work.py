@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from support.images import base_image
 from support.model_server import ModelServer
 from support.repos import CHECK, by_turn, candidates, evolving
-from trialfleet_workers.proposers.git_folder import IgnoredFiles, commit_all
+from trialfleet_workers.proposers.git_folder import MAX_IGNORE_BYTES, IgnoredFiles, commit_all
 from trialfleet_workers.sandboxes.workspace import Workspace
 
 PRICE = {"input": 1, "output": 1}
@@ -181,3 +181,8 @@ def test_a_gitignore_is_not_read_through_a_link_and_no_pattern_can_take_for_ever
     (tmp_path / "linked/.gitignore").symlink_to(tmp_path / "canary")
     ignored = IgnoredFiles(tmp_path, ())
     assert not ignored("linked/file", False) and not ignored("aaaaa", False)
+
+
+def test_a_gitignore_that_is_too_large_is_not_read(tmp_path):
+    (tmp_path / ".gitignore").write_text("file\n".ljust(MAX_IGNORE_BYTES + 1, "#"))
+    assert not IgnoredFiles(tmp_path, ())("file", False)
