@@ -99,6 +99,13 @@ def test_an_input_never_replaces_a_file_of_the_scorer_or_is_executable(scored):
     assert scored(command, "process", scorer, {"data/key.txt": "1"})().metrics["score"] == 12
 
 
+def test_only_the_declared_inputs_reach_the_scorer(scored):
+    check = 'echo "{\\"score\\": $(cat answer.txt extra.txt out/* | tr -d "\\n")}"'
+    command = "mkdir out; echo 1 > answer.txt; echo 2 > extra.txt; echo 3 > out/a.txt; echo 4 > out/b.log"
+    scorer = {"command": ["sh", "-c", check], "inputs": ["answer.txt", "out/*.txt"]}
+    assert scored(command, "process", scorer)().metrics["score"] == 13
+
+
 def test_a_failure_names_the_scorer(scored):
     outcome = scored(
         "true", "process", {"command": ["sh", "-c", "echo Error: overlap >&2; exit 1"], "inputs": []}
@@ -127,6 +134,8 @@ def test_a_worker_that_refuses_the_scorer_runs_nothing(scored, tmp_path):
         ({"scorer": {"sealed": ["holdout"], "mounts": ["holdout"]}}, r"\[scorer\] would see"),
         ({"scorer": {"sealed": ["holdout"]}, "isolation": "process"}, "needs a sandbox that confines"),
         ({"mounts": ["checks"]}, r"\[evaluator\] would see"),
+        ({"mounts": [".git"], "write": {".git/objects/copy": CANARY}}, r"\[evaluator\] would see"),
+        ({"mounts": [".trialfleet"], "write": {".trialfleet/copy": CANARY}}, r"\[evaluator\] would see"),
         ({"patterns": {"score": "(.+)"}}, r"move it to \[scorer\]"),
         ({"command": ["sh", "checks/score.sh"]}, "which only the scorer has"),
     ],
