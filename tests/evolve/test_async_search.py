@@ -103,6 +103,31 @@ def test_a_proposer_with_one_idea_does_not_use_up_the_candidates_while_that_is_m
     assert run.run().findings["best"]["metrics"]["score"] >= 3
 
 
+def test_siblings_that_give_one_tree_have_it_measured_once(search):
+    run = search(step_a, slots=3, evaluations=3)
+    run.evaluation_seconds = 1000, 1000
+    whys = [one.why for one in run.run().candidates if not one.key]
+    assert whys == ["this tree has been tried already"] * 2
+    assert len({one.option.id for one in run.candidates}) == 1
+
+
+def gain_then_lose(text, told, seed):
+    """A few gains, and then so many losses that the incumbent is measured again."""
+    values = knobs(text)
+    return "step", written(values | ({"a": values["a"] + 1} if values["a"] < 2 else {"b": -1 - seed}))
+
+
+def test_only_the_confirmation_has_sealed_files_and_no_proposal_follows_it(desk):
+    files = {"knobs.txt": written(dict.fromkeys(KNOBS, 0)), "holdout/bonus.txt": "100"}
+    design = {"kind": "async", "evaluations": 30, "retests": 2, "controls": 0}
+    tables = evolving(desk, "", files=files, evaluator={"sealed": ["holdout/**"]}, design=design)
+    study = planned(desk.folder, **tables, forecaster=None)
+    tasks = VirtualEvolution(study, gain_then_lose, total, slots=3).run().played.tasks
+    first = next(n for n, task in enumerate(tasks) if task.job.plugin.sealed)
+    assert {task.phase for task in tasks[:first]} >= {"propose", "evaluate", "retest"}
+    assert {task.phase for task in tasks[first:]} == {"confirm"}
+
+
 def test_gains_that_were_made_side_by_side_are_merged_without_a_proposer(search):
     moves = iter("ab")
 
@@ -177,6 +202,7 @@ def test_a_pareto_population_keeps_what_is_best_on_some_case(search):
 def test_concurrent_proposers_are_told_of_each_other_and_get_different_work(search):
     told = list(search(slots=3).run().told.values())
     assert [len(one["siblings"]) for one in told[:3]] == [0, 1, 2]
+    assert max(len(one["siblings"]) for one in told) == 2
     assert len({tuple(one["focus"]) for one in told[:3]}) == 3
     assert told[2]["siblings"][0] == {"hypothesis": None, "parent": None, "focus": told[0]["focus"]}
     assert any(sibling["hypothesis"] for one in told for sibling in one["siblings"])
