@@ -100,7 +100,9 @@ def test_what_ps_and_mount_print_on_macos_is_understood():
 def test_spawned_slots_do_the_work_and_end_with_their_killed_worker(desk, redis_server, how):
     desk.set(broker=redis_server.url, lease_seconds=2, portable=int(how == "portable"))
     if how == "start method":
-        site = desk.write("site/sitecustomize.py", "import billiard; billiard.set_start_method('spawn')")
+        # Spawn is made the default, as on macOS. Once it is set, billiard fails to set it again in a slot.
+        default = "from billiard import context as c; c._default_context._default_context = c.SpawnContext()"
+        site = desk.write("site/sitecustomize.py", default)
         desk.env["PYTHONPATH"] = str(site.parent)
     desk.write("random.py", "raise SystemExit('a file of the user was imported')")
     seen = 'print(json.dumps({"score": len(os.environ.get("PYTHONSAFEPATH", ""))}))'
@@ -114,7 +116,7 @@ def test_spawned_slots_do_the_work_and_end_with_their_killed_worker(desk, redis_
 
     desk.shut_gate(after=9)
     desk.call("submit", desk.study(name="second", design=DESIGN, evaluator=desk.program()))
-    desk.start("coordinator")
+    desk.processes.append(Process([script, "coordinator"], desk.folder, desk.env, "c"))
     program = wait_for(lambda: desk.starts()[9:], "a program to start")[0][1]
     below = psutil.Process(worker.pid).children(recursive=True)
     assert sum("spawn_main" in " ".join(one.cmdline()) for one in below) == 1
