@@ -49,7 +49,8 @@ def images():
     servers = _servers()
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())
     wanted = [*project["project"]["dependencies"], *project["build-system"]["requires"]]
-    wanted += project["project"]["optional-dependencies"]["telemetry"]
+    extras = project["project"]["optional-dependencies"]
+    wanted += [*extras["s3"], *extras["telemetry"]]
     # Debian's Python is old enough for redis to need this, and pip reads markers by the Python that runs it.
     wanted += ["async-timeout"]
     pins = ROOT / "constraints.txt"
