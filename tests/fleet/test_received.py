@@ -9,9 +9,12 @@ from trialfleet.scheduler.in_flight import InFlightAttempts
 from trialfleet_broker import received
 from trialfleet_broker.interface import Claim, Generation
 from trialfleet_broker.received import Look, ReceivedLog, never_received
+from trialfleet_broker.redis import RedisBroker
+from trialfleet_core.protocol.messages import AttemptMessage
 from trialfleet_core.protocol.usage import Usage
 
 BEFORE, AFTER = Generation("before", 5), Generation("after", 0)
+MESSAGE = AttemptMessage("0" * 32, "run", 1, "job", "evaluate", None, 600, [])
 
 
 def proves(log, attempt, look_age=5, workers=("worker",)):
@@ -48,32 +51,12 @@ def test_only_an_account_of_the_present_generation_proves_anything_and_only_abou
     assert not never_received(message, Look(AFTER, {"worker"}), AFTER, published)
 
 
-class OneClaim:
-    """A broker with empty queues, in which only "worker" accounts for its messages, and has had none."""
-
-    claim, withdrawable = Claim.OFFERED, True
-
-    def admit(self, scope, epoch, workers):
-        pass
-
-    def claims(self, scope, attempts):
-        return [self.claim]
-
-    def queued(self, queue):
-        return ()
-
-    def withdraw(self, scope, attempt):
-        return self.withdrawable
-
-    def received(self):
-        (log := ReceivedLog("worker")).update(BEFORE)
-        return {"worker": log.update(AFTER)}
-
-
 def watching(broker):
-    in_flight = InFlightAttempts(broker, "ledger", "run", lease_seconds=1)
-    in_flight.admit(1, ["worker"], BEFORE)
-    in_flight.add(Attempt(1, "evaluate", None, "evaluate", [], 1, 0, 0, Usage()))
+    """One attempt that is on offer, and that only "worker" may claim."""
+    in_flight = InFlightAttempts(broker, MESSAGE.ledger, MESSAGE.run, lease_seconds=1)
+    in_flight.admit(1, ["worker"], broker.generation())
+    in_flight.add(Attempt(MESSAGE.attempt, "evaluate", None, "evaluate", [], 1, 0, 0, Usage()))
+    broker.send([("evaluate", MESSAGE)])
     in_flight.unsent.clear()
     return in_flight
 
@@ -85,25 +68,35 @@ def last_claims(in_flight, generation):
 
 
 @pytest.mark.parametrize(
-    ("seen", "joined", "claim"),
-    [
-        (Claim.OFFERED, [], Claim.OFFERED),
-        (Claim.HELD, [], Claim.UNKNOWN),
-        (Claim.OFFERED, ["new"], Claim.UNKNOWN),
-    ],
+    ("claimed", "joined", "claim"),
+    [(False, [], Claim.OFFERED), (True, [], Claim.UNKNOWN), (False, ["new"], Claim.UNKNOWN)],
 )
-def test_an_emptied_broker_gives_no_refund_after_a_claim_or_if_a_later_worker_is_silent(seen, joined, claim):
-    in_flight = watching(broker := OneClaim())
-    broker.claim = seen
-    assert in_flight.lost(0, BEFORE) == []
-    in_flight.admit(1, ["worker", *joined], BEFORE)
-    broker.claim = Claim.UNKNOWN
-    in_flight.admit(1, ["worker"], AFTER)
-    assert last_claims(in_flight, AFTER) == [claim]
+def test_an_emptied_broker_gives_no_refund_after_a_claim_or_if_a_later_worker_is_silent(
+    redis_server, claimed, joined, claim
+):
+    broker, log = RedisBroker(redis_server.url), ReceivedLog("worker")
+    log.update(broker.generation())
+    in_flight = watching(broker)
+    if claimed:
+        assert broker.claim(MESSAGE, "token", "worker")
+    before = broker.generation()
+    assert in_flight.lost(0, before) == []
+    in_flight.admit(1, ["worker", *joined], before)
+    redis_server.client.flushall()
+    broker.publish_received(log.update(after := broker.generation()))
+    in_flight.admit(1, ["worker"], after)
+    assert last_claims(in_flight, after) == [claim]
 
 
 @pytest.mark.parametrize(("withdrawable", "claims"), [(True, [Claim.OFFERED]), (False, [])])
-def test_an_offer_that_left_its_queue_is_refunded_only_once_it_is_withdrawn(withdrawable, claims):
-    in_flight = watching(broker := OneClaim())
-    broker.withdrawable = withdrawable
-    assert last_claims(in_flight, BEFORE) == claims
+def test_an_offer_that_left_its_queue_is_refunded_only_once_it_is_withdrawn(
+    redis_server, withdrawable, claims
+):
+    class ClaimedJustBefore(RedisBroker):
+        def withdraw(self, scope, attempt):
+            assert self.claim(MESSAGE, "token", "worker")
+            return super().withdraw(scope, attempt)
+
+    in_flight = watching(broker := (RedisBroker if withdrawable else ClaimedJustBefore)(redis_server.url))
+    assert redis_server.client.rpop("evaluate")
+    assert last_claims(in_flight, broker.generation()) == claims
